@@ -1,0 +1,1 @@
+"""The test bed: real clusters, simulated GPUs and engines, scenarios."""

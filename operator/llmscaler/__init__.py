@@ -1,0 +1,1 @@
+"""A Kubernetes operator that scales LLM deployments without losing a request."""
