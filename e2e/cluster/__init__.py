@@ -1,0 +1,1 @@
+"""Real Kubernetes clusters for tests and demos. See docs/test-bed.md."""
