@@ -1,0 +1,1 @@
+"""Simulated GPUs, vLLM and Ray. See docs/simulator.md."""

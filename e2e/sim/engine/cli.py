@@ -1,0 +1,80 @@
+"""`vllm serve`, from start to exit."""
+
+import asyncio
+import logging
+import signal
+import sys
+from argparse import Namespace
+from contextlib import suppress
+
+from aiohttp import web
+
+from e2e.sim import settings
+from e2e.sim.engine import placement
+from e2e.sim.engine.app import Api
+from e2e.sim.engine.core import Engine
+from e2e.sim.engine.flags import parse
+from e2e.sim.engine.profile import VLLM_0_33, Profile
+
+KEEP_ALIVE_SECONDS = 5
+WATCHDOG_SECONDS = 0.3
+EXIT_SECONDS = 1.0
+FOR_EVER = 365 * 24 * 3600
+
+log = logging.getLogger("vllm")
+
+
+async def run(flags: Namespace, profile: Profile) -> None:
+    engine = Engine(flags, settings.from_environment(), await placement.choose(flags))
+    runner = web.AppRunner(
+        Api(engine, profile).application(),
+        access_log=None,
+        handler_cancellation=True,
+        keepalive_timeout=KEEP_ALIVE_SECONDS,
+        shutdown_timeout=FOR_EVER,
+    )
+    await runner.setup()
+    serving = asyncio.create_task(serve(engine, runner))
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, serving.cancel)
+    if not engine.settings.hang_on_exit:
+        loop.add_signal_handler(signal.SIGTERM, serving.cancel)
+    try:
+        await serving
+    except asyncio.CancelledError:
+        log.info("shutdown triggered")
+        await drain(engine)
+    finally:
+        engine.kill_ranks()
+    # The port closes now, but the process stays until every client has left.
+    await asyncio.gather(runner.cleanup(), asyncio.sleep(EXIT_SECONDS))
+
+
+async def serve(engine: Engine, runner: web.AppRunner) -> None:
+    await engine.start()
+    await web.TCPSite(runner, engine.flags.host, engine.flags.port).start()
+    log.info("Application startup complete.")
+    await engine.dead.wait()
+    log.error("an engine core died")
+    await asyncio.sleep(WATCHDOG_SECONDS)
+
+
+async def drain(engine: Engine) -> None:
+    """`--shutdown-timeout`, which has no effect with Ray or with several API servers."""
+    flags = engine.flags
+    if flags.shutdown_timeout and flags.data_parallel_backend == "mp":
+        engine.accepting = False
+        with suppress(TimeoutError):
+            seconds = flags.shutdown_timeout if flags.api_server_count == 1 else 0
+            await asyncio.wait_for(engine.until_idle(), seconds)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(asctime)s %(message)s")
+    profile = VLLM_0_33
+    if settings.from_environment().hang_on_exit:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        asyncio.run(run(parse(sys.argv[1:], profile.version), profile))
+    except (ValueError, RuntimeError, OSError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")

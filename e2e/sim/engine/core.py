@@ -1,0 +1,201 @@
+"""The API server's side of its ranks: starts them, hands them requests, notices their death."""
+
+import asyncio
+import os
+import time
+import uuid
+from argparse import Namespace
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from e2e.sim.engine.metrics import Metrics
+from e2e.sim.engine.placement import Placement
+from e2e.sim.engine.wire import ApiError, engine_dead
+from e2e.sim.gpu.memory import TOTAL_MIB, visible_devices
+from e2e.sim.link import Link, Message
+from e2e.sim.rank import RankSpec
+from e2e.sim.settings import Settings
+
+KV_CACHE_TOKENS = 100_000
+
+
+class Output(NamedTuple):
+    text: str
+    finish_reason: str | None
+
+
+@dataclass
+class Generation:
+    prompt_tokens: int
+    max_tokens: int
+    tokens: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+    outputs: asyncio.Queue[Output | ApiError] = field(default_factory=asyncio.Queue)
+
+
+@dataclass
+class Rank:
+    number: int
+    link: Link
+    generations: dict[str, Generation] = field(default_factory=dict)
+    paused: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Engine:
+    def __init__(self, flags: Namespace, settings: Settings, placement: Placement) -> None:
+        self.flags = flags
+        self.settings = settings
+        self.placement = placement
+        self.ranks: list[Rank] = []
+        self.metrics = Metrics(flags.served_model_name[0], flags.data_parallel_size)
+        self.dead = asyncio.Event()
+        self.accepting = True
+        self._started: dict[int, asyncio.Future[Rank]] = {}
+        self._turn = 0
+
+    async def start(self) -> None:
+        host = self.flags.data_parallel_address
+        self._listener = await asyncio.start_server(self._follow_rank, host, 0)
+        specs = self.expect_ranks(self.flags.data_parallel_size)
+        await self.placement.launch(specs)
+        self.ranks = await self.await_loaded(specs)
+
+    def expect_ranks(self, size: int) -> list[RankSpec]:
+        """Describe the ranks that are missing from `size`, and get ready for them to call."""
+        flags = self.flags
+        on_gpu = flags.data_parallel_backend == "ray" or visible_devices()
+        numbers = range(len(self.ranks), size)
+        self._started |= {number: asyncio.Future() for number in numbers}
+        return [
+            RankSpec(
+                rank=number,
+                server_host=flags.data_parallel_address,
+                server_port=self._listener.sockets[0].getsockname()[1],
+                gpus=flags.tensor_parallel_size * flags.pipeline_parallel_size if on_gpu else 0,
+                mib_per_gpu=int(TOTAL_MIB * flags.gpu_memory_utilization),
+                max_num_seqs=flags.max_num_seqs,
+                settings=self.settings._asdict(),
+            )
+            for number in numbers
+        ]
+
+    async def await_loaded(self, specs: list[RankSpec]) -> list[Rank]:
+        async with asyncio.timeout(float(os.environ.get("VLLM_ENGINE_READY_TIMEOUT_S", "600"))):
+            return await asyncio.gather(*(self._started[spec.rank] for spec in specs))
+
+    def remove_rank(self, number: int) -> None:
+        del self._started[number]
+        self.placement.remove(number)
+
+    def kill_ranks(self) -> None:
+        """Open replies are told nothing, so they freeze."""
+        for number in list(self._started):
+            self.remove_rank(number)
+
+    def abort_requests(self, rank: Rank) -> None:
+        for request in list(rank.generations):
+            rank.link.send(cancel=request)
+            self._finish(rank, request, Output("", "abort"))
+
+    async def until_idle(self) -> None:
+        while any(rank.generations for rank in self.ranks):  # noqa: ASYNC110 (vLLM polls too)
+            await asyncio.sleep(0.1)
+
+    def check_alive(self) -> None:
+        if self.dead.is_set() or self.settings.fail_completions:
+            raise engine_dead()
+        if not self.accepting:
+            raise ApiError(500, "cannot schedule new futures after shutdown", "InternalServerError")
+
+    async def generate(
+        self, prompt_tokens: int, max_tokens: int, rank_number: int | None
+    ) -> AsyncGenerator[Output]:
+        self.check_alive()
+        rank = self._pick_rank(rank_number)
+        request = uuid.uuid4().hex
+        generation = rank.generations[request] = Generation(prompt_tokens, max_tokens)
+        rank.link.send(add=request, max_tokens=max_tokens)
+        try:
+            while not isinstance(output := await generation.outputs.get(), ApiError):
+                yield output
+                if output.finish_reason:
+                    return
+            raise output
+        finally:
+            if rank.generations.pop(request, None):
+                rank.link.send(cancel=request)
+
+    def _pick_rank(self, number: int | None) -> Rank:
+        size = len(self.ranks)
+        if number is None:
+            self._turn = (self._turn + 1) % size
+            in_turn = self.ranks[self._turn :] + self.ranks[: self._turn]
+            return min(in_turn, key=lambda rank: len(rank.generations))
+        if not 0 <= number < size:
+            message = f"data_parallel_rank {number} is out of range [0, {size})."
+            raise ApiError(400, message, "BadRequestError")
+        return self.ranks[number]
+
+    async def _follow_rank(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        link = Link(reader, writer)
+        rank = Rank((await link.receive())["rank"], link)
+        started = self._started.get(rank.number)
+        cause = "its process ended"
+        async for message in link:
+            if started is None or self._started.get(rank.number) is not started:
+                continue  # removed on purpose
+            if "tokens" in message:
+                self._take_step(rank, message)
+            elif "error" in message:
+                cause = message["error"]
+            elif not started.done():
+                started.set_result(rank)
+        link.close()
+        if started is None or self._started.get(rank.number) is not started:
+            return
+        if not started.done():
+            started.set_exception(RuntimeError(f"rank {rank.number} failed to start: {cause}"))
+        elif not started.cancelled():
+            self._die()
+
+    def _take_step(self, rank: Rank, step: Message) -> None:
+        if step["paused"]:
+            rank.paused.set()
+        self.metrics.count_tokens(rank.number, len(step["tokens"]))
+        for request in step["tokens"]:
+            if request in rank.generations:  # a cancellation may still be on its way
+                self._take_token(rank, request)
+        # The gauges of a departing rank keep their last values for good.
+        if (gauges := step.get("gauges")) and rank.number < len(self.ranks):
+            cached = sum(g.prompt_tokens + g.tokens for g in rank.generations.values() if g.tokens)
+            usage = min(1, cached / KV_CACHE_TOKENS)
+            self.metrics.set_gauges(rank.number, gauges["running"], gauges["waiting"], usage)
+
+    def _take_token(self, rank: Rank, request: str) -> None:
+        generation = rank.generations[request]
+        generation.tokens += 1
+        if generation.tokens == 1:
+            waited = time.monotonic() - generation.arrived
+            self.metrics.count_prefill(rank.number, generation.prompt_tokens, waited)
+        text = f" r{rank.number}t{generation.tokens}"
+        if generation.tokens < generation.max_tokens:
+            generation.outputs.put_nowait(Output(text, None))
+        else:
+            self._finish(rank, request, Output(text, "length"))
+
+    def _finish(self, rank: Rank, request: str, last: Output) -> None:
+        generation = rank.generations.pop(request)
+        generation.outputs.put_nowait(last)
+        took = time.monotonic() - generation.arrived
+        self.metrics.count_finish(rank.number, str(last.finish_reason), took)
+
+    def _die(self) -> None:
+        """One dead rank takes all the others, and every request, with it."""
+        self.dead.set()
+        self.kill_ranks()
+        for rank in self.ranks:
+            for generation in rank.generations.values():
+                generation.outputs.put_nowait(engine_dead())

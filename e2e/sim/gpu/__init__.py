@@ -1,0 +1,1 @@
+"""Simulated GPUs: their memory, their driver library and their device plugin."""
