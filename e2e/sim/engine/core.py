@@ -195,7 +195,11 @@ class Engine:
     def _die(self) -> None:
         """One dead rank takes all the others, and every request, with it."""
         self.dead.set()
+        for started in self._started.values():
+            if not started.done():
+                started.set_exception(RuntimeError("another rank died"))
         self.kill_ranks()
         for rank in self.ranks:
+            rank.paused.set()
             for generation in rank.generations.values():
                 generation.outputs.put_nowait(engine_dead())

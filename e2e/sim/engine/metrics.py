@@ -47,6 +47,7 @@ class Metrics:
         self._running.labels(rank, self._model).set(running)
         self._waiting.labels(rank, self._model).set(waiting)
         self._waiting_by_reason.labels(rank, self._model, "capacity").set(waiting)
+        self._waiting_by_reason.labels(rank, self._model, "deferred").set(0)
         self._kv_cache.labels(rank, self._model).set(kv_cache)
 
     def count_prefill(self, rank: int, prompt_tokens: int, seconds: float) -> None:

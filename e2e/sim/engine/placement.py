@@ -71,9 +71,10 @@ class RayPlacement:
         """The leader, then the others newest first, so that rank never follows join order."""
         self._gcs.send(list_nodes=True)
         joined: list[Message] = (await self._gcs.receive())["nodes"]
-        if not any(node["ip"] == self._leader_ip for node in joined):
+        leaders = [node for node in joined if node["ip"] == self._leader_ip]
+        if not leaders:
             raise ValueError(f"The DP master node (ip: {self._leader_ip}) is missing or dead")
-        return sorted(reversed(joined), key=lambda node: node["ip"] != self._leader_ip)
+        return leaders + [node for node in reversed(joined) if node not in leaders]
 
 
 async def choose(flags: Namespace) -> Placement:
