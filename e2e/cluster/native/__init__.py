@@ -1,0 +1,1 @@
+"""A cluster made of Kubernetes' own programs, in private namespaces, with no Docker."""
