@@ -1,7 +1,5 @@
 """Kubernetes, etcd, Helm, kind and Prometheus from conda-forge, with no conda and no root."""
 
-import asyncio
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -28,27 +26,13 @@ def tools() -> Path:
     if not _COMPLETE.exists():
         with lock("tools"):
             if not _COMPLETE.exists():
-                # In a process of its own it can be killed, and callers may have an event loop.
-                run(sys.executable, "-m", __name__, env={"PYTHONPATH": str(PROJECT)})
+                _fetch()
     return _PREFIX / "bin"
 
 
-async def _install() -> None:
-    from rattler import Gateway, VirtualPackage, install, solve
-
-    downloads = CACHE / "conda"
-    records = await solve(
-        ["conda-forge"],
-        PACKAGES,
-        gateway=Gateway(cache_dir=downloads / "index"),
-        virtual_packages=VirtualPackage.detect(),
-    )
+def _fetch() -> None:
     shutil.rmtree(_PREFIX, ignore_errors=True)
-    await install(records, _PREFIX, cache_dir=downloads / "packages", show_progress=False)
+    # In a process of its own it can be killed, and callers may have an event loop.
+    installer = (sys.executable, "-m", "e2e.cluster.conda")
+    run(*installer, _PREFIX, *PACKAGES, env={"PYTHONPATH": str(PROJECT)})
     _COMPLETE.touch()
-
-
-if __name__ == "__main__":
-    asyncio.run(_install())
-    # With rattler's native threads still alive, an ordinary exit sometimes segfaults.
-    os._exit(0)

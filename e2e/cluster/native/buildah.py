@@ -16,6 +16,9 @@ from e2e.cluster.processes import Argument, flags, run
 log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
+_STORE = CACHE / "buildah/root"
+_STORE_STATE = CACHE / "buildah/run"
+_BUILD_FLAGS = ("--layers", "--isolation=chroot", "--pull-never")
 _BASE_SYSTEM = (
     "--variant=apt",
     "--include=python3,python3-pip,python3-venv,python-is-python3",
@@ -32,11 +35,15 @@ def build(image: str, context: Path, arguments: Mapping[str, str]) -> None:
     install_packages()
     log.info("Building %s", image)
     options = [f"--build-arg={name}={value}" for name, value in arguments.items()]
-    _buildah(
-        "bud", "--layers", "--isolation=chroot", "--pull-never", "-t", image, *options, context
-    )
+    storage = flags({"root": _STORE, "runroot": _STORE_STATE})
+    _run_contained("buildah", *storage, "bud", *_BUILD_FLAGS, "--tag", image, *options, context)
+    # `buildah push` would compress every layer again each time; skopeo skips those it has copied.
     with layout.writing():
-        _buildah("push", "--disable-compression", image, f"oci:{layout.FOLDER}:{image}")
+        _run_contained(
+            *("skopeo", "copy", "--dest-oci-accept-uncompressed-layers"),
+            f"containers-storage:[{_STORE}+{_STORE_STATE}]{image}",
+            f"oci:{layout.FOLDER}:{image}",
+        )
 
 
 def base_image() -> str:
@@ -69,11 +76,6 @@ def pause_image() -> str:
 def _host_ca_bundle() -> Path:
     default = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
     return Path(os.environ.get("PIP_CERT") or default)
-
-
-def _buildah(*arguments: Argument) -> None:
-    storage = {"root": CACHE / "buildah/root", "runroot": CACHE / "buildah/run"}
-    _run_contained("buildah", *flags(storage), *arguments)
 
 
 def _run_contained(*command: Argument) -> None:

@@ -24,6 +24,7 @@ _PROGRAMS = {
     "iptables": "iptables",
     "mmdebstrap": "mmdebstrap",
     "runc": "runc",
+    "skopeo": "skopeo",
 }
 
 
