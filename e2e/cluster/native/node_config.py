@@ -51,6 +51,8 @@ def write_kubelet_config(node: Node, cgroup: str) -> Path:
         "enforceNodeAllocatable": [],
         "failSwapOn": False,
         "oomScoreAdj": 0,
+        # There is no cluster DNS. This way a look-up fails at once, and pods get no warnings.
+        "clusterDNS": ["127.0.0.1"],
         "resolvConf": "",
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         "nodeStatusUpdateFrequency": "2s",  # new GPUs show sooner
