@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.installed
+
+.PHONY: demo test lint unit scenarios e2e-real up down crds
+
+demo: $(VENV)
+	$(BIN)/python -m e2e run -- $(BIN)/python -m e2e.demo
+
+test: lint unit scenarios
+
+lint: $(VENV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+up down: $(VENV)
+	$(BIN)/python -m e2e $@
+
+crds: $(VENV)
+	$(BIN)/llmscaler crd > crds/llmdeployments.yaml
+	cp crds/llmdeployments.yaml charts/llmscaler/crds/
+
+$(VENV): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

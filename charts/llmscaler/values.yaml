@@ -1,0 +1,45 @@
+# The image of the operator, the sidecar and the node agent. Build it from the Dockerfile.
+image:
+  repository: llmscaler
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# The image for resources that name none. Empty means the official image that this release pins.
+engines:
+  vllm:
+    image: ""
+
+operator:
+  # One replica leads; the others stand by.
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+sidecar:
+  # No CPU limit: throttling the proxy would stall every stream through it.
+  resources:
+    requests: {cpu: 50m, memory: 96Mi}
+    limits: {memory: 512Mi}
+
+# Confirms that a GPU is free. It only reads, but needs the host's PID namespace and the kubelet's
+# pod-resources socket. Without it, every verdict is Unverified and no GPU is held.
+nodeAgent:
+  enabled: false
+  # For example {nvidia.com/gpu.present: "true"} under gpu-operator.
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  # Set to "nvidia" where that is not the default runtime.
+  runtimeClassName: ""
+  kubeletRoot: /var/lib/kubelet
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 10m, memory: 96Mi}
+    limits: {memory: 256Mi}
+  env: []
+  extraVolumes: []
+  extraVolumeMounts: []

@@ -1,0 +1,491 @@
+# Generated from operator/llmscaler/api by `make crds`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: llmdeployments.llmscaler.dev
+spec:
+  group: llmscaler.dev
+  scope: Namespaced
+  names:
+    kind: LLMDeployment
+    plural: llmdeployments
+    singular: llmdeployment
+    shortNames:
+    - llm
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Model
+      type: string
+      jsonPath: .spec.model
+    - name: Desired
+      type: integer
+      jsonPath: .status.desiredReplicas
+    - name: Ready
+      type: integer
+      jsonPath: .status.readyReplicas
+    - name: Up-to-date
+      type: integer
+      jsonPath: .status.updatedReplicas
+    - name: Status
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: GPUs
+      type: string
+      jsonPath: .status.conditions[?(@.type=="GPUsReleased")].reason
+      priority: 1
+    - name: URL
+      type: string
+      jsonPath: .status.url
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A language model served at a size that can change without losing requests.
+        required:
+        - spec
+        properties:
+          spec:
+            description: The desired state.
+            properties:
+              model:
+                description: A Hugging Face model name, or a path in the engine's container.
+                maxLength: 1024
+                type: string
+                x-kubernetes-validations:
+                - message: model must be a Hugging Face name or a path, such as Qwen/Qwen3-8B
+                  rule: self.matches('^[^-\\s]')
+              engine:
+                properties:
+                  type:
+                    default: vllm
+                    description: The inference server.
+                    type: string
+                    enum:
+                    - vllm
+                  image:
+                    minLength: 1
+                    type: string
+                    description: The engine's image. The default is set in the chart. `elastic` needs
+                      Ray in it.
+                  command:
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                    description: Replaces `vllm serve`. The model and the flags follow it.
+                  args:
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 256
+                    type: array
+                    description: Further flags for the engine, one word per item.
+                    x-kubernetes-validations:
+                    - message: 'llmscaler sets the host, port and parallel sizes: remove that flag, and
+                        use engine.tensorParallel, replicas, elastic or service.port'
+                      rule: self.all(arg, !arg.matches('^(-tp|-dp|--(host|port|uds|tensor.parallel.size|data.parallel.size(.local)?|api.server.count|elastic.ep.max.dp.size))(=|$)'))
+                  env:
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          minLength: 1
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: Where its value comes from, as in a container.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    type: array
+                    description: Further environment variables for the engine.
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                        description: As in a container.
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                        description: As in a container. The GPU limit is added from `gpu`.
+                    type: object
+                    description: CPU and memory of the engine's container.
+                  tensorParallel:
+                    default: 1
+                    description: How many GPUs one rank is split over.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  hfTokenSecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the same namespace.
+                        minLength: 1
+                        type: string
+                      key:
+                        description: The key in that Secret.
+                        minLength: 1
+                        type: string
+                    required: &id001
+                    - name
+                    - key
+                    type: object
+                    description: A Hugging Face token, for gated models.
+                  apiKeySecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the same namespace.
+                        minLength: 1
+                        type: string
+                      key:
+                        description: The key in that Secret.
+                        minLength: 1
+                        type: string
+                    required: *id001
+                    type: object
+                    description: The API key that the engine demands of clients.
+                type: object
+                description: The inference server and how it is started.
+                default: {}
+              cache:
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim that keeps downloaded weights between pods.
+                    minLength: 1
+                    type: string
+                required:
+                - claimName
+                type: object
+                description: Where model weights are kept.
+              gpu:
+                properties:
+                  resource:
+                    default: nvidia.com/gpu
+                    description: The extended resource to ask for.
+                    minLength: 1
+                    type: string
+                  perRank:
+                    maximum: 64
+                    minimum: 0
+                    type: integer
+                    description: GPUs for each rank; 0 runs on CPU. Defaults to `engine.tensorParallel`.
+                  release:
+                    properties:
+                      timeoutSeconds:
+                        default: 60
+                        description: How long a leaving pod keeps its GPUs while their memory is still
+                          in use.
+                        maximum: 3600
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How a GPU is confirmed free.
+                    default: {}
+                type: object
+                description: The accelerators of each rank.
+                default: {}
+              elastic:
+                properties:
+                  minRanksPerEngine:
+                    default: 2
+                    description: The size at which an engine starts, and below which it cannot shrink.
+                    maximum: 1024
+                    minimum: 2
+                    type: integer
+                  maxRanksPerEngine:
+                    default: 8
+                    description: The size past which a further engine starts.
+                    maximum: 1024
+                    minimum: 2
+                    type: integer
+                  ranksPerPod:
+                    default: 1
+                    description: How many ranks share a pod.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: minRanksPerEngine must not be above maxRanksPerEngine
+                  rule: self.minRanksPerEngine <= self.maxRanksPerEngine
+                - message: minRanksPerEngine and maxRanksPerEngine must be multiples of ranksPerPod
+                  rule: self.minRanksPerEngine % self.ranksPerPod == 0 && self.maxRanksPerEngine % self.ranksPerPod
+                    == 0
+                description: Makes ranks members of one engine that is resized in place. Needs a mixture-of-experts
+                  model.
+              drain:
+                properties:
+                  timeoutSeconds:
+                    default: 300
+                    description: How long open requests get to finish. Those still open then are cut.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  minSeconds:
+                    default: 0
+                    description: How long a draining pod stays after its last reply, for KV blocks still
+                      being read.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                  stopSeconds:
+                    default: 30
+                    description: How long the engine gets to exit after SIGTERM before it is killed.
+                    maximum: 3600
+                    minimum: 1
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: minSeconds must not exceed timeoutSeconds
+                  rule: self.minSeconds <= self.timeoutSeconds
+                description: How a pod finishes its requests and stops.
+                default: {}
+              health:
+                properties:
+                  probe:
+                    default: generate
+                    description: The request that proves an engine works. `http` only asks its health
+                      route.
+                    enum:
+                    - generate
+                    - embed
+                    - rerank
+                    - http
+                    type: string
+                  startupTimeoutSeconds:
+                    default: 1800
+                    description: How long an engine may take to load, or to resize, before it is reported
+                      as stalled.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                type: object
+                description: How an engine is found to be working.
+                default: {}
+              podTemplate:
+                type: object
+                description: A pod's `metadata` and `spec`, merged over ours by name. It cannot remove
+                  our sidecar, labels, hooks or grace period.
+                x-kubernetes-preserve-unknown-fields: true
+              replicas:
+                default: 1
+                description: The data-parallel size, in ranks. A size that cannot be had is rounded up.
+                maximum: 1024
+                minimum: 0
+                type: integer
+              rollout:
+                properties:
+                  maxSurge:
+                    default: 1
+                    description: How many engines may run beyond the desired number.
+                    maximum: 1024
+                    minimum: 0
+                    type: integer
+                  maxUnavailable:
+                    maximum: 1024
+                    minimum: 0
+                    type: integer
+                    description: 'How many engines may be missing. Unset: none while there is room for
+                      a new one; otherwise one, but never the last.'
+                type: object
+                x-kubernetes-validations:
+                - message: 'maxSurge and maxUnavailable cannot both be 0: raise one of them'
+                  rule: self.maxSurge > 0 || !has(self.maxUnavailable) || self.maxUnavailable > 0
+                description: How pods are replaced when the spec changes, counted in engines.
+                default: {}
+              service:
+                properties:
+                  port:
+                    default: 8000
+                    description: The Service's port.
+                    maximum: 65535
+                    minimum: 1
+                    type: integer
+                type: object
+                description: The Service in front of the engines.
+                default: {}
+              paused:
+                default: false
+                description: Stops scaling and rollouts. Pods that are deleted still drain and release
+                  their GPUs.
+                type: boolean
+            required:
+            - model
+            type: object
+            x-kubernetes-validations:
+            - message: 'an elastic engine takes engine.tensorParallel GPUs per rank: remove gpu.perRank'
+              rule: '!has(self.elastic) || !has(self.gpu.perRank) || self.gpu.perRank == self.engine.tensorParallel'
+          status:
+            description: The observed state.
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation that this status describes.
+              replicas:
+                default: 0
+                description: Ranks that exist or are starting, and are not leaving.
+                type: integer
+              desiredReplicas:
+                default: 0
+                description: '`spec.replicas`, rounded up to a size that can be had.'
+                type: integer
+              readyReplicas:
+                default: 0
+                description: Ranks that serve.
+                type: integer
+              updatedReplicas:
+                default: 0
+                description: Ranks made from the current spec.
+                type: integer
+              selector:
+                type: string
+                description: The label selector of the pods, for the scale subresource.
+              url:
+                type: string
+                description: The model's address in the cluster.
+              engines:
+                description: Each engine.
+                items:
+                  properties:
+                    name:
+                      description: The engine's leader pod.
+                      type: string
+                    phase:
+                      description: Where it is in its life.
+                      enum:
+                      - Starting
+                      - Serving
+                      - Resizing
+                      - Draining
+                      - Stopping
+                      - Releasing
+                      type: string
+                    ranks:
+                      description: Its data-parallel size.
+                      type: integer
+                    desiredRanks:
+                      description: The size it is meant to have.
+                      type: integer
+                    pods:
+                      description: Its pods, the leader first.
+                      items:
+                        type: string
+                      type: array
+                    updated:
+                      description: Whether it was made from the current spec.
+                      type: boolean
+                  required:
+                  - name
+                  - phase
+                  - ranks
+                  - desiredRanks
+                  - pods
+                  - updated
+                  type: object
+                type: array
+              gpuVerdicts:
+                description: What became of the GPUs of the pods that left most recently, newest last.
+                items:
+                  properties:
+                    pod:
+                      description: The pod that left.
+                      type: string
+                    node:
+                      description: The node it ran on.
+                      type: string
+                    devices:
+                      description: Its GPUs.
+                      items:
+                        type: string
+                      type: array
+                    outcome:
+                      description: What became of them.
+                      enum:
+                      - Released
+                      - Leaked
+                      - Unverified
+                      - NodeGone
+                      type: string
+                    message:
+                      description: The evidence.
+                      type: string
+                    time:
+                      description: When this was decided.
+                      format: date-time
+                      type: string
+                  required:
+                  - pod
+                  - node
+                  - devices
+                  - outcome
+                  - message
+                  - time
+                  type: object
+                type: array
+              conditions:
+                description: Follow the kstatus conventions.
+                items:
+                  properties:
+                    type:
+                      description: Ready, Reconciling, Stalled or GPUsReleased.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    message:
+                      description: The cause, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      description: The generation that this describes.
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: self.metadata.name.size() <= 50 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: 'metadata.name also names a Service and pods: use at most 50 lower-case letters, digits
+            and dashes, starting with a letter'

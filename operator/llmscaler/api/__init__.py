@@ -1,0 +1,1 @@
+"""The resource, and what the parts say to each other."""

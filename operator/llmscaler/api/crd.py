@@ -1,0 +1,128 @@
+"""Generates the CustomResourceDefinition from the models."""
+
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from llmscaler.api import names
+from llmscaler.api.base import Json, rules
+from llmscaler.api.spec import Spec
+from llmscaler.api.status import Status
+
+# A pod's name is this plus two suffixes, and it must fit a host name.
+MAX_NAME_LENGTH = 50
+
+
+def render() -> str:
+    header = "# Generated from operator/llmscaler/api by `make crds`. Do not edit.\n"
+    return header + yaml.safe_dump(definition(), sort_keys=False, width=100)
+
+
+def definition() -> Json:
+    version = {
+        "name": names.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.replicas",
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
+        "additionalPrinterColumns": _columns(),
+        "schema": {"openAPIV3Schema": _root_schema()},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{names.PLURAL}.{names.GROUP}"},
+        "spec": {
+            "group": names.GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": names.KIND,
+                "plural": names.PLURAL,
+                "singular": names.KIND.lower(),
+                "shortNames": ["llm"],
+            },
+            "versions": [version],
+        },
+    }
+
+
+def _columns() -> list[Json]:
+    def column(name: str, kind: str, path: str, **extra: int) -> Json:
+        return {"name": name, "type": kind, "jsonPath": path, **extra}
+
+    return [
+        column("Model", "string", ".spec.model"),
+        column("Desired", "integer", ".status.desiredReplicas"),
+        column("Ready", "integer", ".status.readyReplicas"),
+        column("Up-to-date", "integer", ".status.updatedReplicas"),
+        column("Status", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+        column(
+            "GPUs", "string", '.status.conditions[?(@.type=="GPUsReleased")].reason', priority=1
+        ),
+        column("URL", "string", ".status.url", priority=1),
+        column("Age", "date", ".metadata.creationTimestamp"),
+    ]
+
+
+def _root_schema() -> Json:
+    return {
+        "type": "object",
+        "description": "A language model served at a size that can change without losing requests.",
+        "required": ["spec"],
+        "properties": {
+            "spec": _schema_of(Spec),
+            # Until the operator has seen the resource, kstatus must not read it as current.
+            "status": {**_schema_of(Status), "default": {"observedGeneration": -1}},
+        },
+        **rules(
+            (
+                f"self.metadata.name.size() <= {MAX_NAME_LENGTH}"
+                " && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')",
+                f"metadata.name also names a Service and pods: use at most {MAX_NAME_LENGTH} "
+                "lower-case letters, digits and dashes, starting with a letter",
+            )
+        ),
+    }
+
+
+def _schema_of(model: type[BaseModel]) -> Json:
+    schema = model.model_json_schema()
+    return _structural(schema, schema.pop("$defs"))
+
+
+def _structural(schema: Json, definitions: Json) -> Json:
+    """Rewrite JSON Schema in the subset that Kubernetes accepts: no references, no unions."""
+    node = {key: value for key, value in schema.items() if key != "title" and value is not None}
+    if choices := [each for each in node.pop("anyOf", []) if each.get("type") != "null"]:
+        single = choices[0] if len(choices) == 1 else {"x-kubernetes-int-or-string": True}
+        return _structural({**single, **node}, definitions)
+    if reference := node.pop("$ref", None):
+        return _structural({**definitions[reference.rpartition("/")[2]], **node}, definitions)
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if "description" in node:
+        node["description"] = " ".join(node["description"].split())
+    if node.get("additionalProperties") is True:
+        del node["additionalProperties"]
+        node["x-kubernetes-preserve-unknown-fields"] = True
+    for key in {"items", "additionalProperties"} & node.keys():
+        node[key] = _structural(node[key], definitions)
+    if "properties" in node:
+        node["properties"] = {
+            name: _structural(child, definitions) | _empty_default(name, child, node)
+            for name, child in node["properties"].items()
+        }
+    return node
+
+
+def _empty_default(name: str, child: Json, parent: Json) -> dict[str, Any]:
+    """The API server applies a section's defaults only if the section itself has one."""
+    always_present = "$ref" in child and name not in parent.get("required", ())
+    return {"default": {}} if always_present else {}

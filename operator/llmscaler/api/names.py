@@ -1,0 +1,37 @@
+"""Names and ports that users, stored objects and running pods depend on."""
+
+GROUP = "llmscaler.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "LLMDeployment"
+PLURAL = "llmdeployments"
+
+PART_OF_LABEL = "app.kubernetes.io/part-of"
+PART_OF = "llmscaler"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+DEPLOYMENT_LABEL = f"{GROUP}/deployment"
+ENGINE_LABEL = f"{GROUP}/engine"
+ROLE_LABEL = f"{GROUP}/role"
+# On the pods that the Service selects. Followers serve nothing and go without.
+SERVICE_LABEL = f"{GROUP}/service"
+
+REVISION_ANNOTATION = f"{GROUP}/revision"
+PROGRESS_ANNOTATION = f"{GROUP}/progress"
+PUBLIC_KEY_ANNOTATION = f"{GROUP}/public-key"
+
+GATE = f"{GROUP}/serving"
+FINALIZER = f"{GROUP}/gpu-release"
+
+ENGINE_CONTAINER = "engine"
+SIDECAR_CONTAINER = "sidecar"
+
+PROXY_PORT = 8000
+CONTROL_PORT = 8100
+ENGINE_PORT = 8200
+NODE_AGENT_PORT = 8300
+RAY_PORT = 6379
+RAY_DASHBOARD_PORT = 8265
+
+
+def host_port(ip: str, port: int) -> str:
+    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"

@@ -1,0 +1,20 @@
+"""What the operator keeps on each pod, so that it can crash between any two writes."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from llmscaler.api.base import Model
+from llmscaler.api.sidecar import Intent
+from llmscaler.api.status import Verdict
+
+
+class Progress(Model):
+    intent: Intent = Field(default_factory=Intent)
+    # Noted while the pod runs: the kubelet forgets them when it ends.
+    devices: list[str] | None = None
+    leaving_since: datetime | None = None
+    # Cut requests that an event has reported.
+    cut: int = 0
+    stopped_at: datetime | None = None
+    verdict: Verdict | None = None

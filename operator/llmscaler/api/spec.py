@@ -1,0 +1,240 @@
+"""What a user asks for. The CRD's schema, defaults and rules are generated from these models."""
+
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from llmscaler.api.base import Json, Model, rules
+
+MAX_RANKS = 1024
+DAY = 86_400
+
+EngineType = Literal["vllm"]
+Probe = Literal["generate", "embed", "rerank", "http"]
+Word = Annotated[str, Field(max_length=4096)]
+Quantities = dict[str, int | str]
+
+_OUR_FLAGS = (
+    "^(-tp|-dp|--(host|port|uds|tensor.parallel.size|data.parallel.size(.local)?"
+    "|api.server.count|elastic.ep.max.dp.size))(=|$)"
+)
+
+
+class SecretKeyRef(Model):
+    name: str = Field(min_length=1)
+    """A Secret in the same namespace."""
+    key: str = Field(min_length=1)
+    """The key in that Secret."""
+
+
+class EnvVar(Model):
+    name: str = Field(min_length=1)
+    """The variable's name."""
+    value: str | None = None
+    """Its value."""
+    value_from: Json | None = None
+    """Where its value comes from, as in a container."""
+
+
+class Resources(Model):
+    requests: Quantities | None = None
+    """As in a container."""
+    limits: Quantities | None = None
+    """As in a container. The GPU limit is added from `gpu`."""
+
+
+class Engine(Model):
+    type: EngineType = "vllm"
+    """The inference server."""
+    image: str | None = Field(None, min_length=1)
+    """The engine's image. The default is set in the chart. `elastic` needs Ray in it."""
+    command: list[Word] | None = Field(None, min_length=1, max_length=64)
+    """Replaces `vllm serve`. The model and the flags follow it."""
+    args: list[Word] | None = Field(
+        None,
+        max_length=256,
+        json_schema_extra=rules(
+            (
+                f"self.all(arg, !arg.matches('{_OUR_FLAGS}'))",
+                "llmscaler sets the host, port and parallel sizes: remove that flag, and use "
+                "engine.tensorParallel, replicas, elastic or service.port",
+            )
+        ),
+    )
+    """Further flags for the engine, one word per item."""
+    env: list[EnvVar] | None = None
+    """Further environment variables for the engine."""
+    resources: Resources | None = None
+    """CPU and memory of the engine's container."""
+    tensor_parallel: int = Field(1, ge=1, le=64)
+    """How many GPUs one rank is split over."""
+    hf_token_secret_ref: SecretKeyRef | None = None
+    """A Hugging Face token, for gated models."""
+    api_key_secret_ref: SecretKeyRef | None = None
+    """The API key that the engine demands of clients."""
+
+
+class Cache(Model):
+    claim_name: str = Field(min_length=1)
+    """A PersistentVolumeClaim that keeps downloaded weights between pods."""
+
+
+class Release(Model):
+    timeout_seconds: int = Field(60, ge=1, le=3600)
+    """How long a leaving pod keeps its GPUs while their memory is still in use."""
+
+
+class Gpu(Model):
+    resource: str = Field("nvidia.com/gpu", min_length=1)
+    """The extended resource to ask for."""
+    per_rank: int | None = Field(None, ge=0, le=64)
+    """GPUs for each rank; 0 runs on CPU. Defaults to `engine.tensorParallel`."""
+    release: Release = Field(default_factory=Release)
+    """How a GPU is confirmed free."""
+
+
+class Elastic(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "self.minRanksPerEngine <= self.maxRanksPerEngine",
+                "minRanksPerEngine must not be above maxRanksPerEngine",
+            ),
+            (
+                "self.minRanksPerEngine % self.ranksPerPod == 0"
+                " && self.maxRanksPerEngine % self.ranksPerPod == 0",
+                "minRanksPerEngine and maxRanksPerEngine must be multiples of ranksPerPod",
+            ),
+        )
+    )
+
+    min_ranks_per_engine: int = Field(2, ge=2, le=MAX_RANKS)
+    """The size at which an engine starts, and below which it cannot shrink."""
+    max_ranks_per_engine: int = Field(8, ge=2, le=MAX_RANKS)
+    """The size past which a further engine starts."""
+    ranks_per_pod: int = Field(1, ge=1, le=64)
+    """How many ranks share a pod."""
+
+
+class Drain(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("self.minSeconds <= self.timeoutSeconds", "minSeconds must not exceed timeoutSeconds")
+        )
+    )
+
+    timeout_seconds: int = Field(300, ge=1, le=DAY)
+    """How long open requests get to finish. Those still open then are cut."""
+    min_seconds: int = Field(0, ge=0, le=DAY)
+    """How long a draining pod stays after its last reply, for KV blocks still being read."""
+    stop_seconds: int = Field(30, ge=1, le=3600)
+    """How long the engine gets to exit after SIGTERM before it is killed."""
+
+
+class Health(Model):
+    probe: Probe = "generate"
+    """The request that proves an engine works. `http` only asks its health route."""
+    startup_timeout_seconds: int = Field(1800, ge=1, le=DAY)
+    """How long an engine may take to load, or to resize, before it is reported as stalled."""
+
+
+class Rollout(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "self.maxSurge > 0 || !has(self.maxUnavailable) || self.maxUnavailable > 0",
+                "maxSurge and maxUnavailable cannot both be 0: raise one of them",
+            )
+        )
+    )
+
+    max_surge: int = Field(1, ge=0, le=MAX_RANKS)
+    """How many engines may run beyond the desired number."""
+    max_unavailable: int | None = Field(None, ge=0, le=MAX_RANKS)
+    """How many engines may be missing. Unset: none while there is room for a new one; otherwise
+    one, but never the last."""
+
+
+class Service(Model):
+    port: int = Field(8000, ge=1, le=65535)
+    """The Service's port."""
+
+
+class Revision(Model):
+    """The part of a spec that shapes pods. Each pod records the one it was made from."""
+
+    model: str = Field(
+        max_length=1024,
+        json_schema_extra=rules(
+            (
+                "self.matches('^[^-\\\\s]')",
+                "model must be a Hugging Face name or a path, such as Qwen/Qwen3-8B",
+            )
+        ),
+    )
+    """A Hugging Face model name, or a path in the engine's container."""
+    engine: Engine = Field(default_factory=Engine)
+    """The inference server and how it is started."""
+    cache: Cache | None = None
+    """Where model weights are kept."""
+    gpu: Gpu = Field(default_factory=Gpu)
+    """The accelerators of each rank."""
+    elastic: Elastic | None = None
+    """Makes ranks members of one engine that is resized in place. Needs a mixture-of-experts
+    model."""
+    drain: Drain = Field(default_factory=Drain)
+    """How a pod finishes its requests and stops."""
+    health: Health = Field(default_factory=Health)
+    """How an engine is found to be working."""
+    pod_template: Json | None = None
+    """A pod's `metadata` and `spec`, merged over ours by name. It cannot remove our sidecar,
+    labels, hooks or grace period."""
+
+    @property
+    def gpus_per_rank(self) -> int:
+        return self.engine.tensor_parallel if self.gpu.per_rank is None else self.gpu.per_rank
+
+    @property
+    def ranks_per_pod(self) -> int:
+        return self.elastic.ranks_per_pod if self.elastic else 1
+
+    @property
+    def gpus_per_pod(self) -> int:
+        return self.gpus_per_rank * self.ranks_per_pod
+
+    @property
+    def min_ranks(self) -> int:
+        return self.elastic.min_ranks_per_engine if self.elastic else 1
+
+    @property
+    def max_ranks(self) -> int:
+        return self.elastic.max_ranks_per_engine if self.elastic else 1
+
+
+class Spec(Revision):
+    """The desired state."""
+
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!has(self.elastic) || !has(self.gpu.perRank)"
+                " || self.gpu.perRank == self.engine.tensorParallel",
+                "an elastic engine takes engine.tensorParallel GPUs per rank: remove gpu.perRank",
+            )
+        )
+    )
+
+    # Never validated against another field: that would make /scale fail for an autoscaler.
+    replicas: int = Field(1, ge=0, le=MAX_RANKS)
+    """The data-parallel size, in ranks. A size that cannot be had is rounded up."""
+    rollout: Rollout = Field(default_factory=Rollout)
+    """How pods are replaced when the spec changes, counted in engines."""
+    service: Service = Field(default_factory=Service)
+    """The Service in front of the engines."""
+    paused: bool = False
+    """Stops scaling and rollouts. Pods that are deleted still drain and release their GPUs."""
+
+    @cached_property
+    def revision(self) -> Revision:
+        return Revision(**{name: getattr(self, name) for name in Revision.model_fields})

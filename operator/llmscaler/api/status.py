@@ -1,0 +1,85 @@
+"""What the operator reports on an LLMDeployment."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from llmscaler.api.base import Model
+
+Truth = Literal["True", "False", "Unknown"]
+Outcome = Literal["Released", "Leaked", "Unverified", "NodeGone"]
+Phase = Literal["Starting", "Serving", "Resizing", "Draining", "Stopping", "Releasing"]
+
+
+class Condition(Model):
+    type: str
+    """Ready, Reconciling, Stalled or GPUsReleased."""
+    status: Truth
+    """Whether it holds."""
+    reason: str
+    """The cause, in one word."""
+    message: str
+    """The cause, in a sentence."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+    observed_generation: int
+    """The generation that this describes."""
+
+
+class Verdict(Model):
+    pod: str
+    """The pod that left."""
+    node: str
+    """The node it ran on."""
+    devices: list[str]
+    """Its GPUs."""
+    outcome: Outcome
+    """What became of them."""
+    message: str
+    """The evidence."""
+    time: datetime
+    """When this was decided."""
+
+
+class EngineStatus(Model):
+    name: str
+    """The engine's leader pod."""
+    phase: Phase
+    """Where it is in its life."""
+    ranks: int
+    """Its data-parallel size."""
+    desired_ranks: int
+    """The size it is meant to have."""
+    pods: list[str]
+    """Its pods, the leader first."""
+    updated: bool
+    """Whether it was made from the current spec."""
+
+
+class Status(Model):
+    """The observed state."""
+
+    observed_generation: int | None = None
+    """The generation that this status describes."""
+    replicas: int = 0
+    """Ranks that exist or are starting, and are not leaving."""
+    desired_replicas: int = 0
+    """`spec.replicas`, rounded up to a size that can be had."""
+    ready_replicas: int = 0
+    """Ranks that serve."""
+    updated_replicas: int = 0
+    """Ranks made from the current spec."""
+    selector: str | None = None
+    """The label selector of the pods, for the scale subresource."""
+    url: str | None = None
+    """The model's address in the cluster."""
+    engines: list[EngineStatus] = Field(default_factory=list)
+    """Each engine."""
+    gpu_verdicts: list[Verdict] = Field(default_factory=list)
+    """What became of the GPUs of the pods that left most recently, newest last."""
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """Follow the kstatus conventions."""

@@ -1,0 +1,206 @@
+"""Carries out a plan. What each write returns goes into the cache, so the next plan sees it."""
+
+import logging
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import assert_never
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.api.signing import Signer
+from llmscaler.controller import events, members
+from llmscaler.controller.cache import Cache
+from llmscaler.controller.evidence import Evidence
+from llmscaler.controller.observe import Snapshot
+from llmscaler.controller.sidecars import SidecarError, Sidecars
+from llmscaler.kube import kinds
+from llmscaler.kube.client import MERGE, STRATEGIC, Kube, KubeError
+from llmscaler.manifests import pod as pod_manifest
+from llmscaler.manifests import ray_token, service
+from llmscaler.manifests.member import Member
+from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.settings import PodSettings
+from llmscaler.plan import actions as do
+from llmscaler.plan.world import Pod, Rejection, Trouble
+
+log = logging.getLogger(__name__)
+
+_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+
+@dataclass(frozen=True)
+class Means:
+    kube: Kube
+    cache: Cache
+    sidecars: Sidecars
+    evidence: Evidence
+    signer: Signer
+    settings: PodSettings
+
+
+@dataclass
+class Application:
+    """One plan being applied to the snapshot that it was made from."""
+
+    means: Means
+    seen: Snapshot
+    _creation_failed: bool = False
+
+    async def run(self, plan: do.Plan) -> bool:
+        """Whether every action succeeded."""
+        succeeded = True
+        for action in plan.actions:
+            try:
+                await self._act(action)
+            except (KubeError, SidecarError) as error:
+                succeeded = False
+                routine = isinstance(error, KubeError) and error.stale
+                log.log(
+                    logging.DEBUG if routine else logging.WARNING,
+                    "%s/%s: %s failed: %s",
+                    *(
+                        self.seen.world.namespace,
+                        self.seen.world.name,
+                        type(action).__name__,
+                        error,
+                    ),
+                )
+        return succeeded
+
+    async def _act(self, action: do.Action) -> None:  # noqa: C901 (one flat case per action)
+        means, world = self.means, self.seen.world
+        match action:
+            case do.WriteStatus(status):
+                assert self.seen.deployment
+                body = {**self.seen.deployment, "status": status.to_dict()}
+                means.cache.deployments.put(
+                    await means.kube.replace(kinds.DEPLOYMENTS, body, "status")
+                )
+            case do.ApplyService(port):
+                await self._apply_service(port)
+            case do.CreateLeader():
+                await self._create_leader()
+            case do.CreateFollower(leader):
+                body = self.seen.pods[leader.name]
+                await self._create(
+                    members.new_follower(self._owner, leader, body, means.signer.public_pem)
+                )
+            case do.Record(pod, progress, event):
+                await self._annotate(pod, names.PROGRESS_ANNOTATION, progress.to_json())
+                await self._publish(pod, event)
+            case do.TrustKey(pod):
+                await self._annotate(pod, names.PUBLIC_KEY_ANNOTATION, means.signer.public_pem)
+            case do.SendIntent(pod):
+                await means.sidecars.send(
+                    (world.namespace, world.name), pod.uid, pod.progress.intent
+                )
+            case do.SetGate():
+                await self._set_gate(action)
+            case do.DeletePod(pod, event):
+                means.cache.pods.put(await means.kube.delete(kinds.PODS, self.seen.pods[pod.name]))
+                await self._publish(pod, event)
+            case do.ReadGpus(node):
+                means.evidence.refresh(node)
+            case do.RemoveFinalizer(pod, verdict):
+                await self._publish(pod, verdict, once_for=pod.uid)
+                finalizers = self.seen.pods[pod.name]["metadata"]["finalizers"]
+                others = [each for each in finalizers if each != names.FINALIZER]
+                await self._patch(pod, {"metadata": {"finalizers": others}})
+            case _:
+                assert_never(action)
+
+    @property
+    def _owner(self) -> Owner:
+        assert self.seen.deployment
+        world = self.seen.world
+        return Owner(world.namespace, world.name, self.seen.deployment["metadata"]["uid"])
+
+    async def _publish(self, pod: Pod, event: do.Event | None, once_for: str | None = None) -> None:
+        # Through the pod's own reference, which still names a deployment that is gone.
+        for owner in self.seen.pods[pod.name]["metadata"].get("ownerReferences", []):
+            if event and owner["kind"] == names.KIND:
+                about = Owner(self.seen.world.namespace, owner["name"], owner["uid"])
+                await events.publish(self.means.kube, about, event, once_for)
+
+    async def _patch(
+        self, pod: Pod, patch: Json, subresource: str = "", style: str = MERGE
+    ) -> None:
+        seen = self.seen.pods[pod.name]
+        self.means.cache.pods.put(
+            await self.means.kube.patch(kinds.PODS, seen, patch, subresource, style)
+        )
+
+    async def _annotate(self, pod: Pod, name: str, value: str) -> None:
+        await self._patch(pod, {"metadata": {"annotations": {name: value}}})
+
+    async def _set_gate(self, action: do.SetGate) -> None:
+        condition = {
+            "type": names.GATE,
+            "status": str(action.open),
+            "reason": action.reason,
+            "lastTransitionTime": events.timestamp(),
+        }
+        # A strategic merge writes our condition alone. Ready belongs to the kubelet.
+        await self._patch(action.pod, {"status": {"conditions": [condition]}}, "status", STRATEGIC)
+
+    async def _create_leader(self) -> None:
+        deployment, means = self.seen.world.deployment, self.means
+        assert deployment
+        assert deployment.spec
+        revision = deployment.spec.revision
+        await self._create(
+            members.new_leader(self._owner, revision, means.settings, means.signer.public_pem)
+        )
+
+    async def _create(self, member: Member) -> None:
+        # The rest of a batch would fail in the same way.
+        if self._creation_failed:
+            return
+        kube = self.means.kube
+        try:
+            if member.revision.elastic and member.leads:
+                await self._ensure_ray_token()
+            body = await kube.create(kinds.PODS, pod_manifest.pod(member, self.means.settings))
+        except KubeError as error:
+            self._creation_failed = True
+            if error.status in _REFUSALS:
+                self.seen.rejections.pod = _rejection("PodRejected", str(error))
+            raise
+        self.seen.rejections.pod = None
+        self.means.cache.pods.put(body)
+        await events.publish(kube, self._owner, do.Event("PodCreated", f"created {member.name}"))
+
+    async def _ensure_ray_token(self) -> None:
+        """Created blind: the operator may not read Secrets outside its own namespace."""
+        try:
+            await self.means.kube.create(
+                kinds.SECRETS, ray_token.secret(self._owner, secrets.token_hex())
+            )
+        except KubeError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+
+    async def _apply_service(self, port: int) -> None:
+        kube, wanted = self.means.kube, service.service(self._owner, port)
+        try:
+            if seen := self.seen.service:
+                body = await kube.replace(
+                    kinds.SERVICES, {**seen, "spec": seen["spec"] | wanted["spec"]}
+                )
+            else:
+                body = await kube.create(kinds.SERVICES, wanted)
+        except KubeError as error:
+            if error.status == HTTPStatus.CONFLICT and not self.seen.service:
+                message = f"Service {self._owner.name} is not ours: delete it, or use another name"
+                self.seen.rejections.service = _rejection("ServiceConflict", message)
+            elif error.status in _REFUSALS:
+                self.seen.rejections.service = _rejection("ServiceRejected", str(error))
+            raise
+        self.seen.rejections.service = None
+        self.means.cache.services.put(body)
+
+
+def _rejection(reason: str, message: str) -> Rejection:
+    return Rejection(Trouble(reason, message[: events.MAX_MESSAGE]), datetime.now(UTC))

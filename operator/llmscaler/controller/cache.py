@@ -1,0 +1,105 @@
+"""The operator's view of the cluster, and which deployment each change concerns."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Hashable
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.kube import kinds
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.store import Key, Store, key_of
+
+log = logging.getLogger(__name__)
+
+RELIST_SECONDS = 30
+RETRY_SECONDS = 2
+
+
+class Cache:
+    def __init__(self, own_namespace: str) -> None:
+        self.on_change: Callable[[Key], None] = lambda key: None
+        self._own_namespace = own_namespace
+        self.deployments = Store()
+        self.pods = Store(self._group_of_pod)
+        self.services = Store()
+        self.nodes = Store()
+        self.stores = {
+            kinds.DEPLOYMENTS: self.deployments,
+            kinds.PODS: self.pods,
+            kinds.SERVICES: self.services,
+            kinds.NODES: self.nodes,
+        }
+        self.deployments.on_change = self.services.on_change = self._namesake_changed
+        self.pods.on_change = self._pod_changed
+        self.nodes.on_change = self._node_changed
+
+    def known(self) -> set[Key]:
+        """Includes deployments that are gone but whose pods are not."""
+        of_pods = {key for pod in self.pods.all() if (key := _deployment_of(pod))}
+        return of_pods | set(map(key_of, self.deployments.all()))
+
+    def node_agent(self, node: str) -> Json | None:
+        agents = self.pods.group(_agents_on(node))
+        return min(agents, key=lambda pod: "deletionTimestamp" in pod["metadata"], default=None)
+
+    def wake_node(self, node: str) -> None:
+        pods = (pod for pod in self.pods.all() if pod["spec"].get("nodeName") == node)
+        for key in {key for pod in pods if (key := _deployment_of(pod))}:
+            self.on_change(key)
+
+    async def keep_correct(self, kube: Kube) -> None:
+        while True:
+            await self.relist(kube)
+            for key in self.known():
+                self.on_change(key)
+            await asyncio.sleep(RELIST_SECONDS)
+
+    async def relist(self, kube: Kube) -> None:
+        """Returns once the cache is complete."""
+        for kind, store in self.stores.items():
+            while True:
+                try:
+                    store.correct(*await kube.list(kind))
+                    break
+                except KubeError as error:
+                    log.warning("cannot list %s: %s", kind.plural, error)
+                    await asyncio.sleep(RETRY_SECONDS)
+
+    def _group_of_pod(self, pod: Json) -> Hashable:
+        return (
+            _agents_on(pod["spec"].get("nodeName")) if self._is_agent(pod) else _deployment_of(pod)
+        )
+
+    def _is_agent(self, pod: Json) -> bool:
+        # Anyone can label a pod, but not in the operator's namespace.
+        metadata = pod["metadata"]
+        component = metadata.get("labels", {}).get(names.COMPONENT_LABEL)
+        return bool(component == "node-agent" and metadata["namespace"] == self._own_namespace)
+
+    def _namesake_changed(self, old: Json | None, new: Json | None) -> None:
+        if body := new or old:
+            self.on_change(key_of(body))
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        for pod in filter(None, (old, new)):
+            if self._is_agent(pod) and (node := pod["spec"].get("nodeName")):
+                self.wake_node(node)
+            elif key := _deployment_of(pod):
+                self.on_change(key)
+
+    def _node_changed(self, old: Json | None, new: Json | None) -> None:
+        # A node's status changes all the time, and we read none of it.
+        if new:
+            new.pop("status", None)
+        if old and (new is None or new["spec"] != old["spec"]):
+            self.wake_node(old["metadata"]["name"])
+
+
+def _deployment_of(pod: Json) -> Key | None:
+    name = pod["metadata"].get("labels", {}).get(names.DEPLOYMENT_LABEL)
+    return (pod["metadata"]["namespace"], name) if name else None
+
+
+def _agents_on(node: str | None) -> Hashable:
+    return ("node-agent", "on", node)

@@ -1,0 +1,45 @@
+"""The loop: observe, plan, apply. It is level-triggered, so a missed event costs only time."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import aiohttp
+import httpx
+
+from llmscaler.api.signing import Signer
+from llmscaler.controller.apply import Application, Means
+from llmscaler.controller.cache import Cache
+from llmscaler.controller.evidence import Evidence
+from llmscaler.controller.observe import Observer
+from llmscaler.controller.queue import WorkQueue
+from llmscaler.controller.settings import Settings
+from llmscaler.controller.sidecars import Sidecars
+from llmscaler.kube.client import Kube
+from llmscaler.kube.store import Key
+from llmscaler.plan.decide import decide
+
+LOOK_AGAIN_SECONDS = 1.0
+
+
+async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: Settings) -> None:
+    queue = WorkQueue()
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        httpx.AsyncClient(trust_env=False) as client,
+        asyncio.TaskGroup() as tasks,
+    ):
+        sidecars = Sidecars(session, tasks, signer, on_change=queue.add)
+        evidence = Evidence(cache, client, signer, tasks)
+        observer = Observer(cache, sidecars, evidence, signer.public_pem)
+        means = Means(kube, cache, sidecars, evidence, signer, settings.pods)
+
+        async def reconcile(key: Key) -> float | None:
+            snapshot = observer.observe(key)
+            plan = decide(snapshot.world, datetime.now(UTC))
+            succeeded = await Application(means, snapshot).run(plan)
+            return LOOK_AGAIN_SECONDS if plan.waiting or not succeeded else None
+
+        cache.on_change = queue.add
+        for key in cache.known():
+            queue.add(key)
+        await queue.run(reconcile)

@@ -1,0 +1,34 @@
+"""The operator's settings: a YAML file that the chart writes."""
+
+from pathlib import Path
+from typing import Self
+
+import yaml
+from pydantic import ConfigDict, ValidationError
+
+from llmscaler.api.base import Model, explain
+from llmscaler.manifests.settings import PodSettings
+
+
+class SettingsError(Exception):
+    """The settings cannot be read."""
+
+
+class Settings(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    # Where the Lease, the signing key and the node agents are.
+    namespace: str
+    # Names the Lease and the signing key's Secret.
+    name: str = "llmscaler"
+    health_port: int | None = None
+    pods: PodSettings
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(yaml.safe_load(path.read_bytes()))
+        except yaml.YAMLError as error:
+            raise SettingsError(f"{path} is not YAML: {error}") from error
+        except ValidationError as error:
+            raise SettingsError(f"{path}: {explain(error)}") from error

@@ -1,0 +1,118 @@
+"""Follows each sidecar's state over one long request, and sends it intents."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from llmscaler.api import names, sidecar
+from llmscaler.api.sidecar import Intent, SidecarState
+from llmscaler.api.signing import Signer
+from llmscaler.kube.store import Key
+
+log = logging.getLogger(__name__)
+
+RECONNECT_STEP_SECONDS = 0.1
+MAX_RECONNECT_SECONDS = 2.0
+WATCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=3 * sidecar.HEARTBEAT_SECONDS)
+COMMAND_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+
+class SidecarError(Exception):
+    """A sidecar did not take a command."""
+
+
+@dataclass
+class _Link:
+    ip: str
+    task: asyncio.Task[None] = field(init=False)
+    state: SidecarState | None = None
+    delivered: Intent | None = None
+
+
+class Sidecars:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        tasks: asyncio.TaskGroup,
+        signer: Signer,
+        on_change: Callable[[Key], None],
+    ) -> None:
+        self._session = session
+        self._tasks = tasks
+        self._signer = signer
+        self._on_change = on_change
+        self._links: dict[Key, dict[str, _Link]] = {}
+
+    def follow(self, key: Key, ips_by_uid: Mapping[str, str]) -> None:
+        """Follow exactly these pods of a deployment."""
+        links = self._links.setdefault(key, {})
+        for uid, link in list(links.items()):
+            if ips_by_uid.get(uid) != link.ip:
+                links.pop(uid).task.cancel()
+        for uid, ip in ips_by_uid.items():
+            if uid not in links:
+                link = links[uid] = _Link(ip)
+                link.task = self._tasks.create_task(self._keep_following(key, uid, link))
+        if not links:
+            del self._links[key]
+
+    def state(self, key: Key, uid: str) -> SidecarState | None:
+        link = self._links.get(key, {}).get(uid)
+        return link.state if link else None
+
+    async def send(self, key: Key, uid: str, intent: Intent) -> None:
+        link = self._links[key][uid]
+        # The state that acknowledges it is still on its way.
+        if link.delivered == intent:
+            return
+        try:
+            async with self._session.put(
+                _url(link.ip, sidecar.INTENT_PATH),
+                headers=self._signer.headers(uid, {"intent": intent.to_dict()}),
+                timeout=COMMAND_TIMEOUT,
+                raise_for_status=True,
+            ):
+                link.delivered = intent
+        except aiohttp.ClientResponseError as error:
+            raise SidecarError(f"the sidecar at {link.ip} answered {error.status}") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise SidecarError(f"the sidecar at {link.ip} did not answer: {error!r}") from error
+
+    async def _keep_following(self, key: Key, uid: str, link: _Link) -> None:
+        failures = 0
+        while True:
+            try:
+                await self._follow(key, uid, link)
+            # A line that is too long, or is no state, raises a ValueError.
+            except (
+                aiohttp.ClientError,
+                aiohttp.http.HttpProcessingError,
+                TimeoutError,
+                ValueError,
+            ) as error:
+                log.debug("lost the sidecar at %s: %s", link.ip, type(error).__name__)
+            link.delivered = None
+            if link.state:
+                link.state, failures = None, 0
+                self._on_change(key)
+            failures += 1
+            await asyncio.sleep(min(failures * RECONNECT_STEP_SECONDS, MAX_RECONNECT_SECONDS))
+
+    async def _follow(self, key: Key, uid: str, link: _Link) -> None:
+        async with self._session.get(
+            _url(link.ip, sidecar.WATCH_PATH),
+            headers=self._signer.headers(uid),
+            timeout=WATCH_TIMEOUT,
+            raise_for_status=True,
+        ) as stream:
+            async for line in stream.content:
+                before, link.state = link.state, SidecarState.model_validate_json(line)
+                if link.state.differs_beyond_load(before):
+                    self._on_change(key)
+
+
+def _url(ip: str, path: str) -> str:
+    return f"http://{names.host_port(ip, names.CONTROL_PORT)}{path}"

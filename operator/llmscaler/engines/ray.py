@@ -1,0 +1,81 @@
+"""The Ray cluster under an elastic engine: how it starts, and where it put the ranks."""
+
+import re
+
+import httpx
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.api.sidecar import Placement
+from llmscaler.engines.base import POD_IP, EngineError
+
+TOKEN_ENV = "RAY_AUTH_TOKEN"
+# On loopback only: the dashboard also accepts jobs, which is to say that it runs code.
+DASHBOARD_URL = f"http://127.0.0.1:{names.RAY_DASHBOARD_PORT}"
+
+_RANK_GROUP = re.compile(r"dp_rank_(\d+)")
+
+
+def head_command(gpus: int) -> list[str]:
+    return [
+        *_start(gpus),
+        "--head",
+        f"--port={names.RAY_PORT}",
+        "--dashboard-host=127.0.0.1",
+        f"--dashboard-port={names.RAY_DASHBOARD_PORT}",
+        "--disable-usage-stats",
+    ]
+
+
+def join_command(leader_ip: str, gpus: int) -> list[str]:
+    return [*_start(gpus), f"--address={address(leader_ip)}", "--block"]
+
+
+def _start(gpus: int) -> list[str]:
+    # Each rank also reserves one CPU in Ray's books, whatever the container's limit is.
+    return [
+        "ray",
+        "start",
+        f"--node-ip-address={POD_IP}",
+        f"--num-gpus={gpus}",
+        f"--num-cpus={gpus}",
+    ]
+
+
+def address(leader_ip: str) -> str:
+    return names.host_port(leader_ip, names.RAY_PORT)
+
+
+def env(leader_ip: str) -> dict[str, str]:
+    return {"RAY_AUTH_MODE": "token", "RAY_ADDRESS": address(leader_ip)}
+
+
+async def read_placement(dashboard: httpx.AsyncClient) -> Placement:
+    """vLLM has no route that tells its size, and rank order is not pod order: ask Ray."""
+    try:
+        groups = await _rows(dashboard, "placement_groups", state="CREATED")
+        nodes = await _rows(dashboard, "nodes", state="ALIVE")
+        ips = {node["node_id"]: node["node_ip"] for node in nodes}
+        holders = {
+            int(match[1]): ips[group["bundles"][0]["node_id"]]
+            for group in groups
+            if (match := _RANK_GROUP.fullmatch(group["name"]))
+        }
+        return Placement(
+            # A gap in the ranks means that they are being placed: no answer is better than half.
+            rank_ips=[holders[rank] for rank in range(len(holders))],
+            node_ips=sorted(ips.values()),
+            gpus=int(sum(node["resources_total"].get("GPU", 0) for node in nodes)),
+        )
+    except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise EngineError(f"cannot read the ranks from Ray: {error!r}") from error
+
+
+async def _rows(dashboard: httpx.AsyncClient, kind: str, state: str) -> list[Json]:
+    # Removed groups and dead nodes stay listed, and would fill the default limit of 100.
+    query = {"filter_keys": "state", "filter_predicates": "=", "filter_values": state}
+    reply = await dashboard.get(
+        f"/api/v0/{kind}", params={**query, "detail": "true", "limit": "10000"}
+    )
+    rows: list[Json] = reply.raise_for_status().json()["data"]["result"]["result"]
+    return rows

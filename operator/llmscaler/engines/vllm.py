@@ -1,0 +1,70 @@
+"""vLLM, replicated or with elastic expert parallelism on Ray."""
+
+import re
+
+import httpx
+
+from llmscaler.api import names
+from llmscaler.api.spec import Elastic, Revision
+from llmscaler.engines.base import POD_IP, EngineError, ResizeRefusedError
+
+
+class Vllm:
+    default_image = "vllm/vllm-openai:v0.33.0"
+    api_key_env = "VLLM_API_KEY"
+    # Left out on purpose: /invocations, which runs inference without the API key, and the LoRA
+    # routes under /v1, which change the engine.
+    inference_paths = re.compile(
+        r"/v1/(completions|chat/completions(/batch)?|embeddings|messages(/count_tokens)?"
+        r"|responses(/[\w-]+(/cancel)?)?|audio/(transcriptions|translations)|rerank|score)"
+        r"|/v2/(embed|rerank)|/(tokenize|detokenize|rerank|score|classify|pooling)",
+        re.ASCII,
+    )
+    passive_paths = re.compile(r"/v1/models|/(health|ping|version|metrics)")
+
+    def command(self, revision: Revision) -> list[str]:
+        engine = revision.engine
+        return [
+            *(engine.command or ["vllm", "serve"]),
+            revision.model,
+            "--host=127.0.0.1",
+            f"--port={names.ENGINE_PORT}",
+            f"--tensor-parallel-size={engine.tensor_parallel}",
+            *(_elastic_flags(revision.elastic) if revision.elastic else []),
+            *(engine.args or []),
+        ]
+
+    def env(self, revision: Revision) -> dict[str, str]:
+        # Ranks find each other by the address that Ray knows their node by.
+        return {"VLLM_HOST_IP": POD_IP} if revision.elastic else {}
+
+    async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
+        reply = await client.post(
+            "/scale_elastic_ep", json={"new_data_parallel_size": ranks}, timeout=None
+        )
+        if reply.is_success:
+            return
+        failure = (
+            ResizeRefusedError if reply.status_code == httpx.codes.BAD_REQUEST else EngineError
+        )
+        raise failure(f"/scale_elastic_ep answered {reply.status_code}: {reply.text[:300]}")
+
+    def turned_away_by_resize(self, body: bytes) -> bool:
+        return b"The model is currently scaling" in body
+
+
+def _elastic_flags(elastic: Elastic) -> list[str]:
+    return [
+        "--data-parallel-backend=ray",
+        # With no redundant experts, an engine cannot shrink below the size it started at.
+        f"--data-parallel-size={elastic.min_ranks_per_engine}",
+        f"--data-parallel-size-local={elastic.ranks_per_pod}",
+        f"--data-parallel-address={POD_IP}",
+        "--api-server-count=1",
+        "--enable-expert-parallel",
+        "--enable-eplb",
+        # The asynchronous default needs NIXL, which not every image has.
+        "--eplb-config.use_async=false",
+        "--enable-elastic-ep",
+        f"--elastic-ep-max-dp-size={elastic.max_ranks_per_engine}",
+    ]

@@ -1,0 +1,1 @@
+"""Sources of evidence about what is on a GPU."""

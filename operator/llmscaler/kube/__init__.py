@@ -1,0 +1,1 @@
+"""Kubernetes, as plain dictionaries: a client, a cache and a Lease."""

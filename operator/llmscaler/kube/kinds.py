@@ -1,0 +1,30 @@
+"""The kinds of object that the operator reads or writes."""
+
+from dataclasses import dataclass
+
+from llmscaler.api import names
+
+_OURS = f"{names.PART_OF_LABEL}={names.PART_OF}"
+
+
+@dataclass(frozen=True)
+class Kind:
+    group: str
+    version: str
+    plural: str
+    # Applied by the API server to lists and watches, so other objects cost us nothing.
+    selector: str | None = None
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        root = f"/apis/{self.group}" if self.group else "/api"
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{root}/{self.version}{scope}/{self.plural}" + (f"/{name}" if name else "")
+
+
+DEPLOYMENTS = Kind(names.GROUP, names.VERSION, names.PLURAL)
+PODS = Kind("", "v1", "pods", _OURS)
+SERVICES = Kind("", "v1", "services", _OURS)
+NODES = Kind("", "v1", "nodes")
+SECRETS = Kind("", "v1", "secrets")
+EVENTS = Kind("", "v1", "events")
+LEASES = Kind("coordination.k8s.io", "v1", "leases")

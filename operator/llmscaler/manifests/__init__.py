@@ -1,0 +1,1 @@
+"""Builds Kubernetes objects from a spec. Pure."""

@@ -1,0 +1,49 @@
+"""Merges one pod fragment over another, much as `kubectl patch` would."""
+
+from typing import Any
+
+from llmscaler.api.base import Json
+
+# Lists whose items are matched by a key.
+_MERGE_KEYS = {
+    "containers": "name",
+    "initContainers": "name",
+    "env": "name",
+    "volumes": "name",
+    "imagePullSecrets": "name",
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+    "readinessGates": "conditionType",
+}
+# Items that hold one of several sources, so that half of each would be invalid.
+_REPLACED_ITEMS = {"env", "volumes", "volumeMounts"}
+_APPENDED_LISTS = {"tolerations", "finalizers"}
+_REPLACED_FIELDS = {"preStop", "startupProbe", "readinessProbe"}
+
+
+def merge(base: Json, overlay: Json) -> Json:
+    """A null in the overlay removes the field."""
+    merged = dict(base)
+    for field, value in overlay.items():
+        merged[field] = _merge_field(field, base.get(field), value)
+    return {field: value for field, value in merged.items() if value is not None}
+
+
+def _merge_field(field: str, old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict) and field not in _REPLACED_FIELDS:
+        return merge(old, new)
+    if isinstance(old, list) and isinstance(new, list):
+        if field in _APPENDED_LISTS:
+            return old + [item for item in new if item not in old]
+        if field in _MERGE_KEYS and all(isinstance(item, dict) for item in old + new):
+            return _merge_items(field, old, new)
+    return new
+
+
+def _merge_items(field: str, old: list[Json], new: list[Json]) -> list[Json]:
+    key = _MERGE_KEYS[field]
+    items = {str(item.get(key)): item for item in old}
+    for item in new:
+        name = str(item.get(key))
+        items[name] = item if field in _REPLACED_ITEMS else merge(items.get(name, {}), item)
+    return list(items.values())

@@ -1,0 +1,87 @@
+"""An engine's pod: our defaults, the user's podTemplate over them, our essentials over that."""
+
+from functools import reduce
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.api.spec import Revision
+from llmscaler.engines import ENGINES
+from llmscaler.manifests import engine_container, sidecar_container
+from llmscaler.manifests.member import Member
+from llmscaler.manifests.merge import merge
+from llmscaler.manifests.settings import PodSettings
+
+GRACE_MARGIN_SECONDS = 30
+
+
+def pod(member: Member, settings: PodSettings) -> Json:
+    layers = [_defaults(member, settings), member.revision.pod_template or {}, _essentials(member)]
+    return reduce(merge, layers)
+
+
+def engine_image(revision: Revision, settings: PodSettings) -> str:
+    kind = revision.engine.type
+    return revision.engine.image or settings.engine_images.get(kind) or ENGINES[kind].default_image
+
+
+def grace_seconds(revision: Revision) -> int:
+    """The hook, the engine's exit and the GPU hold all spend the same grace period."""
+    drain, release = revision.drain, revision.gpu.release
+    return (
+        drain.timeout_seconds + drain.stop_seconds + release.timeout_seconds + GRACE_MARGIN_SECONDS
+    )
+
+
+def _defaults(member: Member, settings: PodSettings) -> Json:
+    revision = member.revision
+    # The runtime's 64 MiB of shared memory is too little for PyTorch, NCCL and Ray.
+    volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    if revision.cache:
+        volumes.append({"name": "cache", "persistentVolumeClaim": revision.cache.to_dict()})
+    toleration = {"key": revision.gpu.resource, "operator": "Exists", "effect": "NoSchedule"}
+    return {
+        "metadata": {
+            "annotations": {"kubectl.kubernetes.io/default-container": names.ENGINE_CONTAINER}
+        },
+        "spec": {
+            "initContainers": [sidecar_container.defaults(settings)],
+            "containers": [engine_container.defaults(member)],
+            "volumes": volumes,
+            "tolerations": [toleration] if revision.gpus_per_pod else [],
+            "automountServiceAccountToken": False,
+            # A Service named "vllm" would otherwise set VLLM_PORT, which vLLM reads.
+            "enableServiceLinks": False,
+        },
+    }
+
+
+def _essentials(member: Member) -> Json:
+    owner, revision = member.owner, member.revision
+    labels = {
+        names.DEPLOYMENT_LABEL: owner.name,
+        names.ENGINE_LABEL: member.engine,
+        names.ROLE_LABEL: "leader" if member.leads else "follower",
+    }
+    if member.leads:
+        labels[names.SERVICE_LABEL] = owner.name
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            **owner.metadata(member.name, labels),
+            "annotations": {
+                names.REVISION_ANNOTATION: revision.to_json(),
+                names.PUBLIC_KEY_ANNOTATION: member.public_key,
+            },
+            # It cannot be added once a deletion has begun.
+            "finalizers": [names.FINALIZER] if revision.gpus_per_pod else [],
+        },
+        "spec": {
+            "initContainers": [sidecar_container.essentials(member)],
+            "containers": [engine_container.essentials(member)],
+            "volumes": [sidecar_container.SHARED_VOLUME, sidecar_container.KEY_VOLUME],
+            "readinessGates": [{"conditionType": names.GATE}],
+            "restartPolicy": "Always",
+            "terminationGracePeriodSeconds": grace_seconds(revision),
+        },
+    }

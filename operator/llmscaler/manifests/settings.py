@@ -1,0 +1,13 @@
+"""What the administrator, not the resource, decides about pods."""
+
+from pydantic import Field
+
+from llmscaler.api.base import Json, Model
+from llmscaler.api.spec import EngineType
+
+
+class PodSettings(Model):
+    sidecar_image: str
+    sidecar_pull_policy: str = "IfNotPresent"
+    sidecar_resources: Json = Field(default_factory=dict)
+    engine_images: dict[EngineType, str] = Field(default_factory=dict)

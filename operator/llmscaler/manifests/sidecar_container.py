@@ -1,0 +1,125 @@
+"""The native sidecar: it starts before the engine and is stopped after it."""
+
+from llmscaler.api import names, sidecar
+from llmscaler.api.base import Json
+from llmscaler.api.sidecar import SidecarConfig
+from llmscaler.engines import ENGINES, ray
+from llmscaler.manifests import env, ray_token
+from llmscaler.manifests.member import Member
+from llmscaler.manifests.settings import PodSettings
+
+SHARED_MOUNT = {"name": "llmscaler", "mountPath": "/llmscaler"}
+LAUNCHER_PATH = "/llmscaler/launcher.py"
+KEY_MOUNT = {"name": "llmscaler-key", "mountPath": "/etc/llmscaler", "readOnly": True}
+PUBLIC_KEY_PATH = "/etc/llmscaler/public.pem"
+
+SHARED_VOLUME = {"name": SHARED_MOUNT["name"], "emptyDir": {}}
+# Through an annotation, so that the operator can replace the key of a running pod.
+KEY_VOLUME = {
+    "name": KEY_MOUNT["name"],
+    "downwardAPI": {
+        "items": [
+            {
+                "path": "public.pem",
+                "fieldRef": {"fieldPath": f"metadata.annotations['{names.PUBLIC_KEY_ANNOTATION}']"},
+            }
+        ]
+    },
+}
+
+# The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
+HOLD_MARGIN_SECONDS = 10
+
+
+def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json:
+    """What a podTemplate may change."""
+    return {
+        "name": name,
+        "image": settings.sidecar_image,
+        "imagePullPolicy": settings.sidecar_pull_policy,
+        "resources": settings.sidecar_resources,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+
+
+def essentials(member: Member) -> Json:
+    """What a podTemplate may not."""
+    return {
+        "name": names.SIDECAR_CONTAINER,
+        "command": ["llmscaler", "sidecar"],
+        "args": None,
+        "restartPolicy": "Always",
+        "env": _env(member),
+        "ports": [
+            {"name": "http", "containerPort": names.PROXY_PORT},
+            {"name": "control", "containerPort": names.CONTROL_PORT},
+        ],
+        "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
+        # Holds the engine's container back until the launcher is on the shared volume.
+        "startupProbe": _probe(sidecar.STARTED_PATH, failures=300),
+        # Takes a dead engine out of the Service even while the operator is down.
+        "readinessProbe": _probe(sidecar.READY_PATH, failures=2),
+    }
+
+
+def pre_stop_hook(member: Member) -> Json:
+    return {
+        "httpGet": {
+            "port": names.CONTROL_PORT,
+            "path": sidecar.PRE_STOP_PATH,
+            "httpHeaders": [{"name": sidecar.HOOK_HEADER, "value": member.hook_token}],
+        }
+    }
+
+
+def config(member: Member) -> SidecarConfig:
+    revision = member.revision
+    return SidecarConfig(
+        engine=revision.engine.type,
+        drain=revision.drain,
+        health=revision.health,
+        hold_seconds=revision.gpu.release.timeout_seconds + HOLD_MARGIN_SECONDS,
+        hook_token=member.hook_token,
+        launcher_path=LAUNCHER_PATH,
+        public_key_path=PUBLIC_KEY_PATH,
+        gpus_per_elastic_rank=revision.gpus_per_rank if revision.elastic and member.leads else None,
+        leader_ip=member.leader_ip,
+    )
+
+
+def _probe(path: str, failures: int) -> Json:
+    return {
+        "httpGet": {"port": names.CONTROL_PORT, "path": path},
+        "periodSeconds": 1,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _env(member: Member) -> list[Json]:
+    engine = member.revision.engine
+    variables = [
+        env.POD_IP,
+        env.POD_UID,
+        *env.plain({sidecar.CONFIG_ENV: config(member).to_json()}),
+    ]
+    if not member.leads:
+        return variables
+    if member.revision.elastic:
+        variables += env.from_secret(ray.TOKEN_ENV, ray_token.reference(member.owner))
+    # The probe needs the API key, whichever way the engine was given it.
+    key_in_env = [
+        {**each.to_dict(), "name": sidecar.API_KEY_ENV}
+        for each in engine.env or []
+        if each.name == ENGINES[engine.type].api_key_env
+    ]
+    return variables + (
+        key_in_env or env.from_secret(sidecar.API_KEY_ENV, engine.api_key_secret_ref)
+    )

@@ -1,0 +1,1 @@
+"""Reports, read-only, which GPUs a pod has and what is on them."""

@@ -1,0 +1,1 @@
+"""Decides: (observed world, now) -> actions. No I/O, no kopf, no clock."""

@@ -1,0 +1,105 @@
+"""What the planner can ask for. Each action is safe alone, whichever of the others fail."""
+
+from dataclasses import dataclass
+
+from llmscaler.api.progress import Progress
+from llmscaler.api.status import Status
+from llmscaler.plan.world import Pod
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class CreateLeader:
+    """Start a new engine from the current spec."""
+
+
+@dataclass(frozen=True)
+class CreateFollower:
+    leader: Pod
+
+
+@dataclass(frozen=True)
+class Record:
+    pod: Pod
+    progress: Progress
+    event: Event | None = None
+
+
+@dataclass(frozen=True)
+class SendIntent:
+    """Tell the sidecar the intent that is already recorded on its pod."""
+
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class TrustKey:
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class SetGate:
+    pod: Pod
+    open: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    pod: Pod
+    event: Event
+
+
+@dataclass(frozen=True)
+class ReadGpus:
+    node: str
+
+
+@dataclass(frozen=True)
+class RemoveFinalizer:
+    pod: Pod
+    # Published first, and only once however often this is retried.
+    verdict: Event | None
+
+
+@dataclass(frozen=True)
+class ApplyService:
+    port: int
+
+
+@dataclass(frozen=True)
+class WriteStatus:
+    status: Status
+
+
+Action = (
+    CreateLeader
+    | CreateFollower
+    | Record
+    | SendIntent
+    | TrustKey
+    | SetGate
+    | DeletePod
+    | ReadGpus
+    | RemoveFinalizer
+    | ApplyService
+    | WriteStatus
+)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A step that has nothing to do yet, but is not done."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    actions: tuple[Action, ...]
+    # Something depends on time passing, so look again even if nothing changes.
+    waiting: bool

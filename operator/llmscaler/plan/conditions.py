@@ -1,0 +1,74 @@
+"""The conditions. Exactly one of Ready, Reconciling and Stalled is true, as kstatus expects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from llmscaler.api.status import Condition, Truth, Verdict
+from llmscaler.plan.world import Deployment, Pod
+
+Standing = Literal["Ready", "Reconciling", "Stalled"]
+STANDINGS: tuple[Standing, ...] = ("Ready", "Reconciling", "Stalled")
+
+
+@dataclass(frozen=True)
+class Claim:
+    type: str
+    status: Truth
+    reason: str
+    message: str
+
+
+def standing(which: Standing, reason: str, message: str) -> list[Claim]:
+    return [
+        Claim(each, "True" if each == which else "False", reason, message) for each in STANDINGS
+    ]
+
+
+def gpus_released(verdicts: Sequence[Verdict], pods: Sequence[Pod]) -> Claim:
+    """Never true by a timeout."""
+    kind = "GPUsReleased"
+    if leaks := _standing_leaks(verdicts):
+        return Claim(kind, "False", "Leaked", "; ".join(_told(each) for each in leaks[-3:]))
+    for pod in pods:
+        if pod.deleted and pod.finalizer and pod.node and not pod.progress.verdict:
+            return Claim(kind, "Unknown", "Releasing", f"waiting for the GPUs of {pod.name}")
+    if not verdicts:
+        return Claim(kind, "True", "NothingToRelease", "no pod with a GPU has left yet")
+    last = verdicts[-1]
+    return Claim(
+        kind, "True" if last.outcome == "Released" else "Unknown", last.outcome, _told(last)
+    )
+
+
+def stamped(claims: Sequence[Claim], deployment: Deployment, now: datetime) -> list[Condition]:
+    since = {
+        (old.type, old.status): old.last_transition_time for old in deployment.status.conditions
+    }
+    return [
+        Condition(
+            type=claim.type,
+            status=claim.status,
+            reason=claim.reason,
+            message=claim.message,
+            last_transition_time=since.get((claim.type, claim.status), now.replace(microsecond=0)),
+            observed_generation=deployment.generation,
+        )
+        for claim in claims
+    ]
+
+
+def _standing_leaks(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """A leak stands until a later pod is seen to leave the same devices clean."""
+    leaks: list[Verdict] = []
+    for verdict in verdicts:
+        if verdict.outcome == "Leaked":
+            leaks.append(verdict)
+        elif verdict.outcome == "Released":
+            leaks = [leak for leak in leaks if not set(leak.devices) <= set(verdict.devices)]
+    return leaks
+
+
+def _told(verdict: Verdict) -> str:
+    return f"{verdict.pod} on {verdict.node}: {verdict.message}"

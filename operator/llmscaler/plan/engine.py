@@ -1,0 +1,106 @@
+"""An engine: a leader pod and, if it is elastic, the followers that hold its other ranks."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from llmscaler.api.sidecar import Placement, Resize, SidecarState
+from llmscaler.api.spec import Revision
+from llmscaler.plan.world import Pod
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    name: str
+    leader: Pod | None
+    followers: tuple[Pod, ...]
+
+    @property
+    def pods(self) -> tuple[Pod, ...]:
+        return (self.leader, *self.followers) if self.leader else self.followers
+
+    @property
+    def revision(self) -> Revision:
+        return self.pods[0].revision
+
+    @property
+    def state(self) -> SidecarState | None:
+        return self.leader.state if self.leader else None
+
+    @property
+    def placement(self) -> Placement | None:
+        return self.state.placement if self.state and self.state.serving else None
+
+    @property
+    def resize(self) -> Resize | None:
+        return self.state.resize if self.state else None
+
+    @property
+    def resizing(self) -> bool:
+        return self.resize is not None and self.resize.running
+
+    @property
+    def works(self) -> bool:
+        if self.state:
+            return self.state.serving
+        return self.leader is not None and self.leader.containers_ready and not self.leader.ended
+
+    @property
+    def routable(self) -> bool:
+        """New requests reach it."""
+        leader = self.leader
+        return bool(self.works and leader and leader.ready and leader.gate and not leader.going)
+
+    @property
+    def leaving(self) -> bool:
+        return self.leader is None or self.leader.leaving
+
+    @property
+    def size(self) -> int:
+        if self.placement:
+            return self.placement.size
+        # Gates remember which followers held ranks when the sidecar last spoke.
+        pods = 1 + sum(bool(follower.gate) for follower in self.followers)
+        return pods * self.revision.ranks_per_pod
+
+    @property
+    def planned_size(self) -> int:
+        """The size it is on its way to."""
+        return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod
+
+    @property
+    def doom(self) -> str | None:
+        """Why it cannot be kept. Losing one rank kills a whole engine."""
+        if self.leader is None or self.leader.going:
+            return "its engine is being stopped"
+        if self.resize and self.resize.phase == "Failed":
+            return f"a resize failed: {self.resize.message}"
+        for follower in self.followers:
+            if follower.going and self.ranks_on(follower):
+                return f"{follower.name}, which holds a rank, is being stopped"
+        return None
+
+    @property
+    def displaced(self) -> bool:
+        return any(
+            pod.node and pod.node.departing for pod in self.pods if pod.leads or not pod.leaving
+        )
+
+    def ranks_on(self, pod: Pod) -> list[int]:
+        holders = self.placement.rank_ips if self.placement else []
+        # An ended pod's address may have passed to another.
+        return [rank for rank, ip in enumerate(holders) if ip == pod.ip and not pod.ended]
+
+
+def engines_of(pods: Iterable[Pod]) -> list[Engine]:
+    members: dict[str, list[Pod]] = defaultdict(list)
+    for pod in sorted(pods, key=lambda pod: (pod.created, pod.name)):
+        members[pod.engine].append(pod)
+    return [
+        Engine(
+            name=name,
+            leader=next((pod for pod in group if pod.leads), None),
+            followers=tuple(pod for pod in group if not pod.leads),
+        )
+        for name, group in members.items()
+    ]

@@ -1,0 +1,135 @@
+"""Turns the decisions about engines into one decision for each pod."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from llmscaler.api.sidecar import LINGER_SHARE
+from llmscaler.plan import elastic
+from llmscaler.plan.engine import Engine
+from llmscaler.plan.fleet import Fleet
+from llmscaler.plan.world import Pod
+
+
+@dataclass(frozen=True)
+class Stay:
+    pod: Pod
+    # None leaves the gate as it is: nothing is known.
+    serves: bool | None
+    ranks: int | None = None
+
+
+@dataclass(frozen=True)
+class Leave:
+    pod: Pod
+    why: str
+    # Stopping it would lose nothing.
+    empty: bool
+    # It keeps taking requests, as nothing else can yet.
+    lingers: bool = False
+    # False where an end by force would take a serving engine with it.
+    may_force: bool = True
+
+
+@dataclass(frozen=True)
+class Recruit:
+    """A follower that does not exist yet."""
+
+    leader: Pod
+
+
+Fate = Stay | Leave | Recruit
+
+
+def fates(fleet: Fleet, now: datetime) -> Iterator[Fate]:
+    busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
+    for engine, target in fleet.staying.items():
+        if not engine.revision.elastic:
+            yield from _as_it_is(engine)
+            continue
+        if target < engine.size and fleet.capacity_is_coming:
+            target = engine.size
+        # One engine pauses at a time, so that the others can serve.
+        its_turn = not busy or engine in busy
+        members = list(_resized(engine, target, its_turn, now))
+        if any(isinstance(f, Stay) and f.ranks not in (None, engine.size) for f in members):
+            busy.append(engine)
+        yield from members
+    for engine in fleet.standing_in:
+        yield from _as_it_is(engine)
+    nothing_else_serves = not any(each.routable for each in [*fleet.staying, *fleet.standing_in])
+    for engine, why in fleet.leaving.items():
+        lingers = nothing_else_serves and fleet.capacity_is_coming and _may_linger(engine, now)
+        yield from _retired(engine, why, lingers)
+
+
+def _has_resize_to_do(engine: Engine) -> bool:
+    if engine.resize:
+        return engine.resize.running
+    asked = engine.leader.progress.intent.ranks if engine.leader else None
+    return engine.placement is not None and asked not in (None, engine.size)
+
+
+def _as_it_is(engine: Engine) -> Iterator[Fate]:
+    assert engine.leader
+    yield _leader_stays(engine, engine.leader.progress.intent.ranks)
+    for pod in engine.followers:
+        # A shrink that has begun is finished; the drain of a whole engine is taken back.
+        leaves = pod.going or (pod.leaving and not _needed(engine, pod))
+        yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
+
+
+def _needed(engine: Engine, pod: Pod) -> bool:
+    asked = engine.leader.progress.intent.ranks if engine.leader else None
+    return any(rank < (asked or engine.size) for rank in engine.ranks_on(pod))
+
+
+def _resized(engine: Engine, target: int, its_turn: bool, now: datetime) -> Iterator[Fate]:
+    assert engine.leader
+    members = elastic.membership(engine, target, now)
+    yield _leader_stays(engine, members.ranks if its_turn else engine.leader.progress.intent.ranks)
+    for pod in engine.followers:
+        leaves = pod.going or pod in members.surplus
+        yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
+    yield from [Recruit(engine.leader)] * members.to_create
+
+
+def _leader_stays(engine: Engine, ranks: int | None) -> Stay:
+    assert engine.leader
+    return Stay(engine.leader, serves=engine.state.serving if engine.state else None, ranks=ranks)
+
+
+def _follower_stays(engine: Engine, pod: Pod) -> Stay:
+    if engine.placement:
+        return Stay(pod, serves=bool(engine.ranks_on(pod)))
+    return Stay(pod, serves=False if engine.state and not engine.state.serving else None)
+
+
+def _follower_leaves(engine: Engine, pod: Pod) -> Leave:
+    empty = pod.going or elastic.is_empty(engine, pod)
+    return Leave(pod, "its engine is shrinking", empty, may_force=False)
+
+
+def _retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
+    leader, state = engine.leader, engine.state
+    if leader is None or leader.ended:
+        empty = True
+    elif state:
+        empty = state.engine_stopped or (state.drained and state.intent == leader.progress.intent)
+    else:
+        # Behind a gate that never opened there is no request, whatever a silent sidecar knows.
+        empty = leader.gate is None
+    if leader:
+        yield Leave(leader, why, empty, lingers)
+    for pod in engine.followers:
+        # Until the leader is deleted its drain can be taken back, and then it needs its ranks.
+        yield Leave(pod, why, empty and (leader is None or leader.going), lingers)
+
+
+def _may_linger(engine: Engine, now: datetime) -> bool:
+    leader = engine.leader
+    failed = engine.resize is not None and engine.resize.phase == "Failed"
+    if leader is None or not engine.works or failed or leader.progress.intent.draining:
+        return False
+    limit = timedelta(seconds=leader.revision.drain.timeout_seconds * LINGER_SHARE)
+    return now - (leader.progress.leaving_since or now) < limit

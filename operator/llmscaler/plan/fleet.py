@@ -1,0 +1,116 @@
+"""Which engines stay, which leave and how many start. This is scaling, rollout and repair."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from llmscaler.api.spec import Spec
+from llmscaler.plan import sizing
+from llmscaler.plan.engine import Engine
+
+# A pod is often unschedulable for a moment, while another gives its GPU back.
+SCHEDULING_PATIENCE = timedelta(seconds=10)
+
+
+@dataclass
+class Fleet:
+    # The size that each is meant to have.
+    staying: dict[Engine, int] = field(default_factory=dict)
+    # Unwanted, but serving until there is enough capacity without them.
+    standing_in: list[Engine] = field(default_factory=list)
+    # With the reason.
+    leaving: dict[Engine, str] = field(default_factory=dict)
+    to_start: int = 0
+
+    @property
+    def capacity_is_coming(self) -> bool:
+        return self.to_start > 0 or any(
+            (not engine.routable or engine.size < target)
+            and not any(pod.trouble for pod in engine.pods)
+            for engine, target in self.staying.items()
+        )
+
+    @property
+    def capacity(self) -> int:
+        routable = [engine for engine in self.staying if engine.routable]
+        return sum(engine.size for engine in routable + self.standing_in)
+
+
+def leave_as_it_is(engines: list[Engine]) -> Fleet:
+    """For a deployment that is paused, gone or unreadable: finish only what cannot be undone."""
+    fleet = Fleet()
+    for engine in engines:
+        if engine.doom:
+            fleet.leaving[engine] = engine.doom
+        else:
+            fleet.standing_in.append(engine)
+    return fleet
+
+
+def arrange(spec: Spec, engines: list[Engine], now: datetime) -> Fleet:
+    fleet = Fleet(leaving={engine: engine.doom for engine in engines if engine.doom})
+    keepable = sorted((each for each in engines if not each.doom), key=_worth, reverse=True)
+    outdated = [engine for engine in keepable if engine.revision != spec.revision]
+    displaced = [engine for engine in keepable if engine.displaced and engine not in outdated]
+    current = [engine for engine in keepable if engine not in outdated + displaced]
+
+    total = sizing.reachable(spec, spec.replicas)
+    count = sizing.engine_count(spec, total, sum(not engine.leaving for engine in current))
+    # In a fixed order, or a change in load would move ranks from one engine to another.
+    kept = [engine for engine in engines if engine in current[:count]]
+    sizes = [engine.planned_size for engine in kept] + [0] * (count - len(kept))
+    shares = sizing.share_out(spec, total, sizes)
+    fleet.staying = dict(zip(kept, shares, strict=False))
+    fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
+
+    needed_while_growing = total if fleet.capacity_is_coming else 0
+    _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
+    _retire(fleet, displaced, total, "its node is going away")
+    _retire(fleet, outdated, _rollout_floor(spec, fleet, shares, now), "the spec has changed")
+    return fleet
+
+
+def _worth(engine: Engine) -> tuple[bool, bool, bool, float, float]:
+    """The least worthy go first: those that never became ready, then the least loaded."""
+    assert engine.leader
+    # A silent sidecar may be a busy one.
+    load = engine.state.load.requests if engine.state else float("inf")
+    scheduled = engine.leader.node is not None
+    return engine.works, not engine.leaving, scheduled, load, -engine.leader.created.timestamp()
+
+
+def _retire(fleet: Fleet, unwanted: list[Engine], floor: int, why: str) -> None:
+    for engine in unwanted:
+        if engine.works and fleet.capacity < floor:
+            fleet.standing_in.append(engine)
+        else:
+            fleet.leaving[engine] = why
+
+
+def _room(spec: Spec, count: int, kept: list[Engine], engines: list[Engine], now: datetime) -> int:
+    """An old engine counts against the surge for as long as it holds GPUs."""
+    old = sum(
+        engine.revision != spec.revision
+        and any(not pod.ended and (pod.deadline or now) >= now for pod in engine.pods)
+        for engine in engines
+    )
+    return count + spec.rollout.max_surge - len(kept) - old
+
+
+def _rollout_floor(spec: Spec, fleet: Fleet, shares: list[int], now: datetime) -> int:
+    """The fewest ranks that must serve during a rollout."""
+    total, one_engine = sum(shares), max(shares, default=0)
+    if spec.rollout.max_unavailable is not None:
+        return total - spec.rollout.max_unavailable * one_engine
+    if total and (spec.rollout.max_surge == 0 or _cluster_is_full(fleet, now)):
+        return max(total - one_engine, 1)
+    return total
+
+
+def _cluster_is_full(fleet: Fleet, now: datetime) -> bool:
+    # Ending an old pod would not help one that is unschedulable for any other reason.
+    return any(
+        pod.trouble and pod.unschedulable and "Insufficient" in pod.trouble.message
+        for engine in fleet.staying
+        for pod in engine.pods
+        if now - pod.created > SCHEDULING_PATIENCE
+    )

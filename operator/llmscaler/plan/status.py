@@ -1,0 +1,104 @@
+"""The status. It holds nothing that changes with each request, so it is rarely written."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from llmscaler.api import names
+from llmscaler.api.spec import Spec
+from llmscaler.api.status import EngineStatus, Phase, Status, Verdict
+from llmscaler.plan import conditions, sizing
+from llmscaler.plan.conditions import Claim
+from llmscaler.plan.engine import Engine
+from llmscaler.plan.fleet import Fleet
+from llmscaler.plan.stalls import stalls
+from llmscaler.plan.world import Deployment, World
+
+KEPT_VERDICTS = 20
+
+
+def status_of(
+    world: World, deployment: Deployment, fleet: Fleet, waits: Mapping[str, str], now: datetime
+) -> Status:
+    """`waits` says, for each pod that is leaving, what it is doing."""
+    verdicts = _verdicts(world, deployment.status)
+    fields: dict[str, object] = {
+        "observed_generation": deployment.generation,
+        "selector": f"{names.DEPLOYMENT_LABEL}={world.name}",
+        "gpu_verdicts": verdicts,
+    }
+    if spec := deployment.spec:
+        kept = [*fleet.staying, *fleet.standing_in]
+        fields |= {
+            "replicas": sum(each.planned_size for each in kept),
+            "desired_replicas": sizing.reachable(spec, spec.replicas),
+            "ready_replicas": sum(each.size for each in kept if each.routable),
+            "updated_replicas": sum(e.planned_size for e in kept if e.revision == spec.revision),
+            "url": f"http://{world.name}.{world.namespace}.svc:{spec.service.port}",
+            "engines": [_engine_status(each, spec, fleet) for each in _by_name(fleet)],
+        }
+        claims = _standing(world, spec, fleet, waits, now)
+    else:
+        claims = conditions.standing("Stalled", "InvalidSpec", deployment.invalid or "")
+    claims.append(conditions.gpus_released(verdicts, world.pods))
+    fields["conditions"] = conditions.stamped(claims, deployment, now)
+    return deployment.status.model_copy(update=fields)
+
+
+def _by_name(fleet: Fleet) -> list[Engine]:
+    return sorted([*fleet.staying, *fleet.standing_in, *fleet.leaving], key=lambda each: each.name)
+
+
+def _verdicts(world: World, old: Status) -> list[Verdict]:
+    verdicts = {verdict.pod: verdict for verdict in old.gpu_verdicts}
+    fresh = {
+        pod.name: pod.progress.verdict for pod in world.pods if pod.owned and pod.progress.verdict
+    }
+    ordered = sorted((verdicts | fresh).values(), key=lambda each: (each.time, each.pod))
+    # A pod waits to see its verdict here, so that one stays however many pods leave at once.
+    return [each for each in ordered[:-KEPT_VERDICTS] if each.pod in fresh] + ordered[
+        -KEPT_VERDICTS:
+    ]
+
+
+def _standing(
+    world: World, spec: Spec, fleet: Fleet, waits: Mapping[str, str], now: datetime
+) -> list[Claim]:
+    if trouble := next(stalls(world, spec, fleet, now), None):
+        return conditions.standing("Stalled", trouble.reason, trouble.message)
+    desired = sizing.reachable(spec, spec.replicas)
+    kept = [*fleet.staying, *fleet.standing_in]
+    ready = sum(engine.size for engine in kept if engine.routable)
+    summary = f"{ready} of {desired} ranks serve"
+    outdated = any(engine.revision != spec.revision for engine in _by_name(fleet))
+    at_rest = all(
+        engine.routable and not engine.resizing and engine.size == engine.planned_size
+        for engine in kept
+    )
+    if ready == desired and at_rest and not outdated and not waits and world.service_port:
+        return conditions.standing("Ready", "Serving" if desired else "ScaledToZero", summary)
+    if spec.paused:
+        return conditions.standing("Stalled", "Paused", f"{summary}; spec.paused is set")
+    details = [f"{pod} is {doing}" for pod, doing in sorted(waits.items())]
+    details += [f"{e.name}: {e.state.problem}" for e in kept if e.state and e.state.problem]
+    reason = "RollingOut" if outdated else "Scaling" if ready or waits else "Starting"
+    return conditions.standing("Reconciling", reason, "; ".join([summary, *details[:3]]))
+
+
+def _engine_status(engine: Engine, spec: Spec, fleet: Fleet) -> EngineStatus:
+    return EngineStatus(
+        name=engine.name,
+        phase=_phase(engine, fleet),
+        ranks=engine.size if engine.works else 0,
+        desired_ranks=fleet.staying.get(engine, 0),
+        pods=[pod.name for pod in engine.pods],
+        updated=engine.revision == spec.revision,
+    )
+
+
+def _phase(engine: Engine, fleet: Fleet) -> Phase:
+    if engine not in fleet.leaving:
+        return "Resizing" if engine.resizing else "Serving" if engine.routable else "Starting"
+    if all(pod.progress.stopped_at for pod in engine.pods):
+        return "Releasing"
+    still_draining = engine.works and not (engine.state and engine.state.drained)
+    return "Draining" if still_draining else "Stopping"

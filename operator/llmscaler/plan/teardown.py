@@ -1,0 +1,126 @@
+"""The one path by which every pod leaves. A step checks and returns; it never blocks."""
+
+from datetime import datetime, timedelta
+
+from llmscaler.api.status import Outcome, Status
+from llmscaler.plan import verdict
+from llmscaler.plan.actions import (
+    Action,
+    DeletePod,
+    Event,
+    ReadGpus,
+    RemoveFinalizer,
+    SetGate,
+    Wait,
+)
+from llmscaler.plan.fates import Leave
+from llmscaler.plan.upkeep import intend, record
+
+# How long each of these gets before we go on without it.
+KUBELET_FOLLOWS_GATE = timedelta(seconds=10)
+SIDECAR_REPORTS_DEADLINE = timedelta(seconds=10)
+KUBELET_ENDS_POD = timedelta(seconds=30)
+STATUS_SHOWS_VERDICT = timedelta(seconds=5)
+
+VERDICT_REASONS: dict[Outcome, str] = {
+    "Released": "GPUReleased",
+    "Leaked": "GPULeaked",
+    "Unverified": "GPUUnverified",
+    "NodeGone": "NodeGone",
+}
+
+Step = Action | Wait | None
+
+
+def leave(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
+    for step in (_begin, _stop_routing, _await_drain, _await_engine_stop, _await_gpu_release):
+        if outcome := step(fate, now):
+            return outcome
+    return _let_go(fate, status, now)
+
+
+def doing(fate: Leave) -> str:
+    """What a leaving pod is waiting for, to follow "<pod> is"."""
+    pod = fate.pod
+    if pod.progress.stopped_at:
+        return "releasing its GPUs" if pod.finalizer else "ending"
+    if fate.lingers:
+        return "serving until its replacement does"
+    if fate.empty:
+        return "stopping"
+    return "finishing its requests" if pod.leads else "waiting to give up its ranks"
+
+
+def _begin(fate: Leave, now: datetime) -> Step:
+    pod = fate.pod
+    if pod.progress.leaving_since:
+        return None
+    why = "it was deleted" if pod.deleted else fate.why
+    return record(pod, Event("Draining", f"{pod.name} is leaving: {why}"), leaving_since=now)
+
+
+def _stop_routing(fate: Leave, now: datetime) -> Step:
+    pod = fate.pod
+    if pod.ended or pod.progress.intent.draining:
+        return None
+    if fate.lingers:
+        return Wait()
+    if pod.gate:
+        return SetGate(pod, open=False, reason="Draining")
+    # The sidecar's quiet time means little while the pod is still in the Service.
+    if pod.ready and not pod.deleted and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE:
+        return Wait()
+    return intend(pod, draining=True)
+
+
+def _await_drain(fate: Leave, now: datetime) -> Step:
+    pod = fate.pod
+    if pod.deleted:
+        return None
+    if fate.empty or pod.ended:
+        cut = pod.state.load.requests if pod.state else 0
+        found = f"{cut} requests are still open at its deadline" if cut else "nothing is left on it"
+        return DeletePod(pod, Event("Drained", f"{pod.name}: {found}", warning=bool(cut)))
+    timeout = timedelta(seconds=pod.revision.drain.timeout_seconds) + SIDECAR_REPORTS_DEADLINE
+    if fate.may_force and now - (pod.progress.leaving_since or now) > timeout:
+        message = f"{pod.name}: no word of the drain by its deadline"
+        return DeletePod(pod, Event("DrainTimedOut", message, warning=True))
+    return Wait()
+
+
+def _await_engine_stop(fate: Leave, now: datetime) -> Step:
+    pod = fate.pod
+    if pod.progress.stopped_at or pod.node is None:
+        return None
+    # Container statuses freeze while a pod terminates. The sidecar's SIGTERM is the only sign.
+    if pod.ended or (pod.state and pod.state.engine_stopped):
+        return record(
+            pod, Event("EngineStopped", f"{pod.name}: the engine has exited"), stopped_at=now
+        )
+    if not pod.node.exists or now - (pod.deadline or now) > KUBELET_ENDS_POD:
+        return record(pod, stopped_at=now)
+    return Wait()
+
+
+def _await_gpu_release(fate: Leave, now: datetime) -> Step:
+    pod = fate.pod
+    never_touched_a_gpu = pod.node is None or (pod.ended and not pod.engine_started)
+    if pod.progress.verdict or not pod.finalizer or never_touched_a_gpu:
+        return None
+    assert pod.node
+    if found := verdict.judge(pod, now):
+        return record(pod, verdict=found)
+    return ReadGpus(pod.node.name)
+
+
+def _let_go(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
+    pod, found = fate.pod, fate.pod.progress.verdict
+    if not pod.finalizer:
+        return Wait()
+    if found is None:
+        return RemoveFinalizer(pod, None)
+    if status and found not in status.gpu_verdicts and now - found.time < STATUS_SHOWS_VERDICT:
+        return Wait()
+    message = f"{pod.name} on {found.node}: {found.message}"
+    event = Event(VERDICT_REASONS[found.outcome], message, warning=found.outcome != "Released")
+    return RemoveFinalizer(pod, event)

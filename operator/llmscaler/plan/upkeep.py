@@ -1,0 +1,93 @@
+"""What every pod needs while it lives, and what a pod that stays needs besides."""
+
+from datetime import datetime, timedelta
+
+from llmscaler.plan.actions import Action, Event, ReadGpus, Record, SendIntent, SetGate, TrustKey
+from llmscaler.plan.fates import Stay
+from llmscaler.plan.world import Pod
+
+MIN_READING_INTERVAL = timedelta(seconds=1)
+
+
+def record(pod: Pod, event: Event | None = None, **changes: object) -> Record:
+    return Record(pod, pod.progress.model_copy(update=changes), event)
+
+
+def intend(pod: Pod, event: Event | None = None, **changes: object) -> Record:
+    """The intent goes on the pod first and to the sidecar later, since either may restart."""
+    intent = pod.progress.intent
+    return record(
+        pod, event, intent=intent.model_copy(update={**changes, "serial": intent.serial + 1})
+    )
+
+
+def errands(pod: Pod, now: datetime) -> list[Action]:
+    """Actions that write nothing to the pod, and so can go beside one that does."""
+    actions: list[Action] = []
+    if pod.state and pod.state.intent != pod.progress.intent:
+        actions.append(SendIntent(pod))
+    if pod.node and lacks_devices(pod):
+        # Back off with the pod's age: some devices never show in the kubelet's list.
+        interval = max(MIN_READING_INTERVAL, (now - pod.created) / 10)
+        if pod.node.reading is None or now - pod.node.reading.asked_at >= interval:
+            actions.append(ReadGpus(pod.node.name))
+    return actions
+
+
+def lacks_devices(pod: Pod) -> bool:
+    allocated = pod.ip is not None and not pod.ended
+    return allocated and _can_be_checked(pod) and pod.progress.devices is None
+
+
+def bookkeeping(pod: Pod, namespace: str) -> Action | None:
+    if not pod.trusts_our_key and not pod.ended:
+        return TrustKey(pod)
+    if pod.progress.intent.hold != _can_be_checked(pod) and not pod.ended:
+        return intend(pod, hold=_can_be_checked(pod))
+    if pod.progress.devices is None and (devices := _allocated_devices(pod, namespace)):
+        return record(pod, devices=devices)
+    state = pod.state
+    # A drain that has run out of time cuts nothing until the pod is told to stop.
+    if state and state.cut > pod.progress.cut and (state.terminating or not state.drained):
+        cut = state.cut - pod.progress.cut
+        message = f"{pod.name}: the drain reached its deadline and cut {cut} requests"
+        return record(pod, Event("RequestsCut", message, warning=True), cut=state.cut)
+    return None
+
+
+def stay(fate: Stay) -> Action | None:
+    pod = fate.pod
+    if pod.progress.intent.draining:
+        return intend(pod, draining=False)
+    if pod.progress.leaving_since:
+        event = Event("DrainTakenBack", f"{pod.name} is needed again")
+        return record(pod, event, leaving_since=None)
+    if fate.serves is not None and fate.serves != bool(pod.gate):
+        return SetGate(pod, fate.serves, "Serving" if fate.serves else "NotServing")
+    if fate.ranks != pod.progress.intent.ranks:
+        return intend(pod, _resize_event(pod, fate.ranks), ranks=fate.ranks)
+    return None
+
+
+def _resize_event(pod: Pod, ranks: int | None) -> Event | None:
+    placement = pod.state.placement if pod.state else None
+    if placement is None or placement.size == ranks:
+        return None
+    return Event("Resizing", f"{pod.name}: from {placement.size} to {ranks} ranks")
+
+
+def _can_be_checked(pod: Pod) -> bool:
+    """The hold lasts as long as the finalizer, so the verdict is on record before either goes."""
+    return pod.finalizer and pod.node is not None and pod.node.has_evidence
+
+
+def _allocated_devices(pod: Pod, namespace: str) -> list[str]:
+    if not (pod.node and pod.node.reading):
+        return []
+    ours = (namespace, pod.name, pod.revision.gpu.resource)
+    return sorted(
+        device
+        for each in pod.node.reading.report.allocations
+        if (each.namespace, each.pod, each.resource) == ours
+        for device in each.devices
+    )

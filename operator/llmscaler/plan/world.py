@@ -1,0 +1,116 @@
+"""Everything that the planner knows about one LLMDeployment, frozen at one moment."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from llmscaler.api.gpus import GpuReport
+from llmscaler.api.progress import Progress
+from llmscaler.api.sidecar import SidecarState
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.api.status import Status
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A cause that waiting is unlikely to remove."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    report: GpuReport
+    # When it was asked for, so that what it shows is no older than this.
+    asked_at: datetime
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    exists: bool = True
+    # Cordoned, about to be removed, or out of reach.
+    departing: bool = False
+    # Whether anything there can tell what is on this pod's GPUs.
+    has_evidence: bool = False
+    reading: Reading | None = None
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str
+    engine: str
+    revision: Revision
+    progress: Progress
+    created: datetime
+    # False if its LLMDeployment is gone, even when a namesake has taken its place.
+    owned: bool = True
+    trusts_our_key: bool = True
+    node: Node | None = None
+    ip: str | None = None
+    # None until it has been opened once.
+    gate: bool | None = None
+    gate_changed: datetime | None = None
+    ready: bool = False
+    containers_ready: bool = False
+    engine_started: bool = False
+    trouble: Trouble | None = None
+    # Set once the pod is deleted: the end of its grace period.
+    deadline: datetime | None = None
+    ended: bool = False
+    finalizer: bool = False
+    # None while the sidecar is silent.
+    state: SidecarState | None = None
+
+    @property
+    def leads(self) -> bool:
+        return self.name == self.engine
+
+    @property
+    def deleted(self) -> bool:
+        return self.deadline is not None
+
+    @property
+    def going(self) -> bool:
+        """Past the point where it could be kept."""
+        told_to_stop = self.state and (self.state.terminating or self.state.engine_stopped)
+        return self.deleted or self.ended or bool(told_to_stop)
+
+    @property
+    def leaving(self) -> bool:
+        return self.going or self.progress.leaving_since is not None
+
+    @property
+    def unschedulable(self) -> bool:
+        return self.trouble is not None and self.trouble.reason == "Unschedulable"
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """The API server's refusal of something that we tried to create."""
+
+    trouble: Trouble
+    at: datetime
+
+
+@dataclass(frozen=True)
+class Deployment:
+    generation: int
+    # None if it cannot be read, which `invalid` explains.
+    spec: Spec | None
+    status: Status
+    invalid: str | None = None
+
+
+@dataclass(frozen=True)
+class World:
+    namespace: str
+    name: str
+    # None once it is deleted. Its pods still need seeing off.
+    deployment: Deployment | None
+    pods: tuple[Pod, ...] = ()
+    # The port of the Service, if that exists and selects our pods.
+    service_port: int | None = None
+    pod_rejection: Rejection | None = None
+    service_rejection: Rejection | None = None

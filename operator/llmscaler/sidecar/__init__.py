@@ -1,0 +1,1 @@
+"""Acts on one engine: proxies, drains and resizes it, then outlives it."""

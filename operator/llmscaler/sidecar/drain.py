@@ -1,0 +1,51 @@
+"""Decides when a pod has nothing left to lose."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from llmscaler.api.spec import Drain as DrainSpec
+from llmscaler.sidecar.traffic import Traffic
+
+log = logging.getLogger(__name__)
+
+# Long enough for every kube-proxy to drop the endpoint, and for a keep-alive client whose reply
+# began before the drain to come back and be told to reconnect.
+QUIET_SECONDS = 2.0
+
+
+class Drain:
+    def __init__(self, spec: DrainSpec, traffic: Traffic, serving: Callable[[], bool]) -> None:
+        self._spec = spec
+        self._traffic = traffic
+        self._serving = serving
+        self._since: float | None = None
+        self._unrouted_at = 0.0
+
+    def set(self, *, draining: bool) -> None:
+        if draining == (self._since is not None):
+            return
+        log.info("draining" if draining else "the drain was taken back")
+        self._since = time.monotonic() if draining else None
+        self._traffic.moving_clients = draining
+
+    def restart_quiet_time(self) -> None:
+        """Silence counts only from when the pod left the Service."""
+        self._unrouted_at = time.monotonic()
+
+    @property
+    def share_used(self) -> float:
+        elapsed = 0 if self._since is None else time.monotonic() - self._since
+        return elapsed / self._spec.timeout_seconds
+
+    @property
+    def done(self) -> bool:
+        if self._since is None:
+            return False
+        if self.share_used >= 1:
+            return True
+        if self._traffic.requests:
+            return False
+        quiet_since = max(self._since, self._unrouted_at, self._traffic.last_active)
+        quiet_for = time.monotonic() - quiet_since
+        return not self._serving() or quiet_for >= max(QUIET_SECONDS, self._spec.min_seconds)

@@ -1,0 +1,19 @@
+"""What a sidecar is in charge of. The pod's life around it is the same for all of them."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from llmscaler.api.sidecar import Intent, SidecarState
+
+
+class Duty(Protocol):
+    def running(self) -> AbstractAsyncContextManager[None]: ...
+
+    def obey(self, intent: Intent) -> None: ...
+
+    def state(self) -> SidecarState: ...
+
+    def ready(self) -> bool: ...
+
+    async def pre_stop(self) -> None:
+        """Return once the engine's container can be stopped with nothing lost."""

@@ -1,0 +1,57 @@
+"""The duty of a pod that lends its GPUs to an elastic engine and takes no requests itself."""
+
+import logging
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+import httpx
+from pydantic import ValidationError
+
+from llmscaler.api import names, sidecar
+from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    def __init__(self, config: SidecarConfig, leader_ip: str, pod_ip: str) -> None:
+        self._config = config
+        self._leader_url = f"http://{names.host_port(leader_ip, names.CONTROL_PORT)}"
+        self._pod_ip = pod_ip
+        self._intent = Intent()
+        self._terminating = False
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    def obey(self, intent: Intent) -> None:
+        self._intent = intent
+
+    def state(self) -> SidecarState:
+        return SidecarState(intent=self._intent, terminating=self._terminating)
+
+    def ready(self) -> bool:
+        return True
+
+    async def pre_stop(self) -> None:
+        """Losing one rank kills the whole engine, so a pod that holds one drains all of it."""
+        self._terminating = True
+        async with httpx.AsyncClient(base_url=self._leader_url, trust_env=False) as leader:
+            try:
+                reply = await leader.get(sidecar.STATE_PATH)
+                if self._may_hold_a_rank(SidecarState.model_validate_json(reply.content)):
+                    log.info("this pod holds a rank: draining the whole engine")
+                    await leader.get(
+                        sidecar.PRE_STOP_PATH,
+                        headers={sidecar.HOOK_HEADER: self._config.hook_token},
+                        timeout=self._config.drain.timeout_seconds + 1,
+                    )
+            except (httpx.HTTPError, ValidationError) as error:
+                log.info("no leader to wait for: %r", error)
+
+    def _may_hold_a_rank(self, leader: SidecarState) -> bool:
+        if not leader.serving:
+            return False
+        if leader.placement is None or self._pod_ip in leader.placement.rank_ips:
+            return True
+        growing = (leader.intent.ranks or 0) > leader.placement.size
+        return growing and self._pod_ip in leader.placement.node_ips

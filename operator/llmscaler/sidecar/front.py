@@ -1,0 +1,69 @@
+"""A pod that takes requests: how it drains, on the operator's word or on the kubelet's."""
+
+import logging
+from collections.abc import Callable
+
+from llmscaler.api.sidecar import LINGER_SHARE, Intent, SidecarState
+from llmscaler.api.spec import Drain as DrainSpec
+from llmscaler.sidecar.drain import Drain
+from llmscaler.sidecar.presence import OperatorPresence
+from llmscaler.sidecar.traffic import Traffic
+from llmscaler.sidecar.waiting import until
+
+log = logging.getLogger(__name__)
+
+
+class Front:
+    def __init__(
+        self, spec: DrainSpec, operator: OperatorPresence, serving: Callable[[], bool]
+    ) -> None:
+        self.traffic = Traffic()
+        self.intent = Intent()
+        self._drain = Drain(spec, self.traffic, serving)
+        self._operator = operator
+        self._serving = serving
+        self._terminating = False
+        self._cut = 0
+
+    def obey(self, intent: Intent) -> None:
+        if intent.draining and not self.intent.draining:
+            self._drain.restart_quiet_time()
+        self.intent = intent
+        self._drain.set(draining=intent.draining or self._terminating)
+
+    def state(self) -> SidecarState:
+        drained = self._drained()
+        return SidecarState(
+            intent=self.intent,
+            serving=self._serving(),
+            load=self.traffic.load,
+            terminating=self._terminating,
+            drained=drained,
+            cut=self._cut or (self.traffic.requests if drained else 0),
+        )
+
+    def ready(self) -> bool:
+        # The gate has no effect on a terminating pod; only a failing probe turns traffic away.
+        return self._serving() and (not self._terminating or self._lingering())
+
+    async def pre_stop(self) -> None:
+        self._terminating = True
+        self._drain.set(draining=True)
+        await until(self._drained)
+        self._cut = self._cut or self.traffic.requests
+        log.info("drained; %d requests cut", self._cut)
+        self.traffic.cut_open_requests()
+        self.traffic.close_idle_connections()
+
+    def _drained(self) -> bool:
+        return self._drain.done and not self._lingering()
+
+    def _lingering(self) -> bool:
+        """Deleted by someone else, we may be all there is until a replacement serves."""
+        return (
+            self._terminating
+            and not self.intent.draining
+            and self._serving()
+            and self._operator.seen_within(0)
+            and self._drain.share_used < LINGER_SHARE
+        )

@@ -1,0 +1,60 @@
+"""Knows whether the engine works. Only a real inference proves that; /health does not."""
+
+import asyncio
+import logging
+
+import httpx
+
+from llmscaler.api.spec import Probe
+from llmscaler.engines.base import EngineError
+from llmscaler.engines.probe import probe
+
+log = logging.getLogger(__name__)
+
+CONNECT_RETRY_SECONDS = 0.25
+PROBE_RETRY_SECONDS = 2.0
+WATCH_SECONDS = 0.5
+
+
+class EngineHealth:
+    def __init__(self, client: httpx.AsyncClient, kind: Probe) -> None:
+        self.serving = False
+        self.problem: str | None = None
+        self._client = client
+        self._kind: Probe = kind
+
+    async def run(self) -> None:
+        while True:
+            await self._until_it_works()
+            log.info("the engine serves")
+            self.serving, self.problem = True, None
+            while await self._listens():
+                await asyncio.sleep(WATCH_SECONDS)
+            log.info("the engine has closed its port")
+            self.serving, self.problem = False, "the engine has closed its port"
+
+    async def check(self) -> None:
+        try:
+            await probe(self._client, self._kind)
+        except httpx.HTTPError as error:
+            raise EngineError(f"the {self._kind} probe got no answer: {error!r}") from error
+
+    async def _until_it_works(self) -> None:
+        while True:
+            while not await self._listens():
+                await asyncio.sleep(CONNECT_RETRY_SECONDS)
+            try:
+                return await self.check()
+            except EngineError as error:
+                self.problem = str(error)
+                await asyncio.sleep(PROBE_RETRY_SECONDS)
+
+    async def _listens(self) -> bool:
+        """A bare connection: it leaves no line in the engine's log, and passes a resize."""
+        url = self._client.base_url
+        try:
+            _, writer = await asyncio.open_connection(url.host, url.port)
+        except OSError:
+            return False
+        writer.close()
+        return True

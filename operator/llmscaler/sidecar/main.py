@@ -1,0 +1,69 @@
+"""A sidecar's life: place the launcher, do its duty, outlive the engine."""
+
+import asyncio
+import logging
+import os
+import signal
+from importlib import resources
+from pathlib import Path
+
+from llmscaler.api import sidecar
+from llmscaler.api.sidecar import SidecarConfig
+from llmscaler.api.signing import Verifier
+from llmscaler.engines import ray
+from llmscaler.sidecar.control import Control
+from llmscaler.sidecar.duty import Duty
+from llmscaler.sidecar.follower import Follower
+from llmscaler.sidecar.leader import Leader
+from llmscaler.sidecar.presence import OperatorPresence
+from llmscaler.sidecar.surroundings import Surroundings
+from llmscaler.sidecar.waiting import until
+
+log = logging.getLogger(__name__)
+
+# A hold outlasts a change of leader among the operators, but not an operator that is gone.
+TAKEOVER_SECONDS = 20
+
+
+async def main() -> None:
+    config = SidecarConfig.model_validate_json(os.environ[sidecar.CONFIG_ENV])
+    pod = Surroundings(
+        pod_ip=os.environ["POD_IP"],
+        pod_uid=os.environ["POD_UID"],
+        api_key=os.environ.get(sidecar.API_KEY_ENV),
+        ray_token=os.environ.get(ray.TOKEN_ENV),
+    )
+    sigterm = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sigterm.set)
+    await run(config, pod, sigterm)
+
+
+async def run(config: SidecarConfig, pod: Surroundings, sigterm: asyncio.Event) -> None:
+    _place_launcher(Path(config.launcher_path))
+    operator = OperatorPresence()
+    duty: Duty = (
+        Follower(config, config.leader_ip, pod.pod_ip)
+        if config.leader_ip
+        else Leader(config, pod, operator)
+    )
+    verifier = Verifier(Path(config.public_key_path), pod.pod_uid)
+    control = Control(duty, operator, verifier, config.hook_token)
+    async with duty.running(), control.listening(pod.listen_on):
+        # The kubelet signals a native sidecar only after the engine's container has exited.
+        await sigterm.wait()
+        control.engine_stopped = True
+        log.info("the engine has stopped")
+        # While any container lives, the kubelet keeps the pod's GPUs from the next pod.
+        await until(
+            lambda: not (duty.state().intent.hold and operator.seen_within(TAKEOVER_SECONDS)),
+            config.hold_seconds,
+        )
+        log.info("letting the pod go")
+
+
+def _place_launcher(path: Path) -> None:
+    # Swapped in whole, since a restarted sidecar may find the engine starting from it.
+    draft = path.with_suffix(".new")
+    draft.write_bytes(resources.files("llmscaler").joinpath("launcher.py").read_bytes())
+    draft.chmod(0o644)
+    draft.replace(path)

@@ -1,0 +1,23 @@
+"""Whether an operator is watching. Without one, nobody would end a wait for its word."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class OperatorPresence:
+    def __init__(self) -> None:
+        self._watchers = 0
+        self._left_at = float("-inf")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._watchers += 1
+        try:
+            yield
+        finally:
+            self._watchers -= 1
+            self._left_at = time.monotonic()
+
+    def seen_within(self, seconds: float) -> bool:
+        return self._watchers > 0 or time.monotonic() - self._left_at < seconds

@@ -1,0 +1,198 @@
+"""The proxy in front of an engine."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+
+import aiohttp
+from aiohttp import hdrs, web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from llmscaler.engines.base import Engine
+from llmscaler.sidecar.traffic import Traffic
+from llmscaler.sidecar.valve import OverflowedError, Valve
+
+log = logging.getLogger(__name__)
+
+SMALL_BODY_BYTES = 64 * 1024
+MAX_HEADER_BYTES = 64 * 1024
+RESEND_SECONDS = 0.1
+RETRY_AFTER_SECONDS = 5
+
+_HOP_BY_HOP = {
+    "connection",
+    "expect",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+
+Body = bytes | aiohttp.StreamReader | None
+
+
+class Proxy:
+    def __init__(
+        self,
+        engine: Engine,
+        traffic: Traffic,
+        valve: Valve,
+        on_turned_away: Callable[[], None] | None = None,
+    ) -> None:
+        self._engine = engine
+        self._traffic = traffic
+        self._valve = valve
+        self._on_turned_away = on_turned_away
+        self._session = aiohttp.ClientSession(
+            # uvicorn closes an idle connection after 5 s, which would race with our next request.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=5),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=(
+                hdrs.ACCEPT,
+                hdrs.ACCEPT_ENCODING,
+                hdrs.CONTENT_TYPE,
+                hdrs.USER_AGENT,
+            ),
+            max_field_size=MAX_HEADER_BYTES,
+        )
+
+    @asynccontextmanager
+    async def listening(self, host: str | None, port: int) -> AsyncIterator[int]:
+        server = web.Server(
+            self._handle,
+            # A client that leaves must free its slot in the engine.
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, port, backlog=2048).start()
+            yield runner.addresses[0][1]
+        finally:
+            await runner.cleanup()
+            await self._session.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        # Matched as it was sent, so no spelling can mean one path here and another upstream.
+        path = request.rel_url.raw_path
+        counts = bool(self._engine.inference_paths.fullmatch(path))
+        with self._traffic.serving(request, counts=counts):
+            try:
+                if counts:
+                    return await self._infer(request)
+                if self._engine.passive_paths.fullmatch(path):
+                    return await self._look(request)
+                return self._error(404, "llmscaler does not pass this path to the engine")
+            except OverflowedError as error:
+                return self._error(503, f"the model cannot take requests yet: {error}")
+            except aiohttp.ClientError as error:
+                return self._error(502, f"the engine did not answer: {type(error).__name__}")
+
+    async def _look(self, request: web.BaseRequest) -> web.StreamResponse:
+        origin = await self._valve.next_origin(self._deadline())
+        async with await self._send(request, origin, None) as reply:
+            return await self._relay(request, reply)
+
+    async def _infer(self, request: web.BaseRequest) -> web.StreamResponse:
+        deadline = self._deadline()
+        if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        with ExitStack() as kept:
+            body = await self._body(request, kept)
+            while True:
+                origin = await self._valve.next_origin(deadline)
+                # No await between the two: whoever shuts the valve then sees an exact count.
+                with self._traffic.forwarding():
+                    async with await self._send(request, origin, body) as reply:
+                        if reply.status != web.HTTPServiceUnavailable.status_code:
+                            kept.close()
+                            return await self._relay(request, reply)
+                        refusal = await reply.read()
+                        if not self._may_resend(body, refusal, deadline):
+                            return await self._relay(request, reply, refusal)
+                if self._on_turned_away:
+                    self._on_turned_away()
+                await asyncio.sleep(RESEND_SECONDS)
+
+    async def _body(self, request: web.BaseRequest, kept: ExitStack) -> Body:
+        """Keep a body that may have to be sent twice; pass any other on as it arrives."""
+        if not request.body_exists:
+            return None
+        if (request.content_length or SMALL_BODY_BYTES) < SMALL_BODY_BYTES:
+            return await request.content.read()
+        if self._valve.is_open and not self._valve.unsteady:
+            return request.content
+        chunks = []
+        async for chunk in request.content.iter_any():
+            kept.enter_context(self._valve.keeping(len(chunk)))
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    def _may_resend(self, body: Body, refusal: bytes, deadline: float) -> bool:
+        return (
+            not isinstance(body, aiohttp.StreamReader)
+            and self._engine.turned_away_by_resize(refusal)
+            and asyncio.get_running_loop().time() < deadline
+        )
+
+    def _deadline(self) -> float:
+        return asyncio.get_running_loop().time() + self._valve.max_seconds
+
+    async def _send(
+        self, request: web.BaseRequest, origin: str, body: Body
+    ) -> aiohttp.ClientResponse:
+        headers = _end_to_end(request.headers)
+        if body is None:
+            headers.popall(hdrs.CONTENT_LENGTH, None)
+        return await self._session.request(
+            request.method,
+            URL(origin + request.rel_url.raw_path_qs, encoded=True),
+            headers=headers,
+            data=body,
+            allow_redirects=False,
+        )
+
+    async def _relay(
+        self, request: web.BaseRequest, reply: aiohttp.ClientResponse, already_read: bytes = b""
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(status=reply.status, headers=_end_to_end(reply.headers))
+        if self._traffic.moving_clients:
+            response.force_close()
+        try:
+            await response.prepare(request)
+            if already_read:
+                await response.write(already_read)
+            async for chunk in reply.content.iter_any():
+                await response.write(chunk)
+            await response.write_eof()
+        except (aiohttp.ClientError, ConnectionError) as error:
+            # Ending the response normally would make a broken stream look whole.
+            log.info("a reply to %s broke off: %r", request.rel_url.raw_path, error)
+            if request.transport:
+                request.transport.close()
+        return response
+
+    def _error(self, status: int, message: str) -> web.Response:
+        error = {"message": message, "type": "llmscaler", "param": None, "code": status}
+        response = web.json_response({"error": error}, status=status)
+        if status == web.HTTPServiceUnavailable.status_code:
+            response.headers[hdrs.RETRY_AFTER] = str(RETRY_AFTER_SECONDS)
+        # The client's next attempt should be balanced anew.
+        response.force_close()
+        return response
+
+
+def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    named = headers.get(hdrs.CONNECTION, "").lower().replace(" ", "").split(",")
+    dropped = _HOP_BY_HOP.union(named)
+    return CIMultiDict(item for item in headers.items() if item[0].lower() not in dropped)
