@@ -1,0 +1,50 @@
+"""kubectl, for commands that run under `e2e/in`."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+Json = dict[str, Any]
+
+MAX_LINE_BYTES = 2**22
+
+
+class KubectlError(Exception):
+    """kubectl exited with an error."""
+
+
+async def kubectl(*arguments: str, stdin: str = "") -> str:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        "kubectl", *arguments, stdin=pipe, stdout=pipe, stderr=pipe
+    )
+    try:
+        output, errors = await process.communicate(stdin.encode())
+    finally:
+        await _end(process)
+    if process.returncode:
+        raise KubectlError(f"kubectl {' '.join(arguments)}: {errors.decode().strip()}")
+    return output.decode()
+
+
+async def watch(path: str) -> AsyncIterator[Json]:
+    """Each change to the objects under an API path, starting with those that exist."""
+    process = await asyncio.create_subprocess_exec(
+        *("kubectl", "get", "--raw", f"{path}?watch=true&timeoutSeconds=3600"),
+        stdout=asyncio.subprocess.PIPE,
+        limit=MAX_LINE_BYTES,
+    )
+    assert process.stdout
+    try:
+        async for line in process.stdout:
+            yield json.loads(line)
+    finally:
+        await _end(process)
+    raise KubectlError(f"the watch on {path} ended")
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    if process.returncode is None:
+        process.kill()
+        await process.wait()

@@ -1,0 +1,106 @@
+"""Closed-loop load from keep-alive clients that never retry, bounded in count and time."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import aiohttp
+
+MAX_REQUESTS = 20_000
+MAX_SECONDS = 900
+REPLY_TIMEOUT_SECONDS = 120
+# After a loss, so that a refused connection does not count thousands of times a second.
+PAUSE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Reply:
+    # Why it is not whole; None if it is.
+    fault: str | None
+    first_token_seconds: float | None = None
+
+
+@dataclass
+class Tally:
+    sent: int = 0
+    replies: list[Reply] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[str]:
+        return [reply.fault for reply in self.replies if reply.fault]
+
+
+async def complete(
+    session: aiohttp.ClientSession, url: str, tokens: int, *, stream: bool = True
+) -> Reply:
+    """A reply is whole only with all its tokens and a normal finish_reason: cut ones are 200s."""
+    body = {"model": "sim", "prompt": "Hello", "max_tokens": tokens, "stream": stream}
+    began, first, got, finish = time.monotonic(), None, 0, None
+    try:
+        async with session.post(f"{url}/v1/completions", json=body) as response:
+            if response.status != 200:
+                return Reply(f"status {response.status}: {(await response.text())[:200]}")
+            if stream:
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        first = first or time.monotonic() - began
+                        finish = json.loads(line[6:])["choices"][0]["finish_reason"]
+                        got += 1
+            else:
+                whole = await response.json()
+                got, finish = (
+                    whole["usage"]["completion_tokens"],
+                    whole["choices"][0]["finish_reason"],
+                )
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
+        return Reply(f"{type(error).__name__} after {got} of {tokens} tokens: {error}", first)
+    if got != tokens or finish not in ("length", "stop"):
+        return Reply(f"{got} of {tokens} tokens, finish_reason {finish}", first)
+    return Reply(None, first)
+
+
+def new_session() -> aiohttp.ClientSession:
+    """One connection, kept alive. aiohttp never repeats a POST."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=1),
+        timeout=aiohttp.ClientTimeout(total=REPLY_TIMEOUT_SECONDS),
+    )
+
+
+async def complete_once(url: str, tokens: int, *, stream: bool = True) -> Reply:
+    async with new_session() as session:
+        return await complete(session, url, tokens, stream=stream)
+
+
+@asynccontextmanager
+async def load(
+    url: str, clients: int = 6, tokens: Sequence[int] = (10, 30, 60), streamed: float = 0.7
+) -> AsyncIterator[Tally]:
+    """Sends until the block ends, then waits for the open requests, which count too."""
+    tally, stop = Tally(), asyncio.Event()
+    deadline = time.monotonic() + MAX_SECONDS
+
+    async def client(seed: int) -> None:
+        dice = random.Random(seed)
+        async with new_session() as session:
+            while not stop.is_set() and tally.sent < MAX_REQUESTS and time.monotonic() < deadline:
+                tally.sent += 1
+                stream = dice.random() < streamed
+                reply = await complete(session, url, dice.choice(tokens), stream=stream)
+                tally.replies.append(reply)
+                if reply.fault:
+                    await asyncio.sleep(PAUSE_SECONDS)
+
+    tasks = [asyncio.create_task(client(seed)) for seed in range(clients)]
+    try:
+        yield tally
+        stop.set()
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
