@@ -1,0 +1,79 @@
+"""The command lines that the operator generates, before vLLM's own argument parser."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from llmscaler.api import names
+from llmscaler.api.spec import Elastic, Engine, Revision
+from llmscaler.engines import ENGINES
+from llmscaler.manifests import env
+
+pytestmark = pytest.mark.timeout(600)
+
+PARSE_ONLY = Path(__file__).with_name("parse_only.py").read_text()
+MODEL = "Qwen/Qwen3-30B-A3B"
+REPLICATED = Revision(model=MODEL, engine=Engine(tensor_parallel=2))
+ELASTIC = Revision(
+    model=MODEL, elastic=Elastic(min_ranks_per_engine=4, max_ranks_per_engine=8, ranks_per_pod=2)
+)
+
+
+async def parse(space, image, command):
+    """The parser's exit status and output."""
+    container = {
+        "name": "parser",
+        "image": image,
+        "command": ["python3", "-c", PARSE_ONLY, *command],
+        "env": [env.POD_IP],
+    }
+    await space.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": "parser"},
+            "spec": {"containers": [container], "restartPolicy": "Never"},
+        }
+    )
+
+    def ending():
+        statuses = space.all_pods.get("parser", {}).get("status", {}).get("containerStatuses")
+        return statuses and statuses[0]["state"].get("terminated")
+
+    ended = await space.until(ending, "the parser to exit", seconds=300)
+    return ended["exitCode"], await space.kubectl("logs", "parser")
+
+
+async def assert_understood(space, image, revision, **expected):
+    status, output = await parse(space, image, ENGINES["vllm"].command(revision))
+    assert status == 0, output
+    [options] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    expected |= {"model_tag": MODEL, "host": "127.0.0.1", "port": names.ENGINE_PORT}
+    assert {name: options[name] for name in expected} == expected
+    return options
+
+
+async def test_the_replicated_command_is_accepted(space, image):
+    await assert_understood(space, image, REPLICATED, tensor_parallel_size=2)
+
+
+async def test_the_elastic_command_is_accepted(space, image):
+    options = await assert_understood(
+        space,
+        image,
+        ELASTIC,
+        data_parallel_backend="ray",
+        data_parallel_size=4,
+        data_parallel_size_local=2,
+        elastic_ep_max_dp_size=8,
+        enable_elastic_ep=True,
+    )
+    assert options["eplb_config"]["use_async"] is False
+
+
+async def test_a_wrong_flag_is_rejected(space, image):
+    command = [*ENGINES["vllm"].command(ELASTIC), "--enable-elastic-dp"]
+    status, output = await parse(space, image, command)
+    assert status == 2, output
+    assert "unrecognized arguments: --enable-elastic-dp\n" in output
