@@ -91,7 +91,7 @@ spec:
                     items:
                       maxLength: 4096
                       type: string
-                    maxItems: 256
+                    maxItems: 128
                     type: array
                     description: Further flags for the engine, one word per item.
                     x-kubernetes-validations:
@@ -147,7 +147,7 @@ spec:
                         description: The key in that Secret.
                         minLength: 1
                         type: string
-                    required: &id001
+                    required:
                     - name
                     - key
                     type: object
@@ -162,12 +162,16 @@ spec:
                         description: The key in that Secret.
                         minLength: 1
                         type: string
-                    required: *id001
+                    required:
+                    - name
+                    - key
                     type: object
                     description: The API key that the engine demands of clients.
                 type: object
                 description: The inference server and how it is started.
-                default: {}
+                default:
+                  type: vllm
+                  tensorParallel: 1
               cache:
                 properties:
                   claimName:
@@ -201,10 +205,14 @@ spec:
                         type: integer
                     type: object
                     description: How a GPU is confirmed free.
-                    default: {}
+                    default:
+                      timeoutSeconds: 60
                 type: object
                 description: The accelerators of each rank.
-                default: {}
+                default:
+                  resource: nvidia.com/gpu
+                  release:
+                    timeoutSeconds: 60
               elastic:
                 properties:
                   minRanksPerEngine:
@@ -260,7 +268,10 @@ spec:
                 - message: minSeconds must not exceed timeoutSeconds
                   rule: self.minSeconds <= self.timeoutSeconds
                 description: How a pod finishes its requests and stops.
-                default: {}
+                default:
+                  timeoutSeconds: 300
+                  minSeconds: 0
+                  stopSeconds: 30
               health:
                 properties:
                   probe:
@@ -282,7 +293,9 @@ spec:
                     type: integer
                 type: object
                 description: How an engine is found to be working.
-                default: {}
+                default:
+                  probe: generate
+                  startupTimeoutSeconds: 1800
               podTemplate:
                 type: object
                 description: A pod's `metadata` and `spec`, merged over ours by name. It cannot remove
@@ -313,7 +326,8 @@ spec:
                 - message: 'maxSurge and maxUnavailable cannot both be 0: raise one of them'
                   rule: self.maxSurge > 0 || !has(self.maxUnavailable) || self.maxUnavailable > 0
                 description: How pods are replaced when the spec changes, counted in engines.
-                default: {}
+                default:
+                  maxSurge: 1
               service:
                 properties:
                   port:
@@ -324,7 +338,8 @@ spec:
                     type: integer
                 type: object
                 description: The Service in front of the engines.
-                default: {}
+                default:
+                  port: 8000
               paused:
                 default: false
                 description: Stops scaling and rollouts. Pods that are deleted still drain and release

@@ -1,6 +1,6 @@
 """Generates the CustomResourceDefinition from the models."""
 
-from typing import Any
+import json
 
 import yaml
 from pydantic import BaseModel
@@ -16,7 +16,8 @@ MAX_NAME_LENGTH = 50
 
 def render() -> str:
     header = "# Generated from operator/llmscaler/api by `make crds`. Do not edit.\n"
-    return header + yaml.safe_dump(definition(), sort_keys=False, width=100)
+    # Through JSON, so that a default that appears twice is written twice, not as a YAML alias.
+    return header + yaml.safe_dump(json.loads(json.dumps(definition())), sort_keys=False, width=100)
 
 
 def definition() -> Json:
@@ -116,13 +117,16 @@ def _structural(schema: Json, definitions: Json) -> Json:
         node[key] = _structural(node[key], definitions)
     if "properties" in node:
         node["properties"] = {
-            name: _structural(child, definitions) | _empty_default(name, child, node)
+            name: _property(child, definitions, required=name in node.get("required", ()))
             for name, child in node["properties"].items()
         }
     return node
 
 
-def _empty_default(name: str, child: Json, parent: Json) -> dict[str, Any]:
-    """The API server applies a section's defaults only if the section itself has one."""
-    always_present = "$ref" in child and name not in parent.get("required", ())
-    return {"default": {}} if always_present else {}
+def _property(schema: Json, definitions: Json, *, required: bool) -> Json:
+    """A section's defaults apply only if it has a default itself, which must pass its rules."""
+    node = _structural(schema, definitions)
+    if "$ref" in schema and not required:
+        fields = node["properties"].items()
+        node["default"] = {name: field["default"] for name, field in fields if "default" in field}
+    return node

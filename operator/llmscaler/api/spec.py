@@ -53,7 +53,7 @@ class Engine(Model):
     """Replaces `vllm serve`. The model and the flags follow it."""
     args: list[Word] | None = Field(
         None,
-        max_length=256,
+        max_length=128,
         json_schema_extra=rules(
             (
                 f"self.all(arg, !arg.matches('{_OUR_FLAGS}'))",

@@ -54,6 +54,8 @@ async def _watch(
         settings=settings,
         clusterwide=True,
         standalone=True,
+        # Unused without peering, but kopf's default needs our user to be in /etc/passwd.
+        identity=cast(Any, "llmscaler"),
         stop_flag=stop,
         liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
     )

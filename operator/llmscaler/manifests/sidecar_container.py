@@ -41,6 +41,8 @@ def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "runAsNonRoot": True,
+            # Or a pod that runs its engine as root would stop the sidecar from starting.
+            "runAsUser": 65532,
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},

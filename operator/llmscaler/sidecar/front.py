@@ -52,8 +52,7 @@ class Front:
         await until(self._drained)
         self._cut = self._cut or self.traffic.requests
         log.info("drained; %d requests cut", self._cut)
-        self.traffic.cut_open_requests()
-        self.traffic.close_idle_connections()
+        self.traffic.close_connections()
 
     def _drained(self) -> bool:
         return self._drain.done and not self._lingering()

@@ -65,7 +65,7 @@ class Proxy:
 
     @asynccontextmanager
     async def listening(self, host: str | None, port: int) -> AsyncIterator[int]:
-        server = web.Server(
+        server = self._traffic.server = web.Server(
             self._handle,
             # A client that leaves must free its slot in the engine.
             handler_cancellation=True,
@@ -85,18 +85,17 @@ class Proxy:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         # Matched as it was sent, so no spelling can mean one path here and another upstream.
         path = request.rel_url.raw_path
-        counts = bool(self._engine.inference_paths.fullmatch(path))
-        with self._traffic.serving(request, counts=counts):
-            try:
-                if counts:
+        try:
+            if self._engine.inference_paths.fullmatch(path):
+                with self._traffic.serving():
                     return await self._infer(request)
-                if self._engine.passive_paths.fullmatch(path):
-                    return await self._look(request)
-                return self._error(404, "llmscaler does not pass this path to the engine")
-            except OverflowedError as error:
-                return self._error(503, f"the model cannot take requests yet: {error}")
-            except aiohttp.ClientError as error:
-                return self._error(502, f"the engine did not answer: {type(error).__name__}")
+            if self._engine.passive_paths.fullmatch(path):
+                return await self._look(request)
+            return self._error(404, "llmscaler does not pass this path to the engine")
+        except OverflowedError as error:
+            return self._error(503, f"the model cannot take requests yet: {error}")
+        except aiohttp.ClientError as error:
+            return self._error(502, f"the engine did not answer: {type(error).__name__}")
 
     async def _look(self, request: web.BaseRequest) -> web.StreamResponse:
         origin = await self._valve.next_origin(self._deadline())

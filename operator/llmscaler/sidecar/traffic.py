@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from weakref import WeakSet
 
 from aiohttp import web
 
@@ -14,33 +13,25 @@ class Traffic:
     def __init__(self) -> None:
         # While set, each reply tells its client to reconnect, which moves it to another pod.
         self.moving_clients = False
+        # Everything that has arrived and is not yet answered.
+        self.requests = 0
+        # The part of that which the engine has.
         self.in_flight = 0
         self.last_active = time.monotonic()
-        self._open: set[web.RequestHandler] = set()
-        self._idle: WeakSet[web.RequestHandler] = WeakSet()
-
-    @property
-    def requests(self) -> int:
-        """Everything that has arrived and is not yet answered."""
-        return len(self._open)
+        self.server: web.Server | None = None
 
     @property
     def load(self) -> Load:
         return Load(in_flight=self.in_flight, queued=self.requests - self.in_flight)
 
     @contextmanager
-    def serving(self, request: web.BaseRequest, *, counts: bool) -> Iterator[None]:
-        connection = request.protocol
-        self._idle.discard(connection)
-        if counts:
-            self._open.add(connection)
+    def serving(self) -> Iterator[None]:
+        self.requests += 1
         try:
             yield
         finally:
-            self._idle.add(connection)
-            if counts:
-                self._open.discard(connection)
-                self.last_active = time.monotonic()
+            self.requests -= 1
+            self.last_active = time.monotonic()
 
     @contextmanager
     def forwarding(self) -> Iterator[None]:
@@ -50,14 +41,12 @@ class Traffic:
         finally:
             self.in_flight -= 1
 
-    def close_idle_connections(self) -> None:
-        """This races with a client's next request, so it comes last, after a quiet time."""
-        for connection in list(self._idle):
-            connection.force_close()
-        self._idle.clear()
+    def close_connections(self) -> None:
+        """The last step of a drain, since it races with a client's next request.
 
-    def cut_open_requests(self) -> None:
-        """A reset tells a client more than the silence of an engine that froze on SIGTERM."""
-        for connection in list(self._open):
+        A request that is still open is cut, which tells its client more than the silence of an
+        engine that freezes on SIGTERM.
+        """
+        for connection in self.server.connections if self.server else []:
             if connection.transport:
-                connection.transport.abort()
+                connection.transport.close()

@@ -1,0 +1,124 @@
+"""Small worlds for the planner."""
+
+from datetime import UTC, datetime, timedelta
+from itertools import count
+
+from llmscaler.api.progress import Progress
+from llmscaler.api.sidecar import Intent, Load, Placement, SidecarState
+from llmscaler.api.spec import Spec
+from llmscaler.api.status import Status
+from llmscaler.plan.actions import Record, WriteStatus
+from llmscaler.plan.decide import decide
+from llmscaler.plan.world import Deployment, Node, Pod, World
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+ELASTIC = {"minRanksPerEngine": 2, "maxRanksPerEngine": 4}
+_hosts = count(1)
+
+
+def ago(seconds):
+    return NOW - timedelta(seconds=seconds)
+
+
+def spec(**fields):
+    return Spec.model_validate({"model": "m", **fields})
+
+
+def pod(name, of=None, *, load=0, progress=None, **fields):
+    """A pod that serves, unless `fields` say otherwise."""
+    progress = Progress(
+        **{"intent": Intent(hold=True), "devices": [f"GPU-{name}"], **(progress or {})}
+    )
+    number = next(_hosts)
+    defaults = {
+        "uid": f"uid-{name}",
+        "engine": name,
+        "revision": (of or spec()).revision,
+        "created": ago(600),
+        "node": Node("node", has_evidence=True),
+        "ip": f"10.0.{number // 250}.{number % 250}",
+        "gate": True,
+        "gate_changed": ago(500),
+        "ready": True,
+        "containers_ready": True,
+        "engine_started": True,
+        "finalizer": True,
+        "state": SidecarState(intent=progress.intent, serving=True, load=Load(in_flight=load)),
+    }
+    return Pod(name=name, progress=progress, **{**defaults, **fields})
+
+
+def starting(name, of=None, **fields):
+    state = SidecarState(intent=Intent(hold=True))
+    defaults = {"gate": None, "gate_changed": None, "ready": False, "containers_ready": False}
+    return pod(name, of, **{**defaults, "state": state, "created": ago(30), **fields})
+
+
+def pending(name, of=None, **fields):
+    progress = {"intent": Intent(), "devices": None}
+    return starting(
+        name, of, **{"node": None, "ip": None, "state": None, "progress": progress, **fields}
+    )
+
+
+def elastic_engine(name, of, holders, *, spare=(), asked=None, **state):
+    """`holders` names the followers of ranks 1, 2, ...; `spare` ones have joined Ray only."""
+    followers = [
+        pod(each, of, engine=name, gate=True if each in holders else None)
+        for each in [*holders, *spare]
+    ]
+    ip = f"10.1.0.{next(_hosts) % 250}"
+    ips = [ip, *(each.ip for each in followers)]
+    placement = Placement(rank_ips=ips[: 1 + len(holders)], node_ips=ips, gpus=len(ips))
+    intent = Intent(hold=True, ranks=asked or placement.size)
+    state = SidecarState(**{"intent": intent, "serving": True, "placement": placement, **state})
+    return [pod(name, of, ip=ip, state=state, progress={"intent": intent}), *followers]
+
+
+def world(of, pods=(), status=None, **fields):
+    deployment = Deployment(1, of, status or Status()) if of else None
+    return World("ns", "llm", deployment, tuple(pods), **{"service_port": 8000, **fields})
+
+
+class Planned:
+    """A plan, with the questions that tests ask of it."""
+
+    def __init__(self, seen, now=NOW):
+        self.plan = decide(seen, now)
+        written = self.all(WriteStatus)
+        self.status = written[0].status if written else seen.deployment and seen.deployment.status
+        if self.status:
+            check_status(self.status.to_dict())
+
+    def all(self, kind):
+        return [action for action in self.plan.actions if isinstance(action, kind)]
+
+    def names(self, kind):
+        return sorted(action.pod.name for action in self.all(kind))
+
+    def progress(self, name):
+        return next((each.progress for each in self.all(Record) if each.pod.name == name), None)
+
+    @property
+    def victims(self):
+        return sorted(
+            each.pod.name
+            for each in self.all(Record)
+            if each.progress.leaving_since and not each.pod.progress.leaving_since
+        )
+
+    def condition(self, kind):
+        return next(each for each in self.status.conditions if each.type == kind)
+
+
+def check_status(status):
+    """The rules that every status obeys."""
+    conditions = {each["type"]: each for each in status["conditions"]}
+    assert set(conditions) == {"Ready", "Reconciling", "Stalled", "GPUsReleased"}
+    holding = [k for k in ("Ready", "Reconciling", "Stalled") if conditions[k]["status"] == "True"]
+    assert len(holding) == 1, conditions
+    assert {each["observedGeneration"] for each in conditions.values()} == {
+        status["observedGeneration"]
+    }
+    if holding == ["Ready"]:
+        assert status["readyReplicas"] == status["updatedReplicas"] == status["desiredReplicas"]

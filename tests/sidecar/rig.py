@@ -1,0 +1,176 @@
+"""A whole sidecar on a loopback address of its own, in front of an engine that the test steers."""
+
+import asyncio
+import json
+import random
+
+import aiohttp
+from aiohttp import web
+
+from llmscaler.api.sidecar import HOOK_HEADER, Intent, SidecarConfig, SidecarState
+from llmscaler.api.signing import Signer
+from llmscaler.sidecar import main
+from llmscaler.sidecar.surroundings import Surroundings
+
+SCALING = {"error": "The model is currently scaling. Please try again later."}
+
+
+async def eventually(check, seconds=20):
+    async with asyncio.timeout(seconds):
+        while True:
+            try:
+                result = check()
+                if result := (await result if asyncio.iscoroutine(result) else result):
+                    return result
+            except aiohttp.ClientConnectionError:
+                pass
+            await asyncio.sleep(0.02)
+
+
+class Engine:
+    """/v1/chat/completions streams until `finish` is set; /v1/embeddings echoes."""
+
+    def __init__(self):
+        self.works, self.gate_shut, self.size, self.gpus = True, False, 2, 4
+        self.finish, self.prepared, self.committed = (asyncio.Event() for _ in range(3))
+        self.paths, self.resizes, self.open, self.scale_status = [], [], 0, 200
+
+    async def handle(self, request):
+        self.paths.append(request.raw_path)
+        if request.path.startswith("/api/v0"):
+            return self.ray_rows(request.path)
+        if self.gate_shut:
+            return web.json_response(SCALING, status=503)
+        match request.path:
+            case "/v1/models":
+                return web.json_response({"data": [{"id": "m"}]})
+            case "/v1/completions" if not self.works:
+                return web.json_response({"error": "dead"}, status=500)
+            case "/v1/completions":
+                return web.json_response({"choices": [{"finish_reason": "length"}]})
+            case "/v1/chat/completions":
+                return await self.stream(request)
+            case "/scale_elastic_ep":
+                return await self.scale((await request.json())["new_data_parallel_size"])
+        kept = {
+            k: v for k, v in request.headers.items() if k in ("Content-Encoding", "Authorization")
+        }
+        return web.Response(body=await request.content.read(), headers=kept)
+
+    async def stream(self, request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(b"first\n")
+        self.open += 1
+        try:
+            await self.finish.wait()
+        finally:
+            self.open -= 1
+        if "crash" in request.query:
+            request.transport.abort()
+        else:
+            await response.write(b"last\n")
+        return response
+
+    async def scale(self, size):
+        self.resizes.append((size, self.open))
+        if self.scale_status != 200:
+            return web.json_response({"error": {"message": "no"}}, status=self.scale_status)
+        await self.prepared.wait()
+        self.gate_shut = True
+        await self.committed.wait()
+        self.gate_shut, self.size = False, size
+        return web.json_response({})
+
+    def ray_rows(self, path):
+        rows = [
+            {"node_id": str(n), "node_ip": f"127.9.9.{n}", "resources_total": {"GPU": 1.0}}
+            for n in range(self.gpus)
+        ]
+        if path.endswith("groups"):
+            ranks = reversed(range(self.size))
+            rows = [{"name": f"dp_rank_{n}", "bundles": [{"node_id": str(n)}]} for n in ranks]
+        return web.json_response({"data": {"result": {"result": rows}}})
+
+
+class Sidecar:
+    def __init__(self, folder, session, pod_ip=None):
+        self.ip = "127." + ".".join(str(random.SystemRandom().randint(1, 254)) for _ in range(3))
+        self.url, self.control = f"http://{self.ip}:8000", f"http://{self.ip}:8100"
+        self.engine, self.signer, self.sigterm = Engine(), Signer(), asyncio.Event()
+        self.folder, self.session, self.serial, self.pod_ip = folder, session, 0, pod_ip
+
+    async def start(self, stack, **config):
+        self.runner = web.ServerRunner(
+            web.Server(self.engine.handle, handler_cancellation=True, auto_decompress=False),
+            shutdown_timeout=0.01,
+        )
+        await self.runner.setup()
+        stack.push_async_callback(self.runner.cleanup)
+        self.site = web.TCPSite(self.runner, self.ip, 8200)
+        await self.site.start()
+        (self.folder / f"{self.ip}.pem").write_text(self.signer.public_pem)
+        fields = {
+
+                "engine": "vllm",
+                "drain": {},
+                "health": {},
+                "hold_seconds": 60,
+                "hook_token": "hook"
+            ,
+            "launcher_path": str(self.folder / "launcher.py"),
+            "public_key_path": str(self.folder / f"{self.ip}.pem"),
+        }
+        url = f"http://{self.ip}:8200"
+        pod = Surroundings(
+            self.pod_ip or self.ip, "uid", self.ip, engine_url=url, dashboard_url=url
+        )
+        self.task = asyncio.create_task(
+            main.run(SidecarConfig(**fields | config), pod, self.sigterm)
+        )
+        stack.push_async_callback(asyncio.wait, [self.task])
+        stack.callback(self.task.cancel)
+        await eventually(self.state)
+
+    async def state(self):
+        async with self.session.get(f"{self.control}/state") as reply:
+            return SidecarState.model_validate_json(await reply.read())
+
+    async def reaches(self, check):
+        async def look():
+            return check(state := await self.state()) and state
+
+        return await eventually(look)
+
+    async def ready(self):
+        async with self.session.get(f"{self.control}/ready") as reply:
+            return reply.ok
+
+    async def put(self, headers):
+        async with self.session.put(f"{self.control}/intent", headers=headers) as reply:
+            return reply.status
+
+    async def intend(self, **fields):
+        self.serial += 1
+        intent = Intent(serial=self.serial, **fields).to_dict()
+        assert await self.put(self.signer.headers("uid", {"intent": intent})) == 204
+
+    async def watch(self):
+        stream = await self.session.get(f"{self.control}/watch", headers=self.signer.headers("uid"))
+        assert "intent" in json.loads(await stream.content.readline())
+        return stream
+
+    async def pre_stop(self, token="hook"):
+        async with self.session.get(
+            f"{self.control}/pre-stop", headers={HOOK_HEADER: token}
+        ) as reply:
+            return reply.status
+
+    async def open_stream(self, query=""):
+        reply = await self.session.post(f"{self.url}/v1/chat/completions{query}", json={})
+        assert await reply.content.readline() == b"first\n"
+        return reply
+
+    async def echo(self, data=b"hello", **options):
+        async with self.session.post(f"{self.url}/v1/embeddings", data=data, **options) as reply:
+            return reply.status, await reply.read(), reply.headers

@@ -1,0 +1,95 @@
+import asyncio
+import gzip
+import io
+import os
+
+import aiohttp
+import pytest
+from yarl import URL
+
+from llmscaler.sidecar.valve import OverflowedError, Valve
+from tests.sidecar.rig import eventually
+
+HIDDEN = [
+    "/scale_elastic_ep",
+    "//scale_elastic_ep",
+    "/v1/../scale_elastic_ep",
+    "/v1/completions/../../scale_elastic_ep",
+    "/v1/responses/%2e%2e/cancel",
+    "/v1/responses/..%2f..%2fscale_elastic_ep",
+    "/%73cale_elastic_ep",
+    "/v1/completions%0a",
+    "/invocations",
+    "/v1/load_lora_adapter",
+    "/collective_rpc",
+]
+
+
+async def test_admin_routes_are_hidden_however_they_are_spelled(sidecar):
+    sidecar.engine.paths.clear()
+    for path in HIDDEN:
+        async with sidecar.session.post(URL(sidecar.url + path, encoded=True)) as reply:
+            assert reply.status == 404, path
+    assert sidecar.engine.paths == []
+
+
+async def test_a_request_is_counted_from_arrival_to_its_last_byte(sidecar):
+    stream = await sidecar.open_stream()
+    assert (await sidecar.state()).load.in_flight == 1
+    sidecar.engine.finish.set()
+    assert await stream.read() == b"last\n"
+    await sidecar.reaches(lambda state: state.load.requests == 0)
+
+
+async def test_a_client_that_leaves_frees_its_slot_in_the_engine(sidecar):
+    (await sidecar.open_stream()).close()
+    await eventually(lambda: sidecar.engine.open == 0)
+    assert (await sidecar.state()).load.requests == 0
+
+
+async def test_a_broken_stream_is_never_made_to_look_whole(sidecar):
+    stream = await sidecar.open_stream("?crash")
+    sidecar.engine.finish.set()
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await stream.read()
+
+
+async def test_bodies_and_headers_pass_unchanged(sidecar):
+    packed = gzip.compress(os.urandom(5 * 2**20), compresslevel=1)
+    headers = {"Content-Encoding": "gzip", "Authorization": "Bearer key"}
+    status, body, echoed = await sidecar.echo(io.BytesIO(packed), headers=headers, expect100=True)
+    assert (status, body == packed) == (200, True)
+    assert headers.items() <= echoed.items()
+
+
+async def test_health_200_does_not_make_an_engine_serve(start_sidecar):
+    sidecar = await start_sidecar(works=False)
+    await eventually(lambda: "/v1/completions" in sidecar.engine.paths)
+    assert not await sidecar.ready()
+    sidecar.engine.works = True
+    await eventually(sidecar.ready)
+
+
+async def test_an_engine_that_closes_its_port_stops_serving_and_clients_are_told(sidecar):
+    await sidecar.runner.cleanup()
+    await sidecar.reaches(lambda state: not state.serving)
+    status, body, _ = await sidecar.echo()
+    assert (status, b"the engine did not answer" in body) == (502, True)
+
+
+async def test_the_queue_is_bounded_in_count_bytes_and_time():
+    valve = Valve([], max_seconds=0.1, max_requests=1, max_bytes=10)
+    deadline = asyncio.get_running_loop().time() + 0.1
+    first = asyncio.create_task(valve.next_origin(deadline))
+    await asyncio.sleep(0)
+    with pytest.raises(OverflowedError, match="too many requests"):
+        await valve.next_origin(deadline)
+    with pytest.raises(OverflowedError, match="waited"):
+        await first
+    for _ in range(2):
+        with (
+            valve.keeping(6),
+            pytest.raises(OverflowedError, match="too many bytes"),
+            valve.keeping(6),
+        ):
+            pass

@@ -1,0 +1,125 @@
+"""The planner's side of an in-place resize."""
+
+from dataclasses import replace
+
+from llmscaler.api.sidecar import Intent, Resize
+from llmscaler.plan.actions import CreateFollower, CreateLeader, DeletePod
+from llmscaler.plan.world import Trouble
+from tests.builders import (
+    ELASTIC,
+    Planned,
+    ago,
+    elastic_engine,
+    pending,
+    pod,
+    spec,
+    starting,
+    world,
+)
+
+SHAPE = spec(elastic=ELASTIC)
+
+
+def at(replicas, pods):
+    return Planned(world(spec(elastic=ELASTIC, replicas=replicas), pods))
+
+
+def asked(planned, leader="L"):
+    progress = planned.progress(leader)
+    return progress and progress.intent.ranks
+
+
+def unrouted(follower):
+    changes = {"leaving_since": ago(5), "intent": Intent(hold=True, draining=True)}
+    return replace(
+        follower, gate=False, ready=False, progress=follower.progress.model_copy(update=changes)
+    )
+
+
+def test_followers_wait_for_the_leaders_address():
+    assert not at(3, [pending("L", SHAPE)]).all(CreateFollower)
+    assert len(at(3, [starting("L", SHAPE)]).all(CreateFollower)) == 2
+
+
+def test_growth_waits_until_ray_shows_the_new_gpus():
+    engine = elastic_engine("L", SHAPE, ["a"])
+    assert asked(at(3, [*engine, starting("b", SHAPE, engine="L")])) is None
+    assert asked(at(3, elastic_engine("L", SHAPE, ["a"], spare=["b"]))) == 3
+
+
+def test_growth_goes_ahead_without_a_pod_that_cannot_be_scheduled():
+    stuck = pending("c", SHAPE, engine="L", trouble=Trouble("Unschedulable", "no room"))
+    assert asked(at(4, [*elastic_engine("L", SHAPE, ["a"], spare=["b"]), stuck])) == 3
+
+
+def test_no_growth_while_a_dying_pod_is_still_in_ray():
+    leader, a, b, dying = elastic_engine("L", SHAPE, ["a"], spare=["b", "dying"])
+    assert asked(at(3, [leader, a, b, replace(dying, deadline=ago(-60))])) is None
+
+
+def test_a_shrink_takes_the_pod_with_the_highest_rank_whatever_its_name():
+    planned = at(3, elastic_engine("L", SHAPE, ["c", "a", "b"]))
+    assert (asked(planned), planned.victims) == (3, ["b"])
+
+
+def test_a_pod_that_holds_a_rank_is_never_deleted_however_long_it_takes():
+    leader, a, b = elastic_engine("L", SHAPE, ["a", "b"], asked=2)
+    seen = world(spec(elastic=ELASTIC, replicas=2), [leader, a, unrouted(b)])
+    assert not Planned(seen, now=ago(-86_400)).all(DeletePod)
+
+
+def test_an_emptied_pod_is_deleted():
+    leader, a, b = elastic_engine("L", SHAPE, ["a"], spare=["b"])
+    assert at(2, [leader, a, unrouted(b)]).names(DeletePod) == ["b"]
+
+
+def test_a_spare_pod_is_kept_while_a_resize_might_still_use_it():
+    leader, a, b = elastic_engine(
+        "L", SHAPE, ["a"], spare=["b"], resize=Resize(target=3, phase="Calling")
+    )
+    assert not at(2, [leader, a, unrouted(b)]).all(DeletePod)
+
+
+def test_a_state_that_answers_an_earlier_intent_proves_nothing():
+    earlier = Intent(hold=True, ranks=2, serial=-2)
+    leader, a, b = elastic_engine("L", SHAPE, ["a"], spare=["b"], intent=earlier)
+    assert not at(2, [leader, a, unrouted(b)]).all(DeletePod)
+
+
+def test_a_shrink_that_is_still_emptying_is_taken_back():
+    engine = elastic_engine(
+        "L", SHAPE, ["a", "b"], asked=2, resize=Resize(target=2, phase="Emptying")
+    )
+    assert asked(at(3, engine)) == 3
+
+
+def test_past_the_maximum_a_second_engine_starts_before_the_first_shrinks():
+    planned = at(5, elastic_engine("L", SHAPE, ["a", "b", "c"]))
+    assert (len(planned.all(CreateLeader)), asked(planned), planned.victims) == (1, None, [])
+
+
+def test_engines_resize_one_at_a_time():
+    planned = at(
+        4, [*elastic_engine("L", SHAPE, ["a", "b"]), *elastic_engine("M", SHAPE, ["c", "d"])]
+    )
+    assert [asked(planned, "L"), asked(planned, "M")] == [2, None]
+
+
+def test_losing_a_rank_replaces_the_whole_engine():
+    leader, a = elastic_engine("L", SHAPE, ["a"])
+    planned = at(2, [leader, replace(a, deadline=ago(-60))])
+    assert (planned.victims, len(planned.all(CreateLeader))) == (["L", "a"], 1)
+
+
+def test_a_failed_resize_replaces_the_engine_but_a_refused_one_is_reported():
+    def after(phase):
+        resize = Resize(target=2, phase=phase, message="minimum is 3")
+        return at(2, elastic_engine("L", SHAPE, ["a", "b"], asked=2, resize=resize))
+
+    assert after("Failed").victims == ["L", "a", "b"]
+    assert after("Refused").victims == []
+    assert after("Refused").condition("Stalled").message == "L: minimum is 3"
+
+
+def test_followers_without_a_leader_are_removed():
+    assert at(0, [pod("a", SHAPE, engine="gone")]).victims == ["a"]

@@ -1,0 +1,155 @@
+"""Which pods are made, kept and chosen to leave."""
+
+from llmscaler.api.sidecar import Intent
+from llmscaler.api.status import Status
+from llmscaler.plan.actions import ApplyService, CreateLeader, DeletePod, SetGate
+from llmscaler.plan.world import Deployment, Node, Rejection, Trouble, World
+from tests.builders import NOW, Planned, ago, pending, pod, spec, starting, world
+
+OLD = spec(engine={"image": "old"})
+NO_GPU = Trouble("Unschedulable", "0/1 nodes are available: 1 Insufficient nvidia.com/gpu.")
+DRAINING = {"leaving_since": ago(5), "intent": Intent(hold=True, draining=True)}
+
+
+def test_a_new_deployment_gets_a_service_and_its_pods():
+    planned = Planned(world(spec(replicas=3), service_port=None))
+    assert len(planned.all(CreateLeader)) == 3
+    assert planned.all(ApplyService) == [ApplyService(8000)]
+    assert planned.condition("Reconciling").reason == "Starting"
+
+
+def test_at_rest_nothing_is_written():
+    pods = [pod("a"), pod("b", load=5)]
+    status = Planned(world(spec(replicas=2), pods)).status
+    later = Planned(world(spec(replicas=2), pods, status), now=ago(-3600))
+    assert (later.plan.actions, later.plan.waiting) == ((), False)
+    assert later.condition("Ready").status == "True"
+
+
+def test_victims_are_pods_that_never_became_ready_and_then_the_least_loaded():
+    pods = [
+        pod("busy", load=9),
+        pod("idle"),
+        starting("loading"),
+        pending("unplaced"),
+        pod("some", load=2),
+    ]
+    chosen = [Planned(world(spec(replicas=size), pods)).victims for size in (4, 3, 2, 1)]
+    assert chosen == [
+        ["unplaced"],
+        ["loading", "unplaced"],
+        ["idle", "loading", "unplaced"],
+        ["idle", "loading", "some", "unplaced"],
+    ]
+
+
+def test_a_silent_pod_counts_as_busy():
+    assert Planned(world(spec(), [pod("silent", state=None), pod("b", load=50)])).victims == ["b"]
+
+
+def test_a_victim_stays_the_victim_when_load_shifts():
+    pods = [pod("victim", load=9, progress=DRAINING, gate=False, ready=False), pod("idle")]
+    planned = Planned(world(spec(), pods))
+    assert planned.victims == []
+    assert planned.progress("victim") is None
+
+
+def test_a_drain_is_taken_back_rather_than_a_new_pod_started():
+    pods = [pod("a"), pod("b", progress=DRAINING, gate=False, ready=False)]
+    planned = Planned(world(spec(replicas=2), pods))
+    assert not planned.progress("b").intent.draining
+    assert not planned.all(CreateLeader)
+
+
+def test_a_deleted_pod_is_replaced_at_once():
+    assert len(Planned(world(spec(), [pod("a", deadline=ago(-300))])).all(CreateLeader)) == 1
+
+
+def test_the_last_gate_stays_open_until_a_replacement_serves():
+    last = pod("last", deadline=ago(-300), progress={"leaving_since": ago(5)})
+    assert Planned(world(spec(), [last, starting("next")])).names(SetGate) == []
+    assert Planned(world(spec(), [last, pod("next")])).names(SetGate) == ["last"]
+
+
+def test_the_last_gate_closes_when_the_size_is_zero():
+    last = pod("last", progress={"leaving_since": ago(1)})
+    assert Planned(world(spec(replicas=0), [last])).names(SetGate) == ["last"]
+
+
+def test_the_gate_follows_the_inference_probe():
+    loaded = pod("a", gate=None, ready=False)
+    restarted = starting("b", gate=True)
+    gates = Planned(world(spec(replicas=3), [loaded, restarted, starting("c")])).all(SetGate)
+    assert {(each.pod.name, each.open) for each in gates} == {("a", True), ("b", False)}
+
+
+def test_a_rollout_surges_by_one_and_keeps_old_pods_until_new_ones_serve():
+    new, old = spec(replicas=2), [pod("old-1", OLD), pod("old-2", OLD, load=1)]
+    first = Planned(world(new, old))
+    assert (len(first.all(CreateLeader)), first.victims) == (1, [])
+    loading = Planned(world(new, [*old, starting("new")]))
+    assert (loading.all(CreateLeader), loading.victims) == ([], [])
+    assert Planned(world(new, [*old, pod("new")])).victims == ["old-1"]
+
+
+def test_a_full_cluster_gives_up_one_old_pod_but_never_the_last():
+    waiting = pending("new", trouble=NO_GPU)
+    old = [pod("old-1", OLD), pod("old-2", OLD, load=1)]
+    assert Planned(world(spec(replicas=2), [*old, waiting])).victims == ["old-1"]
+    alone = Planned(world(spec(), [old[0], waiting]))
+    assert alone.victims == []
+    assert "set rollout.maxUnavailable to 1" in alone.condition("Stalled").message
+
+
+def test_an_explicit_max_unavailable_is_obeyed():
+    pods = [pod("old-1", OLD), pod("old-2", OLD, load=1), pending("new", trouble=NO_GPU)]
+    assert Planned(world(spec(replicas=2, rollout={"maxUnavailable": 0}), pods)).victims == []
+    in_place = Planned(world(spec(rollout={"maxSurge": 0, "maxUnavailable": 1}), pods[:1]))
+    assert (in_place.victims, in_place.all(CreateLeader)) == (["old-1"], [])
+
+
+def test_fields_that_shape_no_pod_roll_nothing():
+    changed = spec(service={"port": 80}, rollout={"maxSurge": 5})
+    planned = Planned(world(changed, [pod("a")], service_port=80))
+    assert planned.condition("Ready").status == "True"
+
+
+def test_on_a_departing_node_the_replacement_starts_first():
+    cordoned = pod("a", node=Node("node", departing=True, has_evidence=True))
+    first = Planned(world(spec(), [cordoned]))
+    assert (len(first.all(CreateLeader)), first.victims) == (1, [])
+    assert Planned(world(spec(), [cordoned, pod("b")])).victims == ["a"]
+
+
+def test_a_paused_deployment_is_not_scaled():
+    planned = Planned(world(spec(paused=True), [pod("a"), pod("b")]))
+    assert planned.victims == []
+    assert planned.condition("Stalled").reason == "Paused"
+
+
+def test_an_unreadable_spec_deletes_nothing():
+    seen = World("ns", "llm", Deployment(1, None, Status(), "model: missing"), (pod("a"),))
+    planned = Planned(seen)
+    assert (planned.victims, planned.all(DeletePod)) == ([], [])
+    assert planned.condition("Stalled").message == "model: missing"
+
+
+def test_a_rejected_pod_is_reported_and_retried_slowly():
+    def after(seconds):
+        rejection = Rejection(Trouble("PodRejected", "exceeded quota"), NOW)
+        return Planned(world(spec(), pod_rejection=rejection), now=ago(-seconds))
+
+    assert after(1).condition("Stalled").message == "exceeded quota"
+    assert (len(after(1).all(CreateLeader)), len(after(11).all(CreateLeader))) == (0, 1)
+
+
+def test_a_slow_start_is_reported_at_its_deadline():
+    assert (
+        Planned(world(spec(), [starting("a", created=ago(1799))])).condition("Stalled").status
+        == "False"
+    )
+    late = Planned(world(spec(), [starting("a", created=ago(1801))]))
+    assert (late.condition("Stalled").status, late.condition("Stalled").reason) == (
+        "True",
+        "StartupTimeout",
+    )

@@ -1,0 +1,92 @@
+"""The launcher as a real process, with no site-packages."""
+
+import ast
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from llmscaler import launcher
+
+FILE = launcher.__file__
+# Prints the pid of a child that reports SIGTERM, then behaves as its argument says.
+ENGINE = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: print("child got SIGTERM", flush=True))
+if (child := os.fork()) == 0:
+    time.sleep(60)
+signal.signal(signal.SIGTERM, signal.SIG_IGN if sys.argv[1] == "hang" else lambda *_: sys.exit())
+print(child, flush=True)
+time.sleep(60)
+"""
+
+
+@pytest.fixture
+def launch():
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, "-I", "-S", FILE, *arguments]
+        pipe = subprocess.PIPE
+        started.append(subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.communicate()
+
+
+def terminate(process):
+    """The output ends only when the engine's child, which shares the pipe, is dead too."""
+    process.stdout.readline()
+    began = time.monotonic()
+    os.kill(process.pid, signal.SIGTERM)
+    output, errors = process.communicate(timeout=30)
+    return output, errors, time.monotonic() - began
+
+
+def test_it_parses_on_python_3_9():
+    assert ast.parse(Path(FILE).read_text(), feature_version=(3, 9)).body
+
+
+def test_sigterm_goes_to_the_main_process_only_and_its_child_is_killed(launch):
+    output, errors, _ = terminate(
+        launch("--stop-seconds=50", "--", sys.executable, "-c", ENGINE, "exit")
+    )
+    assert (output, errors) == ("", "")
+
+
+def test_an_engine_that_hangs_costs_stop_seconds(launch):
+    _, errors, seconds = terminate(
+        launch("--stop-seconds=1", "--", sys.executable, "-c", ENGINE, "hang")
+    )
+    assert "did not exit within 1 s" in errors
+    assert seconds >= 1
+
+
+def test_an_engine_that_is_still_loading_is_not_waited_for(launch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        options = ["--stop-seconds=50", f"--serves-on=127.0.0.1:{closed.getsockname()[1]}"]
+        *_, seconds = terminate(launch(*options, "--", sys.executable, "-c", ENGINE, "hang"))
+    assert seconds < 25
+
+
+def test_the_engines_exit_status_is_passed_on_and_no_shell_reads_its_arguments(launch):
+    script = "import sys; print(sys.argv[1]); sys.exit(3)"
+    process = launch("--stop-seconds=1", "--", sys.executable, "-c", script, "$(id); `id` *")
+    assert (process.communicate()[0], process.returncode) == ("$(id); `id` *\n", 3)
+
+
+def test_an_image_without_ray_is_named_as_the_cause(launch, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    process = launch("--stop-seconds=1", f"--first={json.dumps(['ray', 'start'])}", "--", "vllm")
+    assert "needs ray[default] in its image" in process.communicate()[1]
+    assert process.returncode == 1

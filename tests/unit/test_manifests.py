@@ -1,0 +1,133 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from llmscaler.api import crd
+from llmscaler.api.spec import Spec
+from llmscaler.controller.members import new_leader
+from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.pod import pod
+from llmscaler.manifests.settings import PodSettings
+from tests.builders import ELASTIC, spec
+
+ROOT = Path(__file__).parents[2]
+SETTINGS = PodSettings(sidecar_image="sidecar")
+
+
+def build(of):
+    body = pod(new_leader(Owner("ns", "llm", "0123456789"), of.revision, SETTINGS, "key"), SETTINGS)
+    return body, body["spec"]["containers"][0], body["spec"]["initContainers"][0]
+
+
+def env(container):
+    return {each["name"]: each.get("value") or each["valueFrom"] for each in container["env"]}
+
+
+@pytest.mark.parametrize("folder", ["crds", "charts/llmscaler/crds"])
+def test_the_crd_is_not_stale(folder):
+    assert (ROOT / folder / "llmdeployments.yaml").read_text() == crd.render(), "run `make crds`"
+
+
+def test_every_field_has_a_description():
+    def undescribed(schema, path):
+        for name, field in schema.get("properties", {}).items():
+            if not field.get("description"):
+                yield f"{path}.{name}"
+            yield from undescribed(field.get("items", field), f"{path}.{name}")
+
+    root = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    assert list(undescribed(root, "")) == []
+
+
+def test_the_six_line_manifest_yields_a_pod_for_a_gpu_cluster():
+    text = (ROOT / "examples/minimal.yaml").read_text()
+    assert len(text.splitlines()) == 6
+    body, engine, sidecar = build(Spec.model_validate(yaml.safe_load(text)["spec"]))
+    assert engine["image"] == "vllm/vllm-openai:v0.33.0"
+    assert engine["command"][engine["command"].index("--") + 1 :] == [
+        *("vllm", "serve", "Qwen/Qwen3-8B"),
+        *("--host=127.0.0.1", "--port=8200", "--tensor-parallel-size=1"),
+    ]
+    assert engine["resources"] == {"limits": {"nvidia.com/gpu": 1}}
+    assert {"name": "shm", "mountPath": "/dev/shm"} in engine["volumeMounts"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in body["spec"]["volumes"]
+    assert body["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
+    assert body["spec"]["terminationGracePeriodSeconds"] == 300 + 30 + 60 + 30
+    # Nothing may kill an engine for loading slowly, or for answering 503 in a resize.
+    assert not {"livenessProbe", "startupProbe"} & engine.keys()
+    assert (sidecar["name"], sidecar["restartPolicy"]) == ("sidecar", "Always")
+
+
+def test_an_elastic_leader_starts_ray_and_waits_for_its_launch_gpus():
+    _, engine, _ = build(spec(elastic=ELASTIC, engine={"tensorParallel": 2}))
+    options = dict(word.split("=", 1) for word in engine["command"] if "=" in word)
+    assert {"--head", "--num-gpus=2", "--dashboard-host=127.0.0.1"} <= set(
+        json.loads(options["--first"])
+    )
+    assert options["--await-gpus"] == "4"
+    assert (options["--data-parallel-size"], options["--elastic-ep-max-dp-size"]) == ("2", "4")
+    assert "secretKeyRef" in env(engine)["RAY_AUTH_TOKEN"]
+
+
+def test_a_cpu_engine_gets_no_gpu_and_no_finalizer():
+    body, engine, _ = build(spec(gpu={"perRank": 0}))
+    assert (engine["resources"], body["metadata"]["finalizers"]) == ({}, [])
+    assert env(engine)["NVIDIA_VISIBLE_DEVICES"] == "void"
+
+
+def test_secrets_and_the_cache_reach_the_containers_that_need_them():
+    key, token = {"name": "s", "key": "api"}, {"name": "s", "key": "hf"}
+    fields = {"apiKeySecretRef": key, "hfTokenSecretRef": token}
+    body, engine, sidecar = build(spec(engine=fields, cache={"claimName": "weights"}))
+    assert (
+        env(engine)["VLLM_API_KEY"]
+        == env(sidecar)["LLMSCALER_ENGINE_API_KEY"]
+        == {"secretKeyRef": key}
+    )
+    assert env(engine)["HF_TOKEN"] == {"secretKeyRef": token}
+    assert "HF_TOKEN" not in env(sidecar)
+    assert {"name": "cache", "mountPath": env(engine)["HF_HOME"]} in engine["volumeMounts"]
+    assert {"name": "cache", "persistentVolumeClaim": {"claimName": "weights"}} in body["spec"][
+        "volumes"
+    ]
+
+
+def test_a_pod_template_is_merged_by_name():
+    template = {
+        "metadata": {"labels": {"team": "a"}},
+        "spec": {
+            "tolerations": [{"key": "spot", "operator": "Exists"}],
+            "volumes": [{"name": "shm", "hostPath": {"path": "/dev/shm"}}],
+            "containers": [
+                {"name": "engine", "resources": {"limits": {"cpu": 4}}},
+                {"name": "logs"},
+            ],
+        },
+    }
+    body, engine, _ = build(spec(podTemplate=template))
+    assert body["metadata"]["labels"]["team"] == "a"
+    assert [each["key"] for each in body["spec"]["tolerations"]] == ["nvidia.com/gpu", "spot"]
+    assert body["spec"]["volumes"][0] == template["spec"]["volumes"][0]
+    assert engine["resources"]["limits"] == {"nvidia.com/gpu": 1, "cpu": 4}
+    assert [each["name"] for each in body["spec"]["containers"]] == ["engine", "logs"]
+
+
+def test_a_pod_template_cannot_remove_what_keeps_the_promise():
+    template = {
+        "metadata": {"labels": {"llmscaler.dev/deployment": "other"}, "finalizers": None},
+        "spec": {
+            "terminationGracePeriodSeconds": 1,
+            "readinessGates": None,
+            "initContainers": [{"name": "sidecar", "restartPolicy": None, "command": ["true"]}],
+            "containers": [{"name": "engine", "lifecycle": {"preStop": {"sleep": {"seconds": 1}}}}],
+        },
+    }
+    body, engine, sidecar = build(spec(podTemplate=template))
+    assert body["metadata"]["labels"]["llmscaler.dev/deployment"] == "llm"
+    assert body["metadata"]["finalizers"] == ["llmscaler.dev/gpu-release"]
+    assert body["spec"]["terminationGracePeriodSeconds"] == 420
+    assert body["spec"]["readinessGates"] == [{"conditionType": "llmscaler.dev/serving"}]
+    assert list(engine["lifecycle"]["preStop"]) == ["httpGet"]
+    assert (sidecar["restartPolicy"], sidecar["command"]) == ("Always", ["llmscaler", "sidecar"])

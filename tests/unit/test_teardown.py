@@ -1,0 +1,147 @@
+"""A leaving pod's steps, and the verdict on its GPUs."""
+
+import pytest
+
+from llmscaler.api.gpus import Allocation, Device, GpuProcess, GpuReport
+from llmscaler.api.sidecar import Intent, Load, SidecarState
+from llmscaler.api.status import Status, Verdict
+from llmscaler.plan.actions import DeletePod, ReadGpus, RemoveFinalizer, SendIntent
+from llmscaler.plan.world import Node, Reading
+from tests.builders import NOW, Planned, ago, pending, pod, spec, world
+
+EMPTY = spec(replicas=0)
+DRAINING = Intent(hold=True, draining=True, serial=1)
+CLEAN = Device(id="GPU-a", used_mib=3)
+OURS = Device(id="GPU-a", used_mib=900, processes=[GpuProcess(pid=7, name="vllm", pod_uid="uid-a")])
+MOVED = Device(
+    id="GPU-a", used_mib=40_000, processes=[GpuProcess(pid=9, name="lmcache", pod_uid="x")]
+)
+
+
+def draining(since=5, **state):
+    state = SidecarState(**{"intent": DRAINING, "serving": True, **state})
+    progress = {"leaving_since": ago(since), "intent": DRAINING}
+    return {"gate": False, "ready": False, "progress": progress, "state": state}
+
+
+def plan(leaving, status=None):
+    return Planned(world(EMPTY, [leaving], status))
+
+
+def stopped(report=None, *, stopped_ago=2, read_ago=1, node=None, **progress):
+    reading = report and Reading(report, ago(read_ago))
+    fields = draining(engine_stopped=True)
+    fields["progress"] |= {"stopped_at": ago(stopped_ago), **progress}
+    node = node or Node("node", has_evidence=True, reading=reading)
+    if not node.has_evidence:
+        fields["progress"]["intent"] = Intent(draining=True)
+    return pod("a", deadline=ago(-300), node=node, **fields)
+
+
+def verdict(leaving):
+    progress = plan(leaving).progress("a")
+    return progress and progress.verdict
+
+
+def test_the_drain_begins_once_the_pod_has_left_the_service():
+    closed = {"gate": False, "gate_changed": ago(1), "progress": {"leaving_since": ago(1)}}
+    assert plan(pod("a", **closed)).progress("a") is None
+    assert plan(pod("a", ready=False, **closed)).progress("a").intent.draining
+
+
+def test_an_intent_is_recorded_first_and_then_sent_until_the_sidecar_has_it():
+    assert plan(pod("a", **draining(intent=Intent()))).names(SendIntent) == ["a"]
+    assert plan(pod("a", **draining())).names(SendIntent) == []
+
+
+def test_a_pod_is_deleted_only_when_drained():
+    assert not plan(pod("a", **draining(load=Load(in_flight=1)))).all(DeletePod)
+    assert not plan(pod("a", **draining())).all(DeletePod)
+    assert plan(pod("a", **draining(drained=True))).names(DeletePod) == ["a"]
+
+
+def test_a_silent_sidecar_gets_until_the_deadline():
+    assert not plan(pod("a", **{**draining(since=300), "state": None})).all(DeletePod)
+    [deletion] = plan(pod("a", **{**draining(since=311), "state": None})).all(DeletePod)
+    assert deletion.event.reason == "DrainTimedOut"
+
+
+def test_a_pod_that_never_had_a_node_needs_no_verdict():
+    progress = {"leaving_since": NOW, "intent": Intent(draining=True)}
+    [removal] = plan(pending("a", deadline=NOW, progress=progress)).all(RemoveFinalizer)
+    assert removal.verdict is None
+
+
+def test_a_clean_reading_counts_only_if_asked_for_after_the_engine_stopped():
+    stale = stopped(GpuReport(devices=[CLEAN]), read_ago=3)
+    assert verdict(stale) is None
+    assert plan(stale).all(ReadGpus) == [ReadGpus("node")]
+    assert verdict(stopped(GpuReport(devices=[CLEAN]))).outcome == "Released"
+
+
+@pytest.mark.parametrize(
+    ("report", "outcome", "words"),
+    [
+        (GpuReport(devices=[OURS]), "Leaked", "900 MiB in use, held by pid 7 (vllm"),
+        (GpuReport(devices=[MOVED]), "Leaked", "pid 9 (lmcache, pod x)"),
+        (GpuReport(devices=[Device(id="GPU-a", used_mib=5000)]), "Leaked", "no process"),
+        (GpuReport(devices=[Device(id="GPU-a", error="GPU is lost")]), "Unverified", "GPU is lost"),
+        (GpuReport(error="no answer"), "Unverified", "no answer"),
+    ],
+)
+def test_anything_else_is_waited_for_and_then_called_what_it_is(report, outcome, words):
+    assert verdict(stopped(report, stopped_ago=60)) is None
+    found = verdict(stopped(report, stopped_ago=62))
+    assert found.outcome == outcome
+    assert words in found.message
+
+
+def test_one_dirty_device_spoils_the_verdict():
+    report = GpuReport(devices=[OURS, Device(id="GPU-b", used_mib=3)])
+    assert verdict(stopped(report, stopped_ago=62, devices=["GPU-b", "GPU-a"])).outcome == "Leaked"
+
+
+def test_a_successors_memory_is_no_leak():
+    successor = Allocation(namespace="ns", pod="next", resource="nvidia.com/gpu", devices=["GPU-a"])
+    report = GpuReport(devices=[MOVED], allocations=[successor])
+    assert verdict(stopped(report, stopped_ago=62)).outcome == "Unverified"
+
+
+def test_on_a_shared_gpu_only_our_own_processes_count():
+    assert verdict(stopped(GpuReport(devices=[MOVED]), devices=["GPU-a::1"])).outcome == "Released"
+    assert verdict(stopped(GpuReport(devices=[OURS]), devices=["GPU-a::1"])) is None
+
+
+def test_with_no_evidence_or_no_node_there_is_no_wait():
+    assert verdict(stopped(node=Node("node"))).outcome == "Unverified"
+    assert verdict(stopped(node=Node("node", exists=False))).outcome == "NodeGone"
+
+
+@pytest.mark.parametrize(
+    ("outcome", "reason", "released"),
+    [
+        ("Released", "GPUReleased", "True"),
+        ("Leaked", "GPULeaked", "False"),
+        ("Unverified", "GPUUnverified", "Unknown"),
+        ("NodeGone", "NodeGone", "Unknown"),
+    ],
+)
+def test_the_verdict_is_in_the_status_before_the_finalizer_goes(outcome, reason, released):
+    found = Verdict(pod="a", node="node", devices=["GPU-a"], outcome=outcome, message="m", time=NOW)
+    first = plan(stopped(verdict=found), Status())
+    assert (first.all(RemoveFinalizer), first.status.gpu_verdicts) == ([], [found])
+    assert first.condition("GPUsReleased").status == released
+    [removal] = plan(stopped(verdict=found), first.status).all(RemoveFinalizer)
+    assert removal.verdict.reason == reason
+
+
+def test_the_hold_ends_with_the_finalizer():
+    assert not plan(pod("a", finalizer=False, **draining())).progress("a").intent.hold
+
+
+def test_pods_of_a_deleted_deployment_are_still_let_go():
+    found = Verdict(pod="a", node="node", devices=[], outcome="Released", message="m", time=NOW)
+    fields = draining()
+    fields["progress"] |= {"stopped_at": NOW, "verdict": found}
+    orphan = pod("a", owned=False, deadline=NOW, **fields)
+    assert Planned(world(None, [orphan])).names(RemoveFinalizer) == ["a"]
