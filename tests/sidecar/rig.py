@@ -111,13 +111,11 @@ class Sidecar:
         await self.site.start()
         (self.folder / f"{self.ip}.pem").write_text(self.signer.public_pem)
         fields = {
-
-                "engine": "vllm",
-                "drain": {},
-                "health": {},
-                "hold_seconds": 60,
-                "hook_token": "hook"
-            ,
+            "engine": "vllm",
+            "drain": {},
+            "health": {},
+            "hold_seconds": 60,
+            "hook_token": "hook",
             "launcher_path": str(self.folder / "launcher.py"),
             "public_key_path": str(self.folder / f"{self.ip}.pem"),
         }

@@ -1,0 +1,87 @@
+"""The operator against a real API server. No pod is ever scheduled here."""
+
+import time
+
+import pytest
+
+from tests.api_server.rig import Api, RefusedError, wait_for
+from tests.builders import check_status
+
+pytestmark = pytest.mark.usefixtures("operator")
+
+
+def pods_when(api, count):
+    return wait_for(lambda: len(pods := api.pods()) == count and (pods or True))
+
+
+def test_it_makes_pods_and_a_service_and_then_writes_nothing(api):
+    api.deploy(replicas=2)
+    pods = pods_when(api, 2)
+    wait_for(lambda: api.get("llm", "llm")["status"].get("replicas") == 2)
+    check_status(api.get("llm", "llm")["status"])
+    selector = api.get("llm", "llm", "--subresource=scale")["status"]["selector"]
+    assert len(api.get("pods", "--selector", selector)["items"]) == len(pods)
+    assert api.get("service", "llm")["spec"]["ports"][0]["port"] == 8000
+    before = api.get("llm,pods,services")
+    time.sleep(2)
+    assert api.get("llm,pods,services") == before
+
+
+def test_it_repairs_a_deleted_pod_and_a_deleted_or_edited_service(api):
+    api.deploy()
+    [first] = pods_when(api, 1)
+    selector = wait_for(lambda: api.get("service", "llm"))["spec"]["selector"]
+    api.run("delete", f"pod/{first}", "service/llm", "--timeout=30s")
+    assert list(pods_when(api, 1)) != [first]
+    wait_for(lambda: api.get("service", "llm"))
+    api.run("patch", "service", "llm", "--patch", '{"spec": {"selector": {"a": "b"}}}')
+    wait_for(lambda: api.get("service", "llm")["spec"]["selector"] == selector)
+
+
+def test_finalizers_go_also_when_the_deployment_is_gone(api):
+    api.deploy()
+    [pod] = pods_when(api, 1)
+    api.run("delete", "llm", "llm")
+    api.run("delete", "pod", pod, "--timeout=30s")
+    assert api.pods() == {}
+
+
+def test_a_service_that_is_not_ours_is_reported_and_left_alone(api):
+    api.run("create", "service", "clusterip", "llm", "--tcp=80")
+    theirs = api.get("service", "llm")
+    api.deploy()
+    assert wait_for(lambda: api.holding("Stalled"))["reason"] == "ServiceConflict"
+    assert api.get("service", "llm") == theirs
+
+
+def test_a_misspelt_pod_template_is_reported_and_mending_it_recovers(api):
+    api.deploy(podTemplate={"spec": {"nodeSelecter": {"a": "b"}}})
+    stalled = wait_for(lambda: api.holding("Stalled"))
+    assert (stalled["reason"], "nodeSelecter" in stalled["message"]) == ("PodRejected", True)
+    api.deploy(podTemplate={"spec": {"nodeSelector": {"a": "b"}}})
+    [pod] = pods_when(api, 1).values()
+    assert pod["spec"]["nodeSelector"] == {"a": "b"}
+
+
+def test_it_stops_cleanly_and_catches_up_on_what_it_missed(api, operator):
+    api.deploy(replicas=3)
+    before = pods_when(api, 3)
+    assert operator.stop() == 0
+    assert (
+        "holderIdentity" not in Api(api.kubeconfig, "llmscaler").get("lease", "llmscaler")["spec"]
+    )
+    api.run("scale", "llm", "llm", "--replicas=1")
+    operator.start()
+    assert set(pods_when(api, 1)) < set(before)
+
+
+@pytest.mark.parametrize(
+    "right", ["get secrets", "list secrets", "create pods/exec", "delete services", "update llm"]
+)
+def test_the_operator_may_not(api, right):
+    verb, resource = right.split()
+    resource, _, subresource = resource.partition("/")
+    account = "--as=system:serviceaccount:llmscaler:llmscaler"
+    assert api.run("auth", "can-i", "create", "pods", account) == "yes\n"
+    with pytest.raises(RefusedError, match=r"^no"):
+        api.run("auth", "can-i", verb, resource, f"--subresource={subresource}", account)
