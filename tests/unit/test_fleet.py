@@ -71,6 +71,12 @@ def test_the_last_gate_stays_open_until_a_replacement_serves():
     assert Planned(world(spec(), [last, pod("next")])).names(SetGate) == ["last"]
 
 
+def test_the_last_pod_does_not_wait_for_a_replacement_that_is_refused():
+    last = pod("last", deadline=ago(-300), progress={"leaving_since": ago(5)})
+    refusal = Rejection(Trouble("PodRejected", "the namespace is being terminated"), NOW)
+    assert Planned(world(spec(), [last], pod_rejection=refusal)).names(SetGate) == ["last"]
+
+
 def test_the_last_gate_closes_when_the_size_is_zero():
     last = pod("last", progress={"leaving_since": ago(1)})
     assert Planned(world(spec(replicas=0), [last])).names(SetGate) == ["last"]

@@ -30,7 +30,10 @@ def decide(world: World, now: datetime) -> Plan:
     spec = deployment.spec if deployment else None
     status = deployment.status if deployment else None
     engines = engines_of(pod for pod in world.pods if pod.owned)
-    fleet = arrange(spec, engines, now) if spec and not spec.paused else leave_as_it_is(engines)
+    if spec and not spec.paused:
+        fleet = arrange(spec, engines, now, refused=world.pod_rejection is not None)
+    else:
+        fleet = leave_as_it_is(engines)
     orphans = leave_as_it_is(engines_of(pod for pod in world.pods if not pod.owned))
     our_fates = list(fates(fleet, now))
 

@@ -20,9 +20,13 @@ class Fleet:
     # With the reason.
     leaving: dict[Engine, str] = field(default_factory=dict)
     to_start: int = 0
+    # The API server refuses our pods, as it does while their namespace is being deleted.
+    refused: bool = False
 
     @property
     def capacity_is_coming(self) -> bool:
+        if self.refused:
+            return False
         return self.to_start > 0 or any(
             (not engine.routable or engine.size < target)
             and not any(pod.trouble for pod in engine.pods)
@@ -46,8 +50,9 @@ def leave_as_it_is(engines: list[Engine]) -> Fleet:
     return fleet
 
 
-def arrange(spec: Spec, engines: list[Engine], now: datetime) -> Fleet:
-    fleet = Fleet(leaving={engine: engine.doom for engine in engines if engine.doom})
+def arrange(spec: Spec, engines: list[Engine], now: datetime, *, refused: bool) -> Fleet:
+    doomed = {engine: engine.doom for engine in engines if engine.doom}
+    fleet = Fleet(leaving=doomed, refused=refused)
     keepable = sorted((each for each in engines if not each.doom), key=_worth, reverse=True)
     outdated = [engine for engine in keepable if engine.revision != spec.revision]
     displaced = [engine for engine in keepable if engine.displaced and engine not in outdated]
