@@ -17,3 +17,5 @@ nodeAgent:
     - {name: sim-gpu, hostPath: {path: /run/sim-gpu}}
   extraVolumeMounts:
     - {name: sim-gpu, mountPath: /run/sim-gpu, readOnly: true}
+metricsApi:
+  enabled: true

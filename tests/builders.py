@@ -114,7 +114,7 @@ class Planned:
 def check_status(status):
     """The rules that every status obeys."""
     conditions = {each["type"]: each for each in status["conditions"]}
-    assert set(conditions) == {"Ready", "Reconciling", "Stalled", "GPUsReleased"}
+    assert set(conditions) - {"Autoscaling"} == {"Ready", "Reconciling", "Stalled", "GPUsReleased"}
     holding = [k for k in ("Ready", "Reconciling", "Stalled") if conditions[k]["status"] == "True"]
     assert len(holding) == 1, conditions
     assert {each["observedGeneration"] for each in conditions.values()} == {

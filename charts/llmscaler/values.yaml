@@ -43,3 +43,21 @@ nodeAgent:
   env: []
   extraVolumes: []
   extraVolumeMounts: []
+
+# Serves custom.metrics.k8s.io, so that an HPA needs no Prometheus. A cluster can have only one
+# such server, and while it is down no namespace finishes deleting.
+metricsApi:
+  enabled: false
+
+# Where spec.autoscaling.queries are sent.
+prometheus:
+  url: ""
+  # A Secret in this namespace with `token`, or `username` and `password`; optionally `ca.crt`.
+  credentialsSecret: ""
+
+# Has the Prometheus Operator scrape every sidecar and activator.
+podMonitor:
+  enabled: false
+  interval: 15s
+  # Must match the Prometheus's podMonitorSelector.
+  labels: {}

@@ -110,6 +110,18 @@ class Namespace:
             if pod["metadata"].get("labels", {}).get("llmscaler.dev/deployment") == name
         }
 
+    def size(self, name: str) -> int:
+        return int(self.deployments[name]["spec"]["replicas"])
+
+    async def requests_by_pod(self, name: str) -> dict[str, int]:
+        counts = {}
+        for pod_name, pod in self.pods(name).items():
+            async with aiohttp.request(
+                "GET", f"http://{pod['status']['podIP']}:8100/state"
+            ) as reply:
+                counts[pod_name] = (await reply.json())["load"]["inFlight"]
+        return counts
+
     def events(self, reason: str) -> list[str]:
         return [event["message"] for event in self.all_events if event["reason"] == reason]
 

@@ -13,3 +13,19 @@ async def space():
         for status in namespace.statuses:
             if "conditions" in status:
                 check_status(status)
+
+
+@pytest.fixture
+def figure(request):
+    """Notes a measurement, for the end of the report."""
+    return lambda what, value: request.node.user_properties.append((what, round(value, 1)))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: changes what the whole cluster shares")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        for what, value in report.user_properties:
+            terminalreporter.line(f"{value:>6}  {what}  ({report.head_line})")

@@ -25,8 +25,12 @@ def test_kubectl_get_shows_the_columns(api):
 
 
 def test_every_example_is_accepted(api):
-    accepted = api.run("create", "--dry-run=server", "--recursive", "-f", ROOT / "examples")
-    assert accepted.count("llmdeployment.llmscaler.dev/") >= 3
+    for_other_projects = {"keda.yaml", "prometheus-adapter-values.yaml"}
+    paths = [
+        path for path in (ROOT / "examples").rglob("*.yaml") if path.name not in for_other_projects
+    ]
+    accepted = api.run("create", "--dry-run=server", *(f"--filename={path}" for path in paths))
+    assert len(accepted.splitlines()) == len(paths) > 3
 
 
 @pytest.mark.parametrize(
@@ -44,6 +48,7 @@ def test_every_example_is_accepted(api):
         ({"elastic": {"minRanksPerEngine": 9}}, "must not be above maxRanksPerEngine"),
         ({"elastic": {"ranksPerPod": 3}}, "multiples of ranksPerPod"),
         ({"elastic": {}, "gpu": {"perRank": 0}}, "remove gpu.perRank"),
+        ({"autoscaling": {"minReplicas": 3, "maxReplicas": 2}}, "must not be above maxReplicas"),
         ({"drain": {"minSeconds": 301}}, "must not exceed timeoutSeconds"),
         ({"rollout": {"maxSurge": 0, "maxUnavailable": 0}}, "cannot both be 0"),
         ({"name": "a" * 51}, "use at most 50"),

@@ -63,6 +63,16 @@ def test_a_misspelt_pod_template_is_reported_and_mending_it_recovers(api):
     assert pod["spec"]["nodeSelector"] == {"a": "b"}
 
 
+def test_a_query_with_no_prometheus_is_reported_and_bounds_still_hold(api):
+    api.deploy(
+        autoscaling={"minReplicas": 2, "maxReplicas": 4, "queries": [{"query": "up", "target": 1}]}
+    )
+    pods_when(api, 2)
+    status = api.get("llm", "llm")["status"]
+    assert "prometheus.url is not set" in status["conditions"][-1]["message"]
+    assert [each["toReplicas"] for each in status["autoscaling"]["decisions"]] == [2]
+
+
 def test_it_stops_cleanly_and_catches_up_on_what_it_missed(api, operator):
     api.deploy(replicas=3)
     before = pods_when(api, 3)

@@ -42,6 +42,9 @@ class Engine:
         if self.gate_shut:
             return web.json_response(SCALING, status=503)
         match request.path:
+            case "/metrics":
+                waiting = f'vllm:num_requests_waiting{{engine="0"}} {min(self.open, 1)}\n'
+                return web.Response(text=waiting + 'vllm:kv_cache_usage_perc{engine="0"} 0.25\n')
             case "/v1/models":
                 return web.json_response({"data": [{"id": "m"}]})
             case "/v1/completions" if not self.works:
@@ -111,6 +114,7 @@ class Sidecar:
         await self.site.start()
         (self.folder / f"{self.ip}.pem").write_text(self.signer.public_pem)
         fields = {
+            "deployment": "qwen",
             "engine": "vllm",
             "drain": {},
             "health": {},

@@ -30,7 +30,7 @@ async def test_admin_routes_are_hidden_however_they_are_spelled(sidecar):
     for path in HIDDEN:
         async with sidecar.session.post(URL(sidecar.url + path, encoded=True)) as reply:
             assert reply.status == 404, path
-    assert sidecar.engine.paths == []
+    assert set(sidecar.engine.paths) <= {"/metrics"}
 
 
 async def test_a_request_is_counted_from_arrival_to_its_last_byte(sidecar):

@@ -307,6 +307,75 @@ spec:
                 maximum: 1024
                 minimum: 0
                 type: integer
+              autoscaling:
+                properties:
+                  minReplicas:
+                    default: 1
+                    description: The smallest size. With 0 the deployment sleeps when idle, and a request
+                      wakes it.
+                    maximum: 1024
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: The largest size.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  targetConcurrency:
+                    default: 32
+                    description: Requests in flight for each rank, queued ones included.
+                    minimum: 1
+                    type: integer
+                  targetKvCachePercent:
+                    maximum: 100
+                    minimum: 1
+                    type: integer
+                    description: How full each rank's KV cache should be.
+                  queries:
+                    items:
+                      properties:
+                        query:
+                          description: PromQL that yields one number for the whole deployment.
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                        target:
+                          description: How much of that number one rank should carry.
+                          minimum: 1.0e-06
+                          type: number
+                      required:
+                      - query
+                      - target
+                      type: object
+                    maxItems: 8
+                    type: array
+                    description: Further targets, read from the Prometheus that the chart names.
+                  stabilizationSeconds:
+                    default: 300
+                    description: How long the need must have been lower before the size follows it down.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                  idleSeconds:
+                    default: 600
+                    description: 'With `minReplicas: 0`, how long without a request before the size goes
+                      to 0.'
+                    minimum: 1
+                    type: integer
+                  wakeTimeoutSeconds:
+                    default: 600
+                    description: How long a request is held while the model wakes, before it is answered
+                      with 503.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                required:
+                - maxReplicas
+                type: object
+                x-kubernetes-validations:
+                - message: minReplicas must not be above maxReplicas
+                  rule: self.minReplicas <= self.maxReplicas
+                description: Sets `replicas` from the load. It stands down while an HPA targets this resource.
               rollout:
                 properties:
                   maxSurge:
@@ -419,6 +488,55 @@ spec:
                   - updated
                   type: object
                 type: array
+              autoscaling:
+                properties:
+                  lows:
+                    description: The stabilisation window, largest size first. Kept here, it outlives
+                      the operator.
+                    items:
+                      properties:
+                        replicas:
+                          description: A size below the present one.
+                          type: integer
+                        since:
+                          description: Since when that size would have been enough.
+                          format: date-time
+                          type: string
+                      required:
+                      - replicas
+                      - since
+                      type: object
+                    type: array
+                  lowsChanged:
+                    format: date-time
+                    type: string
+                    description: When `lows` last changed.
+                  decisions:
+                    description: The latest changes of size, newest last.
+                    items:
+                      properties:
+                        time:
+                          description: When the size was changed.
+                          format: date-time
+                          type: string
+                        fromReplicas:
+                          description: The size before.
+                          type: integer
+                        toReplicas:
+                          description: The size after.
+                          type: integer
+                        reason:
+                          description: The reading that called for it.
+                          type: string
+                      required:
+                      - time
+                      - fromReplicas
+                      - toReplicas
+                      - reason
+                      type: object
+                    type: array
+                type: object
+                description: What `spec.autoscaling` has decided, and why.
               gpuVerdicts:
                 description: What became of the GPUs of the pods that left most recently, newest last.
                 items:
@@ -463,7 +581,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled or GPUsReleased.
+                      description: Ready, Reconciling, Stalled, GPUsReleased or Autoscaling.
                       type: string
                     status:
                       description: Whether it holds.

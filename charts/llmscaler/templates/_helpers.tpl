@@ -25,6 +25,14 @@ seccompProfile: {type: RuntimeDefault}
 namespace: {{ .Release.Namespace | quote }}
 name: {{ .Release.Name | quote }}
 healthPort: 8080
+{{- if .Values.metricsApi.enabled }}
+metricsApiPort: 8443
+{{- end }}
+{{- with .Values.prometheus.url }}
+prometheus:
+  url: {{ . | quote }}
+  credentials: /etc/prometheus-credentials
+{{- end }}
 pods:
   sidecarImage: {{ include "llmscaler.image" . | quote }}
   sidecarPullPolicy: {{ .Values.image.pullPolicy | quote }}

@@ -40,6 +40,12 @@ spec:
           args: [operator, --config=/etc/llmscaler/settings.yaml]
           ports:
             - {name: health, containerPort: 8080}
+            {{- if .Values.metricsApi.enabled }}
+            - {name: metrics-api, containerPort: 8443}
+          readinessProbe:
+            tcpSocket: {port: metrics-api}
+            periodSeconds: 2
+            {{- end }}
           startupProbe:
             httpGet: {port: health, path: /healthz}
             periodSeconds: 1
@@ -53,6 +59,16 @@ spec:
             {{- include "llmscaler.lockedDown" . | nindent 12 }}
           volumeMounts:
             - {name: settings, mountPath: /etc/llmscaler, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            {{- if .Values.prometheus.credentialsSecret }}
+            - {name: prometheus, mountPath: /etc/prometheus-credentials, readOnly: true}
+            {{- end }}
       volumes:
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+        {{- with .Values.prometheus.credentialsSecret }}
+        - name: prometheus
+          secret: {secretName: {{ . | quote }}}
+        {{- end }}
         - name: settings
           configMap: {name: {{ .Release.Name }}}

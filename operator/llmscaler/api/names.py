@@ -14,6 +14,8 @@ ENGINE_LABEL = f"{GROUP}/engine"
 ROLE_LABEL = f"{GROUP}/role"
 # On the pods that the Service selects. Followers serve nothing and go without.
 SERVICE_LABEL = f"{GROUP}/service"
+# Stands in for DEPLOYMENT_LABEL on an activator, which no HPA may count as a replica.
+ACTIVATOR_LABEL = f"{GROUP}/activator"
 
 REVISION_ANNOTATION = f"{GROUP}/revision"
 PROGRESS_ANNOTATION = f"{GROUP}/progress"
@@ -24,6 +26,12 @@ FINALIZER = f"{GROUP}/gpu-release"
 
 ENGINE_CONTAINER = "engine"
 SIDECAR_CONTAINER = "sidecar"
+ACTIVATOR_CONTAINER = "activator"
+
+# The same in Prometheus and in the custom metrics API, so that one HPA works with either.
+IN_FLIGHT_METRIC = "llmscaler_requests_in_flight"
+QUEUED_METRIC = "llmscaler_requests_queued"
+KV_CACHE_METRIC = "llmscaler_kv_cache_usage"
 
 PROXY_PORT = 8000
 CONTROL_PORT = 8100

@@ -1,5 +1,6 @@
 """The sidecar's interface: an intent goes in, the observed state comes out."""
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import Field
@@ -15,6 +16,7 @@ INTENT_PATH = "/intent"
 STATE_PATH = "/state"
 WATCH_PATH = "/watch"
 STARTED_PATH = "/started"
+METRICS_PATH = "/metrics"
 READY_PATH = "/ready"
 PRE_STOP_PATH = "/pre-stop"
 
@@ -27,6 +29,7 @@ LINGER_SHARE = 0.75
 class SidecarConfig(Model):
     """Fixed for the life of a pod."""
 
+    deployment: str
     engine: EngineType
     drain: Drain
     health: Health
@@ -39,6 +42,8 @@ class SidecarConfig(Model):
     gpus_per_elastic_rank: int | None = None
     # Set on its followers.
     leader_ip: str | None = None
+    # Set on an activator, which answers for the model list while the model sleeps.
+    served_model: str | None = None
 
 
 class Intent(Model):
@@ -48,15 +53,31 @@ class Intent(Model):
     draining: bool = False
     ranks: int | None = None
     hold: bool = False
+    # For an activator: the addresses of the pods that serve.
+    upstreams: list[str] | None = None
 
 
 class Load(Model):
+    # Passed on to the engine, and held by the proxy.
     in_flight: int = 0
     queued: int = 0
+    last_active: datetime | None = None
+    # From the engine's gauges; None while those are unknown.
+    waiting_in_engine: int | None = None
+    kv_cache: float | None = None
 
     @property
     def requests(self) -> int:
         return self.in_flight + self.queued
+
+    @property
+    def waiting(self) -> int | None:
+        """Requests that nothing works on yet. The engine's gauge can lag behind our count."""
+        if not self.in_flight:
+            return self.queued
+        if self.waiting_in_engine is None:
+            return None
+        return self.queued + min(self.waiting_in_engine, self.in_flight)
 
 
 class Placement(Model):

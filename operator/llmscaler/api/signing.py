@@ -1,5 +1,6 @@
 """Signed commands: short-lived Ed25519 JWTs, each good for one recipient."""
 
+import hmac
 import time
 from pathlib import Path
 
@@ -42,6 +43,11 @@ class Signer:
             serialization.PrivateFormat.PKCS8,
             serialization.NoEncryption(),
         ).decode()
+
+    def derive(self, purpose: str) -> Ed25519PrivateKey:
+        """A key for another use, which every replica arrives at with nothing more stored."""
+        seed = hmac.digest(self._key.private_bytes_raw(), purpose.encode(), "sha256")
+        return Ed25519PrivateKey.from_private_bytes(seed)
 
     def headers(self, pod_uid: str, claims: Json | None = None) -> dict[str, str]:
         payload = {**(claims or {}), "aud": pod_uid, "exp": int(time.time()) + LIFETIME_SECONDS}

@@ -156,6 +156,38 @@ class Rollout(Model):
     one, but never the last."""
 
 
+class Query(Model):
+    query: str = Field(min_length=1, max_length=4096)
+    """PromQL that yields one number for the whole deployment."""
+    target: float = Field(ge=0.000001)
+    """How much of that number one rank should carry."""
+
+
+class Autoscaling(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("self.minReplicas <= self.maxReplicas", "minReplicas must not be above maxReplicas")
+        )
+    )
+
+    min_replicas: int = Field(1, ge=0, le=MAX_RANKS)
+    """The smallest size. With 0 the deployment sleeps when idle, and a request wakes it."""
+    max_replicas: int = Field(ge=1, le=MAX_RANKS)
+    """The largest size."""
+    target_concurrency: int = Field(32, ge=1)
+    """Requests in flight for each rank, queued ones included."""
+    target_kv_cache_percent: int | None = Field(None, ge=1, le=100)
+    """How full each rank's KV cache should be."""
+    queries: list[Query] | None = Field(None, max_length=8)
+    """Further targets, read from the Prometheus that the chart names."""
+    stabilization_seconds: int = Field(300, ge=0, le=DAY)
+    """How long the need must have been lower before the size follows it down."""
+    idle_seconds: int = Field(600, ge=1)
+    """With `minReplicas: 0`, how long without a request before the size goes to 0."""
+    wake_timeout_seconds: int = Field(600, ge=1, le=DAY)
+    """How long a request is held while the model wakes, before it is answered with 503."""
+
+
 class Service(Model):
     port: int = Field(8000, ge=1, le=65535)
     """The Service's port."""
@@ -228,6 +260,8 @@ class Spec(Revision):
     # Never validated against another field: that would make /scale fail for an autoscaler.
     replicas: int = Field(1, ge=0, le=MAX_RANKS)
     """The data-parallel size, in ranks. A size that cannot be had is rounded up."""
+    autoscaling: Autoscaling | None = None
+    """Sets `replicas` from the load. It stands down while an HPA targets this resource."""
     rollout: Rollout = Field(default_factory=Rollout)
     """How pods are replaced when the spec changes, counted in engines."""
     service: Service = Field(default_factory=Service)
@@ -238,3 +272,19 @@ class Spec(Revision):
     @cached_property
     def revision(self) -> Revision:
         return Revision(**{name: getattr(self, name) for name in Revision.model_fields})
+
+    @cached_property
+    def activator_revision(self) -> Revision | None:
+        """The part that shapes the activator, if the deployment may sleep."""
+        if self.autoscaling is None or self.autoscaling.min_replicas > 0:
+            return None
+        # A request may be held for the whole wake-up, and then take as long as any other.
+        timeout = min(self.autoscaling.wake_timeout_seconds + self.drain.timeout_seconds, DAY)
+        return Revision(
+            model=self.model,
+            engine=Engine(type=self.engine.type, args=self.engine.args),
+            gpu=Gpu(per_rank=0),
+            drain=Drain(timeout_seconds=timeout),
+            health=Health(startup_timeout_seconds=self.autoscaling.wake_timeout_seconds),
+            pod_template=self.pod_template,
+        )

@@ -14,7 +14,7 @@ Phase = Literal["Starting", "Serving", "Resizing", "Draining", "Stopping", "Rele
 
 class Condition(Model):
     type: str
-    """Ready, Reconciling, Stalled or GPUsReleased."""
+    """Ready, Reconciling, Stalled, GPUsReleased or Autoscaling."""
     status: Truth
     """Whether it holds."""
     reason: str
@@ -57,6 +57,33 @@ class EngineStatus(Model):
     """Whether it was made from the current spec."""
 
 
+class Decision(Model):
+    time: datetime
+    """When the size was changed."""
+    from_replicas: int
+    """The size before."""
+    to_replicas: int
+    """The size after."""
+    reason: str
+    """The reading that called for it."""
+
+
+class Low(Model):
+    replicas: int
+    """A size below the present one."""
+    since: datetime
+    """Since when that size would have been enough."""
+
+
+class AutoscalingStatus(Model):
+    lows: list[Low] = Field(default_factory=list)
+    """The stabilisation window, largest size first. Kept here, it outlives the operator."""
+    lows_changed: datetime | None = None
+    """When `lows` last changed."""
+    decisions: list[Decision] = Field(default_factory=list)
+    """The latest changes of size, newest last."""
+
+
 class Status(Model):
     """The observed state."""
 
@@ -76,6 +103,8 @@ class Status(Model):
     """The model's address in the cluster."""
     engines: list[EngineStatus] = Field(default_factory=list)
     """Each engine."""
+    autoscaling: AutoscalingStatus | None = None
+    """What `spec.autoscaling` has decided, and why."""
     gpu_verdicts: list[Verdict] = Field(default_factory=list)
     """What became of the GPUs of the pods that left most recently, newest last."""
     conditions: list[Condition] = Field(

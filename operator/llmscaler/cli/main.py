@@ -42,6 +42,12 @@ def sidecar() -> None:
 
 
 @app.command()
+def activator() -> None:
+    """Hold requests while a model sleeps. The operator configures this."""
+    sidecar()
+
+
+@app.command()
 def node_agent(
     pod_uid: Annotated[str, typer.Option(envvar="POD_UID", help="Commands must name this UID.")],
     public_key: Annotated[Path, typer.Option(help="The operator's public key.")],

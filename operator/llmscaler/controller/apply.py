@@ -10,6 +10,7 @@ from typing import assert_never
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.signing import Signer
+from llmscaler.api.spec import Revision, Spec
 from llmscaler.controller import events, members
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.evidence import Evidence
@@ -17,8 +18,9 @@ from llmscaler.controller.observe import Snapshot
 from llmscaler.controller.sidecars import SidecarError, Sidecars
 from llmscaler.kube import kinds
 from llmscaler.kube.client import MERGE, STRATEGIC, Kube, KubeError
+from llmscaler.kube.store import key_of
+from llmscaler.manifests import activator, ray_token, service
 from llmscaler.manifests import pod as pod_manifest
-from llmscaler.manifests import ray_token, service
 from llmscaler.manifests.member import Member
 from llmscaler.manifests.owner import Owner
 from llmscaler.manifests.settings import PodSettings
@@ -80,13 +82,19 @@ class Application:
                 )
             case do.ApplyService(port):
                 await self._apply_service(port)
+            case do.Scale():
+                await self._scale(action)
             case do.CreateLeader():
-                await self._create_leader()
+                member = self._leader(self._spec.revision)
+                await self._create(member, pod_manifest.pod(member, means.settings))
+            case do.CreateActivator():
+                assert self._spec.activator_revision
+                member = self._leader(self._spec.activator_revision, "-activator")
+                await self._create(member, activator.pod(member, means.settings))
             case do.CreateFollower(leader):
                 body = self.seen.pods[leader.name]
-                await self._create(
-                    members.new_follower(self._owner, leader, body, means.signer.public_pem)
-                )
+                member = members.new_follower(self._owner, leader, body, means.signer.public_pem)
+                await self._create(member, pod_manifest.pod(member, means.settings))
             case do.Record(pod, progress, event):
                 await self._annotate(pod, names.PROGRESS_ANNOTATION, progress.to_json())
                 await self._publish(pod, event)
@@ -117,6 +125,13 @@ class Application:
         world = self.seen.world
         return Owner(world.namespace, world.name, self.seen.deployment["metadata"]["uid"])
 
+    @property
+    def _spec(self) -> Spec:
+        deployment = self.seen.world.deployment
+        assert deployment
+        assert deployment.spec
+        return deployment.spec
+
     async def _publish(self, pod: Pod, event: do.Event | None, once_for: str | None = None) -> None:
         # Through the pod's own reference, which still names a deployment that is gone.
         for owner in self.seen.pods[pod.name]["metadata"].get("ownerReferences", []):
@@ -145,16 +160,33 @@ class Application:
         # A strategic merge writes our condition alone. Ready belongs to the kubelet.
         await self._patch(action.pod, {"status": {"conditions": [condition]}}, "status", STRATEGIC)
 
-    async def _create_leader(self) -> None:
-        deployment, means = self.seen.world.deployment, self.means
-        assert deployment
-        assert deployment.spec
-        revision = deployment.spec.revision
-        await self._create(
-            members.new_leader(self._owner, revision, means.settings, means.signer.public_pem)
-        )
+    async def _scale(self, action: do.Scale) -> None:
+        assert self.seen.deployment
+        kube, store, decision = self.means.kube, self.means.cache.deployments, action.decision
+        # Our own status write has moved the version on. Anyone else's spec voids the decision.
+        body = store.get(key_of(self.seen.deployment))
+        if body is None or body["spec"] != self.seen.deployment["spec"]:
+            return
+        patch = {"spec": {"replicas": decision.to_replicas}}
+        scale = await kube.patch(kinds.DEPLOYMENTS, body, patch, "scale")
+        reason = "ScaledUp" if decision.to_replicas > decision.from_replicas else "ScaledDown"
+        message = f"from {decision.from_replicas} to {decision.to_replicas}: {decision.reason}"
+        recorded = {
+            **body,
+            "metadata": body["metadata"]
+            | {"resourceVersion": scale["metadata"]["resourceVersion"]},
+            "status": body["status"] | {"autoscaling": action.memory.to_dict()},
+        }
+        try:
+            store.put(await kube.replace(kinds.DEPLOYMENTS, recorded, "status"))
+        finally:
+            await events.publish(kube, self._owner, do.Event(reason, message))
 
-    async def _create(self, member: Member) -> None:
+    def _leader(self, revision: Revision, suffix: str = "") -> Member:
+        settings, key = self.means.settings, self.means.signer.public_pem
+        return members.new_leader(self._owner, revision, settings, key, suffix)
+
+    async def _create(self, member: Member, manifest: Json) -> None:
         # The rest of a batch would fail in the same way.
         if self._creation_failed:
             return
@@ -162,7 +194,7 @@ class Application:
         try:
             if member.revision.elastic and member.leads:
                 await self._ensure_ray_token()
-            body = await kube.create(kinds.PODS, pod_manifest.pod(member, self.means.settings))
+            body = await kube.create(kinds.PODS, manifest)
         except KubeError as error:
             self._creation_failed = True
             if error.status in _REFUSALS:

@@ -24,15 +24,18 @@ class Cache:
         self.pods = Store(self._group_of_pod)
         self.services = Store()
         self.nodes = Store()
+        self.hpas = Store(_target_of)
         self.stores = {
             kinds.DEPLOYMENTS: self.deployments,
             kinds.PODS: self.pods,
             kinds.SERVICES: self.services,
             kinds.NODES: self.nodes,
+            kinds.HPAS: self.hpas,
         }
         self.deployments.on_change = self.services.on_change = self._namesake_changed
         self.pods.on_change = self._pod_changed
         self.nodes.on_change = self._node_changed
+        self.hpas.on_change = self._hpa_changed
 
     def known(self) -> set[Key]:
         """Includes deployments that are gone but whose pods are not."""
@@ -88,6 +91,11 @@ class Cache:
             elif key := _deployment_of(pod):
                 self.on_change(key)
 
+    def _hpa_changed(self, old: Json | None, new: Json | None) -> None:
+        for hpa in filter(None, (old, new)):
+            if key := _target_of(hpa):
+                self.on_change(key)
+
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
         # A node's status changes all the time, and we read none of it.
         if new:
@@ -97,8 +105,15 @@ class Cache:
 
 
 def _deployment_of(pod: Json) -> Key | None:
-    name = pod["metadata"].get("labels", {}).get(names.DEPLOYMENT_LABEL)
+    labels = pod["metadata"].get("labels", {})
+    name = labels.get(names.DEPLOYMENT_LABEL) or labels.get(names.ACTIVATOR_LABEL)
     return (pod["metadata"]["namespace"], name) if name else None
+
+
+def _target_of(hpa: Json) -> Key | None:
+    target = hpa["spec"]["scaleTargetRef"]
+    ours = target["kind"] == names.KIND and target.get("apiVersion", "").startswith(names.GROUP)
+    return (hpa["metadata"]["namespace"], target["name"]) if ours else None
 
 
 def _agents_on(node: str | None) -> Hashable:

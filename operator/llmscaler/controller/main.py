@@ -5,12 +5,14 @@ import logging
 import secrets
 import socket
 
+from llmscaler.api.signing import Signer
 from llmscaler.controller import signing_key, watches
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.reconcile import reconcile_forever
 from llmscaler.controller.settings import Settings
 from llmscaler.kube.client import Kube
 from llmscaler.kube.lease import Lease
+from llmscaler.metrics_api import server as metrics_api
 
 
 async def main(settings: Settings) -> None:
@@ -21,19 +23,22 @@ async def main(settings: Settings) -> None:
 
 
 async def _work(kube: Kube, cache: Cache, settings: Settings) -> None:
+    key_name = f"{settings.name}-signing-key"
+    signer = await signing_key.load_or_create(kube, settings.namespace, key_name)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(cache.keep_correct(kube))
-        tasks.create_task(_lead(kube, cache, settings))
+        tasks.create_task(_lead(kube, cache, signer, settings))
+        if port := settings.metrics_api_port:
+            host = f"{settings.name}-metrics.{settings.namespace}.svc"
+            tasks.create_task(metrics_api.serve(kube, signer.derive("metrics-api"), host, port))
 
 
-async def _lead(kube: Kube, cache: Cache, settings: Settings) -> None:
+async def _lead(kube: Kube, cache: Cache, signer: Signer, settings: Settings) -> None:
     identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
     lease = Lease(kube, settings.namespace, settings.name, identity)
     while True:
         try:
             async with lease.held():
-                name = f"{settings.name}-signing-key"
-                signer = await signing_key.load_or_create(kube, settings.namespace, name)
                 # A standby's watches may lag, and a pod missing from them would be made twice.
                 await cache.relist(kube)
                 await reconcile_forever(kube, cache, signer, settings)

@@ -20,8 +20,10 @@ def fresh_name(prefix: str) -> str:
     return f"{prefix}-{''.join(secrets.choice(_NAME_LETTERS) for _ in range(5))}"
 
 
-def new_leader(owner: Owner, revision: Revision, settings: PodSettings, public_key: str) -> Member:
-    name = fresh_name(owner.name)
+def new_leader(
+    owner: Owner, revision: Revision, settings: PodSettings, public_key: str, suffix: str = ""
+) -> Member:
+    name = fresh_name(owner.name + suffix)
     image = pod.engine_image(revision, settings)
     return Member(owner, revision, name, name, image, secrets.token_urlsafe(), public_key)
 

@@ -14,6 +14,7 @@ from llmscaler.api.status import Status
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.evidence import Evidence
 from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.controller.queries import Queries
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube.store import Key
 from llmscaler.manifests import service
@@ -54,6 +55,7 @@ class Observer:
     cache: Cache
     sidecars: Sidecars
     evidence: Evidence
+    queries: Queries
     public_key: str
     _rejections: dict[Key, Rejections] = field(default_factory=dict)
 
@@ -64,7 +66,17 @@ class Observer:
         uid = body["metadata"]["uid"] if body else None
         bodies = {pod["metadata"]["name"]: pod for pod in self.cache.pods.group(key)}
         pods = tuple(self._pod(key, each, uid) for each in bodies.values())
-        self.sidecars.follow(key, {pod.uid: pod.ip for pod in pods if pod.ip and not pod.ended})
+        deployment = _deployment(body) if body else None
+        policy = deployment.spec.autoscaling if deployment and deployment.spec else None
+        ips = {pod.uid: pod.ip for pod in pods if pod.ip and not pod.ended}
+        self.sidecars.follow(key, ips, load_matters=policy is not None)
+        hpa = min((each["metadata"]["name"] for each in self.cache.hpas.group(key)), default=None)
+        queries = [each.query for each in policy.queries or []] if policy and not hpa else []
+        activators = {
+            name
+            for name, each in bodies.items()
+            if names.ACTIVATOR_LABEL in each["metadata"]["labels"]
+        }
         our_service = self.cache.services.get(key)
         if our_service and not _owned_by(our_service, uid):
             our_service = None
@@ -72,8 +84,11 @@ class Observer:
         world = World(
             namespace=key[0],
             name=key[1],
-            deployment=_deployment(body) if body else None,
-            pods=pods,
+            deployment=deployment,
+            pods=tuple(pod for pod in pods if pod.name not in activators),
+            activators=tuple(pod for pod in pods if pod.name in activators),
+            hpa=hpa,
+            answers=self.queries.follow(key, queries),
             service_port=service.working_port(our_service) if our_service else None,
             pod_rejection=rejections.pod,
             service_rejection=rejections.service,

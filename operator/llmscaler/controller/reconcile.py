@@ -11,12 +11,14 @@ from llmscaler.controller.apply import Application, Means
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.evidence import Evidence
 from llmscaler.controller.observe import Observer
+from llmscaler.controller.queries import Queries
 from llmscaler.controller.queue import WorkQueue
 from llmscaler.controller.settings import Settings
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube.client import Kube
 from llmscaler.kube.store import Key
 from llmscaler.plan.decide import decide
+from llmscaler.promql import Prometheus
 
 LOOK_AGAIN_SECONDS = 1.0
 
@@ -30,7 +32,9 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
     ):
         sidecars = Sidecars(session, tasks, signer, on_change=queue.add)
         evidence = Evidence(cache, client, signer, tasks)
-        observer = Observer(cache, sidecars, evidence, signer.public_pem)
+        prometheus = Prometheus(settings.prometheus) if settings.prometheus else None
+        queries = Queries(prometheus, tasks, on_change=queue.add)
+        observer = Observer(cache, sidecars, evidence, queries, signer.public_pem)
         means = Means(kube, cache, sidecars, evidence, signer, settings.pods)
 
         async def reconcile(key: Key) -> float | None:

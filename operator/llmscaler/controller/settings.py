@@ -8,6 +8,7 @@ from pydantic import ConfigDict, ValidationError
 
 from llmscaler.api.base import Model, explain
 from llmscaler.manifests.settings import PodSettings
+from llmscaler.promql import PrometheusSettings
 
 
 class SettingsError(Exception):
@@ -23,6 +24,8 @@ class Settings(Model):
     name: str = "llmscaler"
     health_port: int | None = None
     pods: PodSettings
+    prometheus: PrometheusSettings | None = None
+    metrics_api_port: int | None = None
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -30,6 +30,8 @@ class _Link:
     task: asyncio.Task[None] = field(init=False)
     state: SidecarState | None = None
     delivered: Intent | None = None
+    # Whether a change in load alone is worth a reconcile.
+    load_matters: bool = False
 
 
 class Sidecars:
@@ -46,7 +48,7 @@ class Sidecars:
         self._on_change = on_change
         self._links: dict[Key, dict[str, _Link]] = {}
 
-    def follow(self, key: Key, ips_by_uid: Mapping[str, str]) -> None:
+    def follow(self, key: Key, ips_by_uid: Mapping[str, str], *, load_matters: bool) -> None:
         """Follow exactly these pods of a deployment."""
         links = self._links.setdefault(key, {})
         for uid, link in list(links.items()):
@@ -56,6 +58,7 @@ class Sidecars:
             if uid not in links:
                 link = links[uid] = _Link(ip)
                 link.task = self._tasks.create_task(self._keep_following(key, uid, link))
+            links[uid].load_matters = load_matters
         if not links:
             del self._links[key]
 
@@ -110,7 +113,9 @@ class Sidecars:
         ) as stream:
             async for line in stream.content:
                 before, link.state = link.state, SidecarState.model_validate_json(line)
-                if link.state.differs_beyond_load(before):
+                if link.state.differs_beyond_load(before) or (
+                    link.load_matters and link.state != before
+                ):
                     self._on_change(key)
 
 

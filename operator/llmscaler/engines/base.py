@@ -1,6 +1,7 @@
 """What llmscaler needs to know about an inference server."""
 
 import re
+from dataclasses import dataclass
 from typing import Protocol
 
 import httpx
@@ -19,6 +20,14 @@ class ResizeRefusedError(EngineError):
     """The engine rejected a size and is unchanged."""
 
 
+@dataclass(frozen=True)
+class Gauges:
+    """None is unknown, never zero."""
+
+    waiting: int | None = None
+    kv_cache: float | None = None
+
+
 class Engine(Protocol):
     default_image: str
     api_key_env: str
@@ -31,6 +40,12 @@ class Engine(Protocol):
         """The command that serves the model on loopback."""
 
     def env(self, revision: Revision) -> dict[str, str]: ...
+
+    def served_model(self, revision: Revision) -> str:
+        """The name that clients ask for."""
+
+    def gauges(self, metrics: str, ranks: int | None) -> Gauges:
+        """Read the engine's /metrics page."""
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         """Change the data-parallel size, and return when that is done."""

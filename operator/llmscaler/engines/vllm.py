@@ -1,12 +1,15 @@
 """vLLM, replicated or with elastic expert parallelism on Ray."""
 
 import re
+from itertools import pairwise
+from statistics import fmean
 
 import httpx
 
 from llmscaler.api import names
 from llmscaler.api.spec import Elastic, Revision
-from llmscaler.engines.base import POD_IP, EngineError, ResizeRefusedError
+from llmscaler.engines.base import POD_IP, EngineError, Gauges, ResizeRefusedError
+from llmscaler.exposition import samples
 
 
 class Vllm:
@@ -37,6 +40,28 @@ class Vllm:
     def env(self, revision: Revision) -> dict[str, str]:
         # Ranks find each other by the address that Ray knows their node by.
         return {"VLLM_HOST_IP": POD_IP} if revision.elastic else {}
+
+    def served_model(self, revision: Revision) -> str:
+        words = [word for arg in revision.engine.args or [] for word in arg.split("=", 1)]
+        for flag, value in pairwise(words):
+            if flag.replace("_", "-") == "--served-model-name":
+                return value
+        return revision.model
+
+    def gauges(self, metrics: str, ranks: int | None) -> Gauges:
+        def read(name: str) -> list[float]:
+            # The series of a removed rank stay, frozen at their last values.
+            live = {str(rank) for rank in range(ranks)} if ranks else None
+            return [
+                sample.value
+                for sample in samples(metrics, name)
+                if live is None or sample.labels.get("engine", "0") in live
+            ]
+
+        waiting = read("vllm:num_requests_waiting")
+        # The second name is that of releases before 0.13.
+        kv_cache = read("vllm:kv_cache_usage_perc") or read("vllm:gpu_cache_usage_perc")
+        return Gauges(int(sum(waiting)) if waiting else None, fmean(kv_cache) if kv_cache else None)
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         reply = await client.post(

@@ -49,17 +49,18 @@ class Kube:
         async with client.ApiClient(settings) as api:
             yield cls(api)
 
-    async def get(self, kind: Kind, namespace: str, name: str) -> Json:
+    async def get(self, kind: Kind, namespace: str | None, name: str) -> Json:
         return await self._request("GET", kind.path(namespace, name))
 
-    async def list(self, kind: Kind) -> tuple[list[Json], int]:
+    async def list(
+        self, kind: Kind, namespace: str | None = None, selector: str | None = None
+    ) -> tuple[list[Json], int]:
         """Every object, and the resource version at which that was so."""
-        query: Json = {"limit": PAGE_SIZE} | (
-            {"labelSelector": kind.selector} if kind.selector else {}
-        )
+        labels = ",".join(filter(None, (kind.selector, selector)))
+        query: Json = {"limit": PAGE_SIZE, "labelSelector": labels}
         items = []
         while True:
-            page = await self._request("GET", kind.path(), query=query)
+            page = await self._request("GET", kind.path(namespace), query=query)
             items += page["items"]
             if not (token := page["metadata"].get("continue")):
                 return items, int(page["metadata"]["resourceVersion"])

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from llmscaler.api import names
+from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
 from llmscaler.manifests.owner import Owner
 
@@ -11,7 +13,7 @@ class Member:
     owner: Owner
     revision: Revision
     name: str
-    # The name of the engine's leader pod. A replicated pod leads an engine of its own.
+    # The name of the engine's leader pod. A replicated pod, or an activator, leads its own.
     engine: str
     image: str
     hook_token: str
@@ -21,3 +23,12 @@ class Member:
     @property
     def leads(self) -> bool:
         return self.leader_ip is None
+
+    def metadata(self, labels: dict[str, str]) -> Json:
+        annotations = {
+            names.REVISION_ANNOTATION: self.revision.to_json(),
+            names.PUBLIC_KEY_ANNOTATION: self.public_key,
+        }
+        if self.leads:
+            labels = {**labels, names.SERVICE_LABEL: self.owner.name}
+        return {**self.owner.metadata(self.name, labels), "annotations": annotations}

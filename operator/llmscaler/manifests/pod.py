@@ -62,17 +62,11 @@ def _essentials(member: Member) -> Json:
         names.ENGINE_LABEL: member.engine,
         names.ROLE_LABEL: "leader" if member.leads else "follower",
     }
-    if member.leads:
-        labels[names.SERVICE_LABEL] = owner.name
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
-            **owner.metadata(member.name, labels),
-            "annotations": {
-                names.REVISION_ANNOTATION: revision.to_json(),
-                names.PUBLIC_KEY_ANNOTATION: member.public_key,
-            },
+            **member.metadata(labels),
             # It cannot be added once a deletion has begun.
             "finalizers": [names.FINALIZER] if revision.gpus_per_pod else [],
         },

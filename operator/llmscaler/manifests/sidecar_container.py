@@ -58,17 +58,27 @@ def essentials(member: Member) -> Json:
         "command": ["llmscaler", "sidecar"],
         "args": None,
         "restartPolicy": "Always",
-        "env": _env(member),
+        "env": [*identity_env(config(member)), *_secrets_env(member)],
+        "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
+        **listening(),
+    }
+
+
+def listening() -> Json:
+    return {
         "ports": [
             {"name": "http", "containerPort": names.PROXY_PORT},
             {"name": "control", "containerPort": names.CONTROL_PORT},
         ],
-        "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
         # Holds the engine's container back until the launcher is on the shared volume.
         "startupProbe": _probe(sidecar.STARTED_PATH, failures=300),
         # Takes a dead engine out of the Service even while the operator is down.
         "readinessProbe": _probe(sidecar.READY_PATH, failures=2),
     }
+
+
+def identity_env(settings: SidecarConfig) -> list[Json]:
+    return [env.POD_IP, env.POD_UID, *env.plain({sidecar.CONFIG_ENV: settings.to_json()})]
 
 
 def pre_stop_hook(member: Member) -> Json:
@@ -84,6 +94,7 @@ def pre_stop_hook(member: Member) -> Json:
 def config(member: Member) -> SidecarConfig:
     revision = member.revision
     return SidecarConfig(
+        deployment=member.owner.name,
         engine=revision.engine.type,
         drain=revision.drain,
         health=revision.health,
@@ -105,13 +116,9 @@ def _probe(path: str, failures: int) -> Json:
     }
 
 
-def _env(member: Member) -> list[Json]:
+def _secrets_env(member: Member) -> list[Json]:
     engine = member.revision.engine
-    variables = [
-        env.POD_IP,
-        env.POD_UID,
-        *env.plain({sidecar.CONFIG_ENV: config(member).to_json()}),
-    ]
+    variables: list[Json] = []
     if not member.leads:
         return variables
     if member.revision.elastic:

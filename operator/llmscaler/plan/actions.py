@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llmscaler.api.progress import Progress
-from llmscaler.api.status import Status
+from llmscaler.api.status import AutoscalingStatus, Decision, Status
 from llmscaler.plan.world import Pod
 
 
@@ -22,6 +22,18 @@ class CreateLeader:
 @dataclass(frozen=True)
 class CreateFollower:
     leader: Pod
+
+
+@dataclass(frozen=True)
+class CreateActivator:
+    """Start an activator from the current spec."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    decision: Decision
+    # Written with it, so that the status lists only decisions that took effect.
+    memory: AutoscalingStatus
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,8 @@ class WriteStatus:
 Action = (
     CreateLeader
     | CreateFollower
+    | CreateActivator
+    | Scale
     | Record
     | SendIntent
     | TrustKey

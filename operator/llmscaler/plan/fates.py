@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Literal
 
 from llmscaler.api.sidecar import LINGER_SHARE
 from llmscaler.plan import elastic
@@ -39,9 +40,11 @@ class Recruit:
 
 
 Fate = Stay | Leave | Recruit
+# How far an activator is from taking requests in the engines' place.
+Relief = Literal["Coming", "There"]
 
 
-def fates(fleet: Fleet, now: datetime) -> Iterator[Fate]:
+def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator[Fate]:
     busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
     for engine, target in fleet.staying.items():
         if not engine.revision.elastic:
@@ -57,10 +60,10 @@ def fates(fleet: Fleet, now: datetime) -> Iterator[Fate]:
         yield from members
     for engine in fleet.standing_in:
         yield from _as_it_is(engine)
-    nothing_else_serves = not any(each.routable for each in [*fleet.staying, *fleet.standing_in])
+    uncovered = not fleet.routable and relief != "There"
+    cover_is_coming = fleet.capacity_is_coming or relief == "Coming"
     for engine, why in fleet.leaving.items():
-        lingers = nothing_else_serves and fleet.capacity_is_coming and _may_linger(engine, now)
-        yield from _retired(engine, why, lingers)
+        yield from retired(engine, why, uncovered and cover_is_coming and may_linger(engine, now))
 
 
 def _has_resize_to_do(engine: Engine) -> bool:
@@ -110,7 +113,7 @@ def _follower_leaves(engine: Engine, pod: Pod) -> Leave:
     return Leave(pod, "its engine is shrinking", empty, may_force=False)
 
 
-def _retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
+def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
     leader, state = engine.leader, engine.state
     if leader is None or leader.ended:
         empty = True
@@ -126,7 +129,7 @@ def _retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
         yield Leave(pod, why, empty and (leader is None or leader.going), lingers)
 
 
-def _may_linger(engine: Engine, now: datetime) -> bool:
+def may_linger(engine: Engine, now: datetime) -> bool:
     leader = engine.leader
     failed = engine.resize is not None and engine.resize.phase == "Failed"
     if leader is None or not engine.works or failed or leader.progress.intent.draining:

@@ -34,6 +34,14 @@ class Fleet:
         )
 
     @property
+    def kept(self) -> list[Engine]:
+        return [*self.staying, *self.standing_in]
+
+    @property
+    def routable(self) -> list[Engine]:
+        return [engine for engine in self.kept if engine.routable]
+
+    @property
     def capacity(self) -> int:
         routable = [engine for engine in self.staying if engine.routable]
         return sum(engine.size for engine in routable + self.standing_in)

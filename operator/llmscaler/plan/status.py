@@ -1,12 +1,15 @@
 """The status. It holds nothing that changes with each request, so it is rarely written."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
 
 from llmscaler.api import names
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import EngineStatus, Phase, Status, Verdict
 from llmscaler.plan import conditions, sizing
+from llmscaler.plan.activation import Activation
+from llmscaler.plan.autoscaler import Scaling
 from llmscaler.plan.conditions import Claim
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
@@ -16,18 +19,28 @@ from llmscaler.plan.world import Deployment, World
 KEPT_VERDICTS = 20
 
 
-def status_of(
-    world: World, deployment: Deployment, fleet: Fleet, waits: Mapping[str, str], now: datetime
-) -> Status:
-    """`waits` says, for each pod that is leaving, what it is doing."""
+@dataclass(frozen=True)
+class Outlook:
+    """What the rest of the planner has decided."""
+
+    fleet: Fleet
+    activation: Activation
+    scaling: Scaling | None
+    # For each pod that is leaving, what it is doing.
+    waits: Mapping[str, str]
+
+
+def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datetime) -> Status:
+    fleet, scaling = outlook.fleet, outlook.scaling
     verdicts = _verdicts(world, deployment.status)
     fields: dict[str, object] = {
         "observed_generation": deployment.generation,
         "selector": f"{names.DEPLOYMENT_LABEL}={world.name}",
         "gpu_verdicts": verdicts,
+        "autoscaling": scaling.memory if scaling else None,
     }
     if spec := deployment.spec:
-        kept = [*fleet.staying, *fleet.standing_in]
+        kept = fleet.kept
         fields |= {
             "replicas": sum(each.planned_size for each in kept),
             "desired_replicas": sizing.reachable(spec, spec.replicas),
@@ -36,16 +49,18 @@ def status_of(
             "url": f"http://{world.name}.{world.namespace}.svc:{spec.service.port}",
             "engines": [_engine_status(each, spec, fleet) for each in _by_name(fleet)],
         }
-        claims = _standing(world, spec, fleet, waits, now)
+        claims = _standing(world, spec, outlook, now)
     else:
         claims = conditions.standing("Stalled", "InvalidSpec", deployment.invalid or "")
     claims.append(conditions.gpus_released(verdicts, world.pods))
+    if scaling:
+        claims.append(scaling.claim)
     fields["conditions"] = conditions.stamped(claims, deployment, now)
     return deployment.status.model_copy(update=fields)
 
 
 def _by_name(fleet: Fleet) -> list[Engine]:
-    return sorted([*fleet.staying, *fleet.standing_in, *fleet.leaving], key=lambda each: each.name)
+    return sorted([*fleet.kept, *fleet.leaving], key=lambda each: each.name)
 
 
 def _verdicts(world: World, old: Status) -> list[Verdict]:
@@ -60,13 +75,12 @@ def _verdicts(world: World, old: Status) -> list[Verdict]:
     ]
 
 
-def _standing(
-    world: World, spec: Spec, fleet: Fleet, waits: Mapping[str, str], now: datetime
-) -> list[Claim]:
-    if trouble := next(stalls(world, spec, fleet, now), None):
+def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list[Claim]:
+    fleet, waits = outlook.fleet, outlook.waits
+    if trouble := next(stalls(world, spec, fleet, now), outlook.activation.trouble):
         return conditions.standing("Stalled", trouble.reason, trouble.message)
     desired = sizing.reachable(spec, spec.replicas)
-    kept = [*fleet.staying, *fleet.standing_in]
+    kept = fleet.kept
     ready = sum(engine.size for engine in kept if engine.routable)
     summary = f"{ready} of {desired} ranks serve"
     outdated = any(engine.revision != spec.revision for engine in _by_name(fleet))
@@ -74,8 +88,10 @@ def _standing(
         engine.routable and not engine.resizing and engine.size == engine.planned_size
         for engine in kept
     )
-    if ready == desired and at_rest and not outdated and not waits and world.service_port:
-        return conditions.standing("Ready", "Serving" if desired else "ScaledToZero", summary)
+    in_place = world.service_port is not None and outlook.activation.at_rest
+    if ready == desired and at_rest and in_place and not outdated and not waits:
+        asleep = "Sleeping" if outlook.activation.relief else "ScaledToZero"
+        return conditions.standing("Ready", "Serving" if desired else asleep, summary)
     if spec.paused:
         return conditions.standing("Stalled", "Paused", f"{summary}; spec.paused is set")
     details = [f"{pod} is {doing}" for pod, doing in sorted(waits.items())]

@@ -39,11 +39,12 @@ def lacks_devices(pod: Pod) -> bool:
     return allocated and _can_be_checked(pod) and pod.progress.devices is None
 
 
-def bookkeeping(pod: Pod, namespace: str) -> Action | None:
+def bookkeeping(pod: Pod, namespace: str, upstreams: list[str] | None) -> Action | None:
     if not pod.trusts_our_key and not pod.ended:
         return TrustKey(pod)
-    if pod.progress.intent.hold != _can_be_checked(pod) and not pod.ended:
-        return intend(pod, hold=_can_be_checked(pod))
+    intent, hold = pod.progress.intent, _can_be_checked(pod)
+    if (intent.hold, intent.upstreams) != (hold, upstreams) and not pod.ended:
+        return intend(pod, hold=hold, upstreams=upstreams)
     if pod.progress.devices is None and (devices := _allocated_devices(pod, namespace)):
         return record(pod, devices=devices)
     state = pod.state

@@ -1,6 +1,7 @@
 """Everything that the planner knows about one LLMDeployment, frozen at one moment."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from llmscaler.api.gpus import GpuReport
@@ -110,6 +111,11 @@ class World:
     # None once it is deleted. Its pods still need seeing off.
     deployment: Deployment | None
     pods: tuple[Pod, ...] = ()
+    activators: tuple[Pod, ...] = ()
+    # The name of an HPA that targets the deployment.
+    hpa: str | None = None
+    # By query: its latest value, or why there is none.
+    answers: Mapping[str, float | str] = field(default_factory=dict)
     # The port of the Service, if that exists and selects our pods.
     service_port: int | None = None
     pod_rejection: Rejection | None = None

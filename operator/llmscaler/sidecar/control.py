@@ -11,8 +11,9 @@ from pydantic import ValidationError
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
-from llmscaler.api.sidecar import Intent, SidecarState
+from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.signing import RefusedError, Verifier
+from llmscaler.sidecar import metrics
 from llmscaler.sidecar.duty import Duty
 from llmscaler.sidecar.presence import OperatorPresence
 
@@ -22,13 +23,13 @@ LOAD_REPORT_SECONDS = 0.5
 
 class Control:
     def __init__(
-        self, duty: Duty, operator: OperatorPresence, verifier: Verifier, hook_token: str
+        self, duty: Duty, operator: OperatorPresence, verifier: Verifier, config: SidecarConfig
     ) -> None:
         self.engine_stopped = False
         self._duty = duty
         self._operator = operator
         self._verifier = verifier
-        self._hook_token = hook_token
+        self._config = config
 
     @asynccontextmanager
     async def listening(self, host: str | None) -> AsyncIterator[None]:
@@ -36,6 +37,7 @@ class Control:
         app.router.add_put(sidecar.INTENT_PATH, self._put_intent)
         app.router.add_get(sidecar.WATCH_PATH, self._watch)
         app.router.add_get(sidecar.STATE_PATH, self._get_state)
+        app.router.add_get(sidecar.METRICS_PATH, self._metrics)
         app.router.add_get(sidecar.STARTED_PATH, self._started)
         app.router.add_get(sidecar.READY_PATH, self._ready)
         app.router.add_get(sidecar.PRE_STOP_PATH, self._pre_stop)
@@ -78,7 +80,7 @@ class Control:
             while True:
                 state = self.state()
                 patience = sidecar.HEARTBEAT_SECONDS if state == sent else LOAD_REPORT_SECONDS
-                if state.differs_beyond_load(sent) or time.monotonic() - sent_at >= patience:
+                if _is_urgent(state, sent) or time.monotonic() - sent_at >= patience:
                     await response.write(state.to_json().encode() + b"\n")
                     sent, sent_at = state, time.monotonic()
                 await asyncio.sleep(LOOK_SECONDS)
@@ -87,6 +89,10 @@ class Control:
         # The engine's own words can quote its configuration, and anyone may ask here.
         public = self.state().model_copy(update={"problem": None})
         return web.json_response(text=public.to_json())
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        page = metrics.page(self._config.deployment, self._duty.metrics())
+        return web.Response(body=page, headers={hdrs.CONTENT_TYPE: metrics.CONTENT_TYPE})
 
     async def _started(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -98,7 +104,13 @@ class Control:
 
     async def _pre_stop(self, request: web.Request) -> web.Response:
         token = request.headers.get(sidecar.HOOK_HEADER, "").encode(errors="replace")
-        if not hmac.compare_digest(token, self._hook_token.encode()):
+        if not hmac.compare_digest(token, self._config.hook_token.encode()):
             raise web.HTTPForbidden(text="wrong hook token")
         await self._duty.pre_stop()
         return web.Response()
+
+
+def _is_urgent(state: SidecarState, sent: SidecarState | None) -> bool:
+    """The first request to be queued may be waiting for the model to wake."""
+    first_queued = bool(sent and state.load.queued and not sent.load.queued)
+    return first_queued or state.differs_beyond_load(sent)

@@ -4,6 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from llmscaler.api.sidecar import Intent, SidecarState
+from llmscaler.sidecar.metrics import Readings
 
 
 class Duty(Protocol):
@@ -12,6 +13,8 @@ class Duty(Protocol):
     def obey(self, intent: Intent) -> None: ...
 
     def state(self) -> SidecarState: ...
+
+    def metrics(self) -> Readings: ...
 
     def ready(self) -> bool: ...
 

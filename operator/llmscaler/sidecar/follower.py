@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
+from llmscaler.sidecar.metrics import Readings
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,9 @@ class Follower:
 
     def state(self) -> SidecarState:
         return SidecarState(intent=self._intent, terminating=self._terminating)
+
+    def metrics(self) -> Readings:
+        return Readings()
 
     def ready(self) -> bool:
         return True

@@ -9,7 +9,9 @@ from llmscaler.api import names
 from llmscaler.api.sidecar import SidecarConfig, SidecarState
 from llmscaler.engines import ENGINES
 from llmscaler.sidecar.front import Front
+from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
+from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.proxy import Proxy
 from llmscaler.sidecar.resize import Resizer
@@ -35,6 +37,7 @@ class Leader(Front):
         super().__init__(config.drain, operator, serving=lambda: self._health.serving)
         self._engine = ENGINES[config.engine]
         self._valve = Valve([pod.engine_url], config.drain.timeout_seconds + COMMIT_SECONDS)
+        self._gauges = GaugeReader(self._engine, self._client, self.traffic, self._valve)
         self._resizer: Resizer | None = None
         if config.gpus_per_elastic_rank:
             self._resizer = Resizer(
@@ -55,24 +58,43 @@ class Leader(Front):
         resizer = self._resizer
         on_turned_away = resizer.on_turned_away if resizer else None
         proxy = Proxy(self._engine, self.traffic, self._valve, on_turned_away)
+        jobs = [self._health.run(), self._gauges.run(self._health, self._ranks)]
+        if resizer:
+            jobs.append(resizer.run())
         async with (
             self._client,
             self._dashboard,
             proxy.listening(self._pod.listen_on, names.PROXY_PORT),
-            in_background(self._health.run(), *([resizer.run()] if resizer else [])),
+            in_background(*jobs),
         ):
             yield
 
     def state(self) -> SidecarState:
-        state = super().state()
-        details: dict[str, object] = {"problem": self._health.problem}
+        state, gauges = super().state(), self._gauges.latest
+        load = {"waiting_in_engine": gauges.waiting, "kv_cache": gauges.kv_cache}
+        details = {"problem": self._health.problem, "load": state.load.model_copy(update=load)}
+        state = state.model_copy(update=details)
         if resizer := self._resizer:
-            details |= {
-                "placement": resizer.placement,
-                "resize": resizer.resize,
-                "cut": state.cut + resizer.cut,
-            }
-        return state.model_copy(update=details)
+            cut = state.cut + resizer.cut
+            return state.model_copy(
+                update={"placement": resizer.placement, "resize": resizer.resize, "cut": cut}
+            )
+        return state
+
+    def metrics(self) -> Readings:
+        load = self.state().load
+        return Readings(
+            in_flight=load.requests,
+            queued=load.waiting,
+            kv_cache=load.kv_cache,
+            ranks=self._ranks() if self._health.serving else 0,
+            replies=self.traffic.replies_by_status,
+        )
+
+    def _ranks(self) -> int | None:
+        if self._resizer is None:
+            return 1
+        return self._resizer.placement.size if self._resizer.placement else None
 
 
 def _local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:

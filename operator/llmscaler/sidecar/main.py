@@ -11,6 +11,7 @@ from llmscaler.api import sidecar
 from llmscaler.api.sidecar import SidecarConfig
 from llmscaler.api.signing import Verifier
 from llmscaler.engines import ray
+from llmscaler.sidecar.activator import Activator
 from llmscaler.sidecar.control import Control
 from llmscaler.sidecar.duty import Duty
 from llmscaler.sidecar.follower import Follower
@@ -39,15 +40,10 @@ async def main() -> None:
 
 
 async def run(config: SidecarConfig, pod: Surroundings, sigterm: asyncio.Event) -> None:
-    _place_launcher(Path(config.launcher_path))
     operator = OperatorPresence()
-    duty: Duty = (
-        Follower(config, config.leader_ip, pod.pod_ip)
-        if config.leader_ip
-        else Leader(config, pod, operator)
-    )
+    duty = _duty(config, pod, operator)
     verifier = Verifier(Path(config.public_key_path), pod.pod_uid)
-    control = Control(duty, operator, verifier, config.hook_token)
+    control = Control(duty, operator, verifier, config)
     async with duty.running(), control.listening(pod.listen_on):
         # The kubelet signals a native sidecar only after the engine's container has exited.
         await sigterm.wait()
@@ -59,6 +55,15 @@ async def run(config: SidecarConfig, pod: Surroundings, sigterm: asyncio.Event) 
             config.hold_seconds,
         )
         log.info("letting the pod go")
+
+
+def _duty(config: SidecarConfig, pod: Surroundings, operator: OperatorPresence) -> Duty:
+    if config.served_model:
+        return Activator(config, config.served_model, pod, operator)
+    _place_launcher(Path(config.launcher_path))
+    if config.leader_ip:
+        return Follower(config, config.leader_ip, pod.pod_ip)
+    return Leader(config, pod, operator)
 
 
 def _place_launcher(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 
 import aiohttp
@@ -11,6 +11,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from llmscaler.engines.base import Engine
+from llmscaler.sidecar.ageing import AgeingServer
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import OverflowedError, Valve
 
@@ -43,11 +44,23 @@ class Proxy:
         traffic: Traffic,
         valve: Valve,
         on_turned_away: Callable[[], None] | None = None,
+        stand_in: Callable[[str], web.Response] | None = None,
     ) -> None:
         self._engine = engine
         self._traffic = traffic
         self._valve = valve
         self._on_turned_away = on_turned_away
+        # Set where upstreams come and go. It answers passive paths while there is none.
+        self._stand_in = stand_in
+        self._server = AgeingServer(
+            self._handle,
+            # A client that leaves must free its slot in the engine.
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        traffic.server = self._server
         self._session = aiohttp.ClientSession(
             # uvicorn closes an idle connection after 5 s, which would race with our next request.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -65,15 +78,7 @@ class Proxy:
 
     @asynccontextmanager
     async def listening(self, host: str | None, port: int) -> AsyncIterator[int]:
-        server = self._traffic.server = web.Server(
-            self._handle,
-            # A client that leaves must free its slot in the engine.
-            handler_cancellation=True,
-            auto_decompress=False,
-            access_log=None,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        runner = web.ServerRunner(self._server, shutdown_timeout=0.1)
         await runner.setup()
         try:
             await web.TCPSite(runner, host, port, backlog=2048).start()
@@ -85,17 +90,24 @@ class Proxy:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         # Matched as it was sent, so no spelling can mean one path here and another upstream.
         path = request.rel_url.raw_path
+        if self._engine.inference_paths.fullmatch(path):
+            with self._traffic.serving():
+                response = await self._or_error(self._infer(request))
+            self._traffic.replies_by_status[response.status] += 1
+            return response
+        if not self._engine.passive_paths.fullmatch(path):
+            return _error(404, "llmscaler does not pass this path to the engine")
+        if self._stand_in and not self._valve.is_open:
+            return self._stand_in(path)
+        return await self._or_error(self._look(request))
+
+    async def _or_error(self, attempt: Awaitable[web.StreamResponse]) -> web.StreamResponse:
         try:
-            if self._engine.inference_paths.fullmatch(path):
-                with self._traffic.serving():
-                    return await self._infer(request)
-            if self._engine.passive_paths.fullmatch(path):
-                return await self._look(request)
-            return self._error(404, "llmscaler does not pass this path to the engine")
+            return await attempt
         except OverflowedError as error:
-            return self._error(503, f"the model cannot take requests yet: {error}")
+            return _error(503, f"the model cannot take requests yet: {error}")
         except aiohttp.ClientError as error:
-            return self._error(502, f"the engine did not answer: {type(error).__name__}")
+            return _error(502, f"the engine did not answer: {type(error).__name__}")
 
     async def _look(self, request: web.BaseRequest) -> web.StreamResponse:
         origin = await self._valve.next_origin(self._deadline())
@@ -112,16 +124,33 @@ class Proxy:
                 origin = await self._valve.next_origin(deadline)
                 # No await between the two: whoever shuts the valve then sees an exact count.
                 with self._traffic.forwarding():
-                    async with await self._send(request, origin, body) as reply:
-                        if reply.status != web.HTTPServiceUnavailable.status_code:
-                            kept.close()
-                            return await self._relay(request, reply)
-                        refusal = await reply.read()
-                        if not self._may_resend(body, refusal, deadline):
-                            return await self._relay(request, reply, refusal)
+                    may_retry = asyncio.get_running_loop().time() < deadline
+                    response = await self._attempt(request, origin, body, kept, may_retry)
+                if response is not None:
+                    return response
                 if self._on_turned_away:
                     self._on_turned_away()
                 await asyncio.sleep(RESEND_SECONDS)
+
+    async def _attempt(
+        self, request: web.BaseRequest, origin: str, body: Body, kept: ExitStack, may_retry: bool
+    ) -> web.StreamResponse | None:
+        """None if the request was certainly not started, and should be sent again."""
+        try:
+            reply = await self._send(request, origin, body)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            if may_retry and self._stand_in:
+                return None
+            raise
+        async with reply:
+            if reply.status != web.HTTPServiceUnavailable.status_code:
+                kept.close()
+                return await self._relay(request, reply)
+            refusal = await reply.read()
+            still_have_body = not isinstance(body, aiohttp.StreamReader)
+            if may_retry and still_have_body and self._engine.turned_away_by_resize(refusal):
+                return None
+            return await self._relay(request, reply, refusal)
 
     async def _body(self, request: web.BaseRequest, kept: ExitStack) -> Body:
         """Keep a body that may have to be sent twice; pass any other on as it arrives."""
@@ -136,13 +165,6 @@ class Proxy:
             kept.enter_context(self._valve.keeping(len(chunk)))
             chunks.append(chunk)
         return b"".join(chunks)
-
-    def _may_resend(self, body: Body, refusal: bytes, deadline: float) -> bool:
-        return (
-            not isinstance(body, aiohttp.StreamReader)
-            and self._engine.turned_away_by_resize(refusal)
-            and asyncio.get_running_loop().time() < deadline
-        )
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._valve.max_seconds
@@ -165,7 +187,7 @@ class Proxy:
         self, request: web.BaseRequest, reply: aiohttp.ClientResponse, already_read: bytes = b""
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=reply.status, headers=_end_to_end(reply.headers))
-        if self._traffic.moving_clients:
+        if self._traffic.moving_clients or self._server.is_old(request.protocol):
             response.force_close()
         try:
             await response.prepare(request)
@@ -181,14 +203,15 @@ class Proxy:
                 request.transport.close()
         return response
 
-    def _error(self, status: int, message: str) -> web.Response:
-        error = {"message": message, "type": "llmscaler", "param": None, "code": status}
-        response = web.json_response({"error": error}, status=status)
-        if status == web.HTTPServiceUnavailable.status_code:
-            response.headers[hdrs.RETRY_AFTER] = str(RETRY_AFTER_SECONDS)
-        # The client's next attempt should be balanced anew.
-        response.force_close()
-        return response
+
+def _error(status: int, message: str) -> web.Response:
+    error = {"message": message, "type": "llmscaler", "param": None, "code": status}
+    response = web.json_response({"error": error}, status=status)
+    if status == web.HTTPServiceUnavailable.status_code:
+        response.headers[hdrs.RETRY_AFTER] = str(RETRY_AFTER_SECONDS)
+    # The client's next attempt should be balanced anew.
+    response.force_close()
+    return response
 
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

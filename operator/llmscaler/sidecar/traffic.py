@@ -1,8 +1,10 @@
 """The exact count of requests. An engine's own gauges read 0 with a request in flight."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from aiohttp import web
 
@@ -18,11 +20,14 @@ class Traffic:
         # The part of that which the engine has.
         self.in_flight = 0
         self.last_active = time.monotonic()
+        self._last_active_date = datetime.now(UTC)
+        self.replies_by_status: Counter[int] = Counter()
         self.server: web.Server | None = None
 
     @property
     def load(self) -> Load:
-        return Load(in_flight=self.in_flight, queued=self.requests - self.in_flight)
+        queued = self.requests - self.in_flight
+        return Load(in_flight=self.in_flight, queued=queued, last_active=self._last_active_date)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -31,7 +36,7 @@ class Traffic:
             yield
         finally:
             self.requests -= 1
-            self.last_active = time.monotonic()
+            self.last_active, self._last_active_date = time.monotonic(), datetime.now(UTC)
 
     @contextmanager
     def forwarding(self) -> Iterator[None]:

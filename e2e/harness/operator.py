@@ -1,0 +1,42 @@
+"""The installed chart, as an administrator handles it."""
+
+import asyncio
+import json
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from e2e.cluster.cache import KUBECONFIG
+from e2e.harness.kubectl import Json, kubectl
+
+SCOPE = ("--namespace", "llmscaler")
+OPERATOR = "app.kubernetes.io/component=operator"
+
+
+async def pods() -> list[Json]:
+    listed = await kubectl(*SCOPE, "get", "pods", "--selector", OPERATOR, "--output=json")
+    items: list[Json] = json.loads(listed)["items"]
+    return items
+
+
+@asynccontextmanager
+async def down() -> AsyncIterator[None]:
+    replicas = len(await pods())
+    await kubectl(*SCOPE, "scale", "deployment/llmscaler", "--replicas=0")
+    try:
+        while await pods():
+            await asyncio.sleep(0.3)
+        yield
+    finally:
+        await kubectl(*SCOPE, "scale", "deployment/llmscaler", f"--replicas={replicas}")
+        await kubectl(*SCOPE, "rollout", "status", "deployment/llmscaler", "--timeout=120s")
+
+
+def client_tls(certificate: str | None) -> ssl.SSLContext:
+    """Presents one of a native cluster's own client certificates, or none."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if certificate:
+        stem = KUBECONFIG.parent / "pki" / certificate
+        context.load_cert_chain(stem.with_suffix(".crt"), stem.with_suffix(".key"))
+    return context

@@ -1,0 +1,13 @@
+# Needs nothing installed. Leave `replicas` out, or each apply would reset it.
+apiVersion: llmscaler.dev/v1alpha1
+kind: LLMDeployment
+metadata:
+  name: qwen
+spec:
+  model: Qwen/Qwen3-8B
+  autoscaling:
+    minReplicas: 0
+    maxReplicas: 8
+    targetConcurrency: 32
+    targetKvCachePercent: 80
+    idleSeconds: 900

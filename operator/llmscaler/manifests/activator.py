@@ -1,0 +1,47 @@
+"""The small pod that holds requests while a deployment sleeps."""
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.engines import ENGINES
+from llmscaler.manifests import sidecar_container
+from llmscaler.manifests.member import Member
+from llmscaler.manifests.merge import merge
+from llmscaler.manifests.pod import GRACE_MARGIN_SECONDS
+from llmscaler.manifests.settings import PodSettings
+
+
+def pod(member: Member, settings: PodSettings) -> Json:
+    revision = member.revision
+    served_model = ENGINES[revision.engine.type].served_model(revision)
+    config = sidecar_container.config(member).model_copy(update={"served_model": served_model})
+    container = {
+        **sidecar_container.defaults(settings, names.ACTIVATOR_CONTAINER),
+        **sidecar_container.listening(),
+        "command": ["llmscaler", "activator"],
+        "env": sidecar_container.identity_env(config),
+        "volumeMounts": [sidecar_container.KEY_MOUNT],
+        "lifecycle": {"preStop": sidecar_container.pre_stop_hook(member)},
+    }
+    ours = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": member.metadata({names.ACTIVATOR_LABEL: member.owner.name}),
+        "spec": {
+            "containers": [container],
+            "volumes": [sidecar_container.KEY_VOLUME],
+            "readinessGates": [{"conditionType": names.GATE}],
+            "terminationGracePeriodSeconds": revision.drain.timeout_seconds + GRACE_MARGIN_SECONDS,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+        },
+    }
+    return merge(_inherited(revision.pod_template or {}), ours)
+
+
+def _inherited(template: Json) -> Json:
+    """What policies and registries go by. The rest would tie the activator to a GPU node."""
+    return {
+        section: {field: template[section][field]}
+        for section, field in (("metadata", "labels"), ("spec", "imagePullSecrets"))
+        if isinstance(template.get(section), dict) and field in template[section]
+    }

@@ -1,0 +1,1 @@
+"""The custom metrics API, so that an HPA needs no Prometheus."""

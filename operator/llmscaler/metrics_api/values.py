@@ -1,0 +1,62 @@
+"""The metrics of deployments and pods, from their sidecars' states. Missing is never 0."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llmscaler.api import names
+from llmscaler.api.sidecar import Load, SidecarState
+
+
+class MissingError(Exception):
+    """There is no honest value."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    read: Callable[[Load], float | None]
+    # Counts add up over ranks; a fraction is averaged.
+    is_count: bool = True
+
+
+METRICS = {
+    names.IN_FLIGHT_METRIC: Metric(lambda load: load.requests),
+    names.QUEUED_METRIC: Metric(lambda load: load.waiting),
+    names.KV_CACHE_METRIC: Metric(lambda load: load.kv_cache, is_count=False),
+}
+
+
+@dataclass(frozen=True)
+class Leader:
+    name: str
+    # Whether it may have requests, so that its silence leaves a hole in the total.
+    has_served: bool
+    state: SidecarState | None
+
+
+def of_deployment(metric: Metric, leaders: Sequence[Leader]) -> float:
+    readings: list[tuple[float, int]] = []
+    for leader in leaders:
+        state = leader.state
+        if state is None and leader.has_served:
+            raise MissingError(f"the sidecar of {leader.name} did not answer")
+        if state is None or not state.serving:
+            continue
+        if (value := metric.read(state.load)) is None:
+            raise MissingError(f"the engine of {leader.name} does not report this metric")
+        readings.append((value, state.placement.size if state.placement else 1))
+    if not readings:
+        raise MissingError("no engine serves")
+    if metric.is_count:
+        return sum(value for value, _ in readings)
+    return sum(value * ranks for value, ranks in readings) / max(sum(r for _, r in readings), 1)
+
+
+def of_pod(metric: Metric, pod_ip: str | None, engine: SidecarState | None) -> float | None:
+    """A pod's share of its engine's load: by ranks, as the engine balances over those."""
+    value = metric.read(engine.load) if engine and engine.serving else None
+    if engine is None or value is None or engine.placement is None:
+        return value
+    ranks = engine.placement.rank_ips
+    if pod_ip not in ranks:
+        return None
+    return value * ranks.count(pod_ip) / len(ranks) if metric.is_count else value

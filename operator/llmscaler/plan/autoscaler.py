@@ -1,0 +1,60 @@
+"""`spec.autoscaling`: whether it is in charge, and what it decides."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from llmscaler.api.spec import Spec
+from llmscaler.api.status import AutoscalingStatus, Decision, Status
+from llmscaler.plan import demand
+from llmscaler.plan.actions import Scale
+from llmscaler.plan.conditions import Claim
+from llmscaler.plan.scaling_rule import choose
+from llmscaler.plan.world import World
+
+CONDITION = "Autoscaling"
+KEPT_DECISIONS = 10
+# A restarted operator hears nothing for a moment, which must not restart the window. After a
+# longer silence, nobody knows how high the need was.
+TOLERATED_SILENCE = timedelta(seconds=15)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    claim: Claim
+    memory: AutoscalingStatus
+    action: Scale | None = None
+
+
+def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scaling | None:
+    if spec.autoscaling is None:
+        return None
+    memory = status.autoscaling or AutoscalingStatus()
+    forgetful = memory.model_copy(update={"lows": []})
+    if world.hpa:
+        message = f"HorizontalPodAutoscaler {world.hpa} sets the size; delete it to autoscale here"
+        return Scaling(Claim(CONDITION, "False", "HPAInCharge", message), forgetful)
+    if spec.paused:
+        return Scaling(Claim(CONDITION, "False", "Paused", "spec.paused is set"), forgetful)
+
+    signals = demand.signals(world, spec.autoscaling)
+    claim = Claim(CONDITION, "True", "Active", "every target can be read")
+    if missing := "; ".join(signal.missing for signal in signals if signal.missing):
+        claim = Claim(CONDITION, "Unknown", "MissingData", f"not shrinking: {missing}")
+        if now - _missing_since(status, now) > TOLERATED_SILENCE:
+            memory = forgetful
+    idle_since = demand.idle_since(world, now)
+    choice = choose(spec.autoscaling, spec.replicas, signals, memory, idle_since, now)
+    if choice.replicas == spec.replicas:
+        return Scaling(claim, choice.memory)
+    decision = Decision(
+        time=now, from_replicas=spec.replicas, to_replicas=choice.replicas, reason=choice.reason
+    )
+    decisions = [*memory.decisions, decision][-KEPT_DECISIONS:]
+    return Scaling(
+        claim, memory, Scale(decision, choice.memory.model_copy(update={"decisions": decisions}))
+    )
+
+
+def _missing_since(status: Status, now: datetime) -> datetime:
+    unknown = (c for c in status.conditions if (c.type, c.status) == (CONDITION, "Unknown"))
+    return next((condition.last_transition_time for condition in unknown), now)

@@ -1,0 +1,57 @@
+"""The duty of the pod that stands behind the Service while no engine does."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from llmscaler.api import names
+from llmscaler.api.sidecar import Intent, SidecarConfig
+from llmscaler.engines import ENGINES
+from llmscaler.sidecar.front import Front
+from llmscaler.sidecar.metrics import Readings
+from llmscaler.sidecar.presence import OperatorPresence
+from llmscaler.sidecar.proxy import Proxy
+from llmscaler.sidecar.surroundings import Surroundings
+from llmscaler.sidecar.valve import Valve
+
+
+class Activator(Front):
+    def __init__(
+        self,
+        config: SidecarConfig,
+        served_model: str,
+        pod: Surroundings,
+        operator: OperatorPresence,
+    ) -> None:
+        super().__init__(config.drain, operator, serving=lambda: True)
+        self._engine = ENGINES[config.engine]
+        self._served_model = served_model
+        self._pod = pod
+        self._valve = Valve([], config.health.startup_timeout_seconds)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        proxy = Proxy(self._engine, self.traffic, self._valve, stand_in=self._stand_in)
+        async with proxy.listening(self._pod.listen_on, names.PROXY_PORT):
+            yield
+
+    def obey(self, intent: Intent) -> None:
+        super().obey(intent)
+        # We only bridge a gap: every client should find an engine with its next request.
+        self.traffic.moving_clients = True
+        ips = intent.upstreams or []
+        self._valve.route_to([f"http://{names.host_port(ip, names.PROXY_PORT)}" for ip in ips])
+
+    def metrics(self) -> Readings:
+        # A request that has been passed on is counted by the sidecar that has it now.
+        held = self.traffic.load.queued
+        return Readings(in_flight=held, queued=held)
+
+    def _stand_in(self, path: str) -> web.Response:
+        """A sleeping model is a healthy one, and looking at it does not wake it."""
+        model = {"id": self._served_model, "object": "model", "created": 0, "owned_by": "llmscaler"}
+        listing = {"object": "list", "data": [model]}
+        response = web.json_response(listing) if path == "/v1/models" else web.Response()
+        response.force_close()
+        return response

@@ -1,0 +1,131 @@
+"""A real Prometheus scrapes real sidecars, and answers the examples' queries and ours."""
+
+import asyncio
+import json
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from e2e.cluster.tools import tools
+from llmscaler.controller.queries import Queries, answer
+from llmscaler.promql import Prometheus, PrometheusSettings
+from tests.sidecar.rig import eventually
+
+EXAMPLES = Path(__file__).parents[2] / "examples/autoscaling"
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture
+async def prometheus(tmp_path, start_sidecar):
+    """Pod a has two requests open, pod b has one, and the activator holds one."""
+    pods = {
+        "a": await start_sidecar(),
+        "b": await start_sidecar(),
+        "act": await start_sidecar(served_model="m"),
+    }
+    streams = [await pods[name].open_stream() for name in "aab"]
+    held = asyncio.create_task(pods["act"].echo())
+    targets = [
+        {"targets": [f"{pod.ip}:8100"], "labels": {"namespace": "default", "pod": name}}
+        for name, pod in pods.items()
+    ]
+    config = {
+        "scrape_configs": [{"job_name": "s", "scrape_interval": "1s", "static_configs": targets}]
+    }
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    address = free_address()
+    command = [tools() / "prometheus", f"--web.listen-address={address}", "--log.level=error"]
+    process = await asyncio.create_subprocess_exec(
+        *command, cwd=tmp_path, stdout=subprocess.DEVNULL
+    )
+    client = Prometheus(PrometheusSettings(url=f"http://{address}"))
+
+    async def has_scraped():
+        return await answer(client, "sum(llmscaler_requests_queued)") == 3
+
+    try:
+        await eventually(has_scraped, seconds=60)
+        yield client
+    finally:
+        held.cancel()
+        for stream in streams:
+            stream.close()
+        process.kill()
+        await process.wait()
+
+
+async def test_the_examples_queries_and_the_autoscalers(prometheus):
+    keda = yaml.safe_load((EXAMPLES / "keda.yaml").read_text())["spec"]["triggers"][0]["metadata"]
+    assert await answer(prometheus, keda["query"]) == 4
+
+    counts, fraction = yaml.safe_load((EXAMPLES / "prometheus-adapter-values.yaml").read_text())[
+        "rules"
+    ]["custom"]
+
+    async def adapter(rule, series, group_by):
+        assert series in {
+            each.labels["__name__"] for each in await prometheus.query(rule["seriesQuery"])
+        }
+        assert group_by in rule["resources"]["overrides"]
+        fields = {"Series": series, "LabelMatchers": 'namespace="default"', "GroupBy": group_by}
+        query = re.sub(r"<<\.(\w+)>>", lambda match: fields[match[1]], rule["metricsQuery"])
+        return {each.labels[group_by]: each.value for each in await prometheus.query(query)}
+
+    assert await adapter(counts, "llmscaler_requests_in_flight", "llmdeployment") == {"qwen": 4}
+    assert await adapter(counts, "llmscaler_requests_in_flight", "pod") == {
+        "a": 2,
+        "b": 1,
+        "act": 1,
+    }
+    assert await adapter(fraction, "llmscaler_kv_cache_usage", "llmdeployment") == {"qwen": 0.25}
+
+    assert await answer(prometheus, "scalar(sum(llmscaler_ranks_serving))") == 2
+    assert await answer(prometheus, "vector(0)") == 0
+    for query, why in {
+        "vector(0) / 0": "the result is nan",
+        "no_such_metric": "the result is empty",
+        "llmscaler_ranks_serving": "2 series: use sum()",
+        "up[1m]": "not an instant vector",
+        "sum(": "parse error",
+    }.items():
+        assert why in await answer(prometheus, query)
+
+
+async def test_a_dead_prometheus_is_unknown_and_its_address_stays_private():
+    address, changes = free_address(), []
+    async with asyncio.TaskGroup() as tasks:
+        queries = Queries(
+            Prometheus(PrometheusSettings(url=f"http://{address}")), tasks, changes.append
+        )
+        queries.follow(("ns", "llm"), ["up"])
+        await eventually(lambda: changes)
+        answers = queries.follow(("ns", "llm"), ["up"])
+        queries.follow(("ns", "llm"), [])
+    assert answers == {"up": "Prometheus did not answer: ConnectionError"}
+
+
+@pytest.mark.parametrize(
+    ("files", "header"),
+    [({"token": "abc\n"}, "Bearer abc"), ({"username": "u", "password": "p"}, "Basic dTpw")],
+)
+async def test_the_administrators_credentials_are_sent(tmp_path, files, header):
+    async def guard(request):
+        allowed = request.headers.get("Authorization") == header
+        return web.json_response({"data": {"result": [0, "1"]}}, status=200 if allowed else 401)
+
+    async with RawTestServer(guard) as server:
+        client = Prometheus(PrometheusSettings(url=str(server.make_url("/")), credentials=tmp_path))
+        assert "401" in await answer(client, "1")
+        for name, text in files.items():
+            (tmp_path / name).write_text(text)
+        assert await answer(client, "1") == 1
