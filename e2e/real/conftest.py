@@ -3,7 +3,6 @@ import os
 import pytest
 
 from e2e.cluster.images import load_image
-from e2e.harness.kubectl import kubectl
 from e2e.harness.namespace import Namespace
 from e2e.real.build import IMAGE_VARIABLE
 
@@ -19,5 +18,6 @@ def image():
 async def space(image):
     async with Namespace.create("real") as space:
         yield space
-    # Each engine takes a core, so the next test's must not start beside these.
-    await kubectl("delete", "namespace", space.name, "--ignore-not-found", "--timeout=180s")
+        # Each engine takes a core, so the next test's must not start beside these.
+        await space.kubectl("delete", "llmdeployments,deployments", "--all", "--wait=false")
+        await space.kubectl("delete", "pods", "--all", "--timeout=180s")
