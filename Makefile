@@ -2,12 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 
-.PHONY: demo test lint unit scenarios e2e-real up down crds
+.PHONY: demo test lint unit core-scenarios scenarios e2e-real up down crds
 
 demo: $(VENV)
 	$(BIN)/python -m e2e run -- $(BIN)/python -m e2e.demo
 
-test: lint unit scenarios
+test: lint unit core-scenarios
+
+unit: $(VENV)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile tests e2e/sim e2e/cluster
+
+core-scenarios: $(VENV)
+	$(BIN)/python -m e2e.scenarios core
+
+scenarios: $(VENV)
+	$(BIN)/python -m e2e.scenarios all
+
+e2e-real: $(VENV)
+	$(BIN)/python -m e2e.real
 
 lint: $(VENV)
 	$(BIN)/ruff check

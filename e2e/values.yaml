@@ -19,3 +19,6 @@ nodeAgent:
     - {name: sim-gpu, mountPath: /run/sim-gpu, readOnly: true}
 metricsApi:
   enabled: true
+leakTaint:
+  enabled: true
+  maxNodes: 1

@@ -77,7 +77,9 @@ def elastic_engine(name, of, holders, *, spare=(), asked=None, **state):
 
 def world(of, pods=(), status=None, **fields):
     deployment = Deployment(1, of, status or Status()) if of else None
-    return World("ns", "llm", deployment, tuple(pods), **{"service_port": 8000, **fields})
+    budget = max(of.replicas - 1, 0) if of else None
+    fields = {"service_port": 8000, "min_available": budget, **fields}
+    return World("ns", "llm", deployment, tuple(pods), **fields)
 
 
 class Planned:

@@ -26,7 +26,7 @@ sidecar:
     limits: {memory: 512Mi}
 
 # Confirms that a GPU is free. It only reads, but needs the host's PID namespace and the kubelet's
-# pod-resources socket. Without it, every verdict is Unverified and no GPU is held.
+# pod-resources socket. It is the fastest source, and the only one that names a leak's holder.
 nodeAgent:
   enabled: false
   # For example {nvidia.com/gpu.present: "true"} under gpu-operator.
@@ -44,18 +44,31 @@ nodeAgent:
   extraVolumes: []
   extraVolumeMounts: []
 
+# What is asked on a node that has no node agent. With no source, verdicts are Unverified.
+gpuEvidence:
+  # An entry named dcgm, amd, ascend or gaudi starts from that preset: see docs/gpu-release.md.
+  exporters:
+    dcgm: {}
+  # Where an exporter's pod cannot be found, read its series from prometheus.url.
+  throughPrometheus: true
+
+# Allows `onLeak: Taint`, and gives the operator the right to patch nodes.
+leakTaint:
+  enabled: false
+  maxNodes: 2
+
 # Serves custom.metrics.k8s.io, so that an HPA needs no Prometheus. A cluster can have only one
 # such server, and while it is down no namespace finishes deleting.
 metricsApi:
   enabled: false
 
-# Where spec.autoscaling.queries are sent.
+# Answers spec.autoscaling.queries, and is the last resort for GPU evidence.
 prometheus:
   url: ""
   # A Secret in this namespace with `token`, or `username` and `password`; optionally `ca.crt`.
   credentialsSecret: ""
 
-# Has the Prometheus Operator scrape every sidecar and activator.
+# Has the Prometheus Operator scrape the operator and every sidecar.
 podMonitor:
   enabled: false
   interval: 15s

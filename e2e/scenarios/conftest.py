@@ -22,6 +22,7 @@ def figure(request):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "core: part of `make test`")
     config.addinivalue_line("markers", "alone: changes what the whole cluster shares")
 
 

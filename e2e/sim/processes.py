@@ -22,5 +22,5 @@ class RankProcess:
         self._process.send_signal(signal.SIGCONT)  # a frozen rank must go too
 
     async def _reap(self) -> None:
-        while self._process.poll() is None:  # noqa: ASYNC110 (Popen has nothing to await)
+        while self._process.poll() is None:
             await asyncio.sleep(POLL_SECONDS)

@@ -27,7 +27,7 @@ def test_the_metrics_api_is_off_by_default():
 
 def test_the_pod_monitor_names_the_sidecars_port():
     options = ("--set=podMonitor.enabled=true", "--show-only=templates/pod-monitor.yaml")
-    monitor = yaml.safe_load(helm("template", CHART, *options).stdout)
+    monitor = next(yaml.safe_load_all(helm("template", CHART, *options).stdout))
     assert monitor["spec"]["podMetricsEndpoints"] == [
         {"port": "control", "path": "/metrics", "interval": "15s"}
     ]

@@ -54,7 +54,7 @@ def test_the_six_line_manifest_yields_a_pod_for_a_gpu_cluster():
     assert {"name": "shm", "mountPath": "/dev/shm"} in engine["volumeMounts"]
     assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in body["spec"]["volumes"]
     assert body["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
-    assert body["spec"]["terminationGracePeriodSeconds"] == 300 + 30 + 60 + 30
+    assert body["spec"]["terminationGracePeriodSeconds"] == 300 + 30 + 60 + 60
     # Nothing may kill an engine for loading slowly, or for answering 503 in a resize.
     assert not {"livenessProbe", "startupProbe"} & engine.keys()
     assert (sidecar["name"], sidecar["restartPolicy"]) == ("sidecar", "Always")
@@ -127,7 +127,7 @@ def test_a_pod_template_cannot_remove_what_keeps_the_promise():
     body, engine, sidecar = build(spec(podTemplate=template))
     assert body["metadata"]["labels"]["llmscaler.dev/deployment"] == "llm"
     assert body["metadata"]["finalizers"] == ["llmscaler.dev/gpu-release"]
-    assert body["spec"]["terminationGracePeriodSeconds"] == 420
+    assert body["spec"]["terminationGracePeriodSeconds"] == 450
     assert body["spec"]["readinessGates"] == [{"conditionType": "llmscaler.dev/serving"}]
     assert list(engine["lifecycle"]["preStop"]) == ["httpGet"]
     assert (sidecar["restartPolicy"], sidecar["command"]) == ("Always", ["llmscaler", "sidecar"])

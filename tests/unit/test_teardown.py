@@ -4,13 +4,16 @@ import pytest
 
 from llmscaler.api.gpus import Allocation, Device, GpuProcess, GpuReport
 from llmscaler.api.sidecar import Intent, Load, SidecarState
-from llmscaler.api.status import Status, Verdict
+from llmscaler.api.status import Leak, Status, Verdict
 from llmscaler.plan.actions import DeletePod, ReadGpus, RemoveFinalizer, SendIntent
 from llmscaler.plan.world import Node, Reading
 from tests.builders import NOW, Planned, ago, pending, pod, spec, world
 
 EMPTY = spec(replicas=0)
 DRAINING = Intent(hold=True, draining=True, serial=1)
+LEAK = Leak(
+    device="GPU-a", resource="nvidia.com/gpu", used_mib=900, holder="pid 7", pod_uid="uid-a"
+)
 CLEAN = Device(id="GPU-a", used_mib=3)
 OURS = Device(id="GPU-a", used_mib=900, processes=[GpuProcess(pid=7, name="vllm", pod_uid="uid-a")])
 MOVED = Device(
@@ -25,7 +28,9 @@ def draining(since=5, **state):
 
 
 def plan(leaving, status=None):
-    return Planned(world(EMPTY, [leaving], status))
+    return Planned(
+        world(EMPTY, [leaving], status, leak_nodes={("node", LEAK.resource): leaving.node})
+    )
 
 
 def stopped(report=None, *, stopped_ago=2, read_ago=1, node=None, **progress):
@@ -75,7 +80,7 @@ def test_a_pod_that_never_had_a_node_needs_no_verdict():
 def test_a_clean_reading_counts_only_if_asked_for_after_the_engine_stopped():
     stale = stopped(GpuReport(devices=[CLEAN]), read_ago=3)
     assert verdict(stale) is None
-    assert plan(stale).all(ReadGpus) == [ReadGpus("node")]
+    assert plan(stale).all(ReadGpus)[:1] == [ReadGpus("node", "nvidia.com/gpu")]
     assert verdict(stopped(GpuReport(devices=[CLEAN]))).outcome == "Released"
 
 
@@ -127,7 +132,10 @@ def test_with_no_evidence_or_no_node_there_is_no_wait():
     ],
 )
 def test_the_verdict_is_in_the_status_before_the_finalizer_goes(outcome, reason, released):
-    found = Verdict(pod="a", node="node", devices=["GPU-a"], outcome=outcome, message="m", time=NOW)
+    leaks = [LEAK] if outcome == "Leaked" else None
+    found = Verdict(
+        pod="a", node="node", devices=["GPU-a"], outcome=outcome, message="m", time=NOW, leaks=leaks
+    )
     first = plan(stopped(verdict=found), Status())
     assert (first.all(RemoveFinalizer), first.status.gpu_verdicts) == ([], [found])
     assert first.condition("GPUsReleased").status == released

@@ -203,16 +203,26 @@ spec:
                         maximum: 3600
                         minimum: 1
                         type: integer
+                      onLeak:
+                        default: Report
+                        description: '`Taint` also keeps new pods off the node until the memory is free,
+                          if the chart allows it.'
+                        enum:
+                        - Report
+                        - Taint
+                        type: string
                     type: object
                     description: How a GPU is confirmed free.
                     default:
                       timeoutSeconds: 60
+                      onLeak: Report
                 type: object
                 description: The accelerators of each rank.
                 default:
                   resource: nvidia.com/gpu
                   release:
                     timeoutSeconds: 60
+                    onLeak: Report
               elastic:
                 properties:
                   minRanksPerEngine:
@@ -567,6 +577,33 @@ spec:
                       description: When this was decided.
                       format: date-time
                       type: string
+                    leaks:
+                      items:
+                        properties:
+                          device:
+                            description: The GPU.
+                            type: string
+                          resource:
+                            description: Its extended resource.
+                            type: string
+                          usedMib:
+                            description: The memory that was still in use.
+                            type: integer
+                          holder:
+                            description: The processes that held it.
+                            type: string
+                          podUid:
+                            description: The pod that left it behind.
+                            type: string
+                        required:
+                        - device
+                        - resource
+                        - usedMib
+                        - holder
+                        - podUid
+                        type: object
+                      type: array
+                      description: What is leaked. A leak is taken off this list when its GPU reads clean.
                   required:
                   - pod
                   - node
@@ -576,6 +613,31 @@ spec:
                   - time
                   type: object
                 type: array
+              recentFailures:
+                items:
+                  properties:
+                    pod:
+                      description: The leader of an engine that was replaced because it had failed.
+                      type: string
+                    revision:
+                      description: A digest of the spec that it was made from.
+                      type: string
+                    message:
+                      description: What happened to it.
+                      type: string
+                    time:
+                      description: When it was given up.
+                      format: date-time
+                      type: string
+                  required:
+                  - pod
+                  - revision
+                  - message
+                  - time
+                  type: object
+                type: array
+                description: Failures of the last ten minutes. Each one doubles the wait before the next
+                  replacement.
               conditions:
                 description: Follow the kstatus conventions.
                 items:

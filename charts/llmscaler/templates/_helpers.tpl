@@ -33,6 +33,8 @@ prometheus:
   url: {{ . | quote }}
   credentials: /etc/prometheus-credentials
 {{- end }}
+gpuEvidence: {{ toJson .Values.gpuEvidence }}
+maxTaintedNodes: {{ ternary .Values.leakTaint.maxNodes 0 .Values.leakTaint.enabled }}
 pods:
   sidecarImage: {{ include "llmscaler.image" . | quote }}
   sidecarPullPolicy: {{ .Values.image.pullPolicy | quote }}

@@ -17,4 +17,22 @@ spec:
     - port: control
       path: /metrics
       interval: {{ .Values.podMonitor.interval }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
+    {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "llmscaler.selector" (list . "operator") | nindent 6 }}
+  podMetricsEndpoints:
+    - port: health
+      path: /metrics
+      interval: {{ .Values.podMonitor.interval }}
+      # A leak's namespace is its deployment's, not the operator's.
+      honorLabels: true
 {{- end }}

@@ -35,7 +35,10 @@ rules:
     verbs: [list, watch, create, update]
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list, watch]
+    verbs: [list, watch{{ if .Values.leakTaint.enabled }}, patch{{ end }}]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch, create, update]
   # Secrets: the signing key, and a Ray token for each elastic deployment, which is never read back.
   - apiGroups: [""]
     resources: [events, secrets]

@@ -99,7 +99,7 @@ class Engine:
             self._finish(rank, request, Output("", "abort"))
 
     async def until_idle(self) -> None:
-        while any(rank.generations for rank in self.ranks):  # noqa: ASYNC110 (vLLM polls too)
+        while any(rank.generations for rank in self.ranks):
             await asyncio.sleep(0.1)
 
     def check_alive(self) -> None:

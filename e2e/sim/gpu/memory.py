@@ -65,6 +65,27 @@ def allocate(device: str, mib: int) -> None:
         os.close(guard)
 
 
+def inherit(device: str) -> int:
+    """Wait for the holder of the device's memory to die, and be charged for it in its place.
+
+    That is what happens to memory that was imported through CUDA IPC.
+    """
+    folder = state_dir() / "devices" / device
+    allocation = next((each for each in folder.iterdir() if _is_held(each)), None)
+    if allocation is None:
+        raise CudaError(f"CUDA error: invalid resource handle ({device} is idle)")
+    held = os.open(allocation, os.O_RDWR)
+    print(f"sharing {allocation.name} on {device}", flush=True)
+    fcntl.lockf(held, fcntl.LOCK_EX)
+    return int(allocation.name.partition("-")[0])
+
+
+def used_mib(device: str) -> int:
+    folder = state_dir() / "devices" / device
+    held = (each for each in folder.iterdir() if _is_held(each))
+    return IDLE_MIB + sum(int(each.name.partition("-")[0]) for each in held)
+
+
 def _sweep(folder: Path) -> int:
     """Remove the allocations of dead processes and return the MiB of the others."""
     used = 0

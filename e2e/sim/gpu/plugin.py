@@ -73,7 +73,7 @@ async def serve_one_kubelet(plugin: DevicePlugin, kubelet_dir: Path) -> None:
     try:
         await register(kubelet_dir)
         log.info("registered with the kubelet")
-        while socket.exists():  # noqa: ASYNC110 (no event tells of a deleted file)
+        while socket.exists():
             await asyncio.sleep(POLL_SECONDS)
     finally:
         await server.stop(grace=None)

@@ -21,6 +21,9 @@ REVISION_ANNOTATION = f"{GROUP}/revision"
 PROGRESS_ANNOTATION = f"{GROUP}/progress"
 PUBLIC_KEY_ANNOTATION = f"{GROUP}/public-key"
 
+LEAKS_ANNOTATION = f"{GROUP}/gpu-leaks"
+LEAK_TAINT = f"{GROUP}/gpu-leak"
+
 GATE = f"{GROUP}/serving"
 FINALIZER = f"{GROUP}/gpu-release"
 

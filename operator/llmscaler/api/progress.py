@@ -6,13 +6,17 @@ from pydantic import Field
 
 from llmscaler.api.base import Model
 from llmscaler.api.sidecar import Intent
-from llmscaler.api.status import Verdict
+from llmscaler.api.spec import OnLeak
+from llmscaler.api.status import Failure, Verdict
 
 
 class Progress(Model):
     intent: Intent = Field(default_factory=Intent)
     # Noted while the pod runs: the kubelet forgets them when it ends.
     devices: list[str] | None = None
+    # Copied from the spec, which may be gone by the time of the verdict.
+    on_leak: OnLeak = "Report"
+    failure: Failure | None = None
     leaving_since: datetime | None = None
     # Cut requests that an event has reported.
     cut: int = 0

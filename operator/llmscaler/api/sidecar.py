@@ -34,6 +34,7 @@ class SidecarConfig(Model):
     drain: Drain
     health: Health
     hold_seconds: int
+    on_gpu: bool = True
     # Shared by the pods of one engine, and sent by the kubelet with the preStop hook.
     hook_token: str
     launcher_path: str
@@ -108,6 +109,11 @@ class SidecarState(Model):
     # A real inference has succeeded since the engine last started.
     serving: bool = False
     problem: str | None = None
+    # Since when it has shown no progress, once that is long enough to be suspicious.
+    stalled_since: datetime | None = None
+    # For too long for any prompt to explain. It still counts as serving: only the operator can
+    # tell a dead engine from a fault that all engines share.
+    unresponsive: bool = False
     load: Load = Field(default_factory=Load)
     placement: Placement | None = None
     resize: Resize | None = None

@@ -12,6 +12,7 @@ DAY = 86_400
 
 EngineType = Literal["vllm"]
 Probe = Literal["generate", "embed", "rerank", "http"]
+OnLeak = Literal["Report", "Taint"]
 Word = Annotated[str, Field(max_length=4096)]
 Quantities = dict[str, int | str]
 
@@ -83,6 +84,8 @@ class Cache(Model):
 class Release(Model):
     timeout_seconds: int = Field(60, ge=1, le=3600)
     """How long a leaving pod keeps its GPUs while their memory is still in use."""
+    on_leak: OnLeak = "Report"
+    """`Taint` also keeps new pods off the node until the memory is free, if the chart allows it."""
 
 
 class Gpu(Model):
@@ -271,7 +274,10 @@ class Spec(Revision):
 
     @cached_property
     def revision(self) -> Revision:
-        return Revision(**{name: getattr(self, name) for name in Revision.model_fields})
+        fields = {name: getattr(self, name) for name in Revision.model_fields}
+        # onLeak shapes no pod, so changing it must not replace any.
+        release = Release(timeout_seconds=self.gpu.release.timeout_seconds)
+        return Revision(**fields | {"gpu": self.gpu.model_copy(update={"release": release})})
 
     @cached_property
     def activator_revision(self) -> Revision | None:

@@ -27,6 +27,19 @@ class Condition(Model):
     """The generation that this describes."""
 
 
+class Leak(Model):
+    device: str
+    """The GPU."""
+    resource: str
+    """Its extended resource."""
+    used_mib: int
+    """The memory that was still in use."""
+    holder: str
+    """The processes that held it."""
+    pod_uid: str
+    """The pod that left it behind."""
+
+
 class Verdict(Model):
     pod: str
     """The pod that left."""
@@ -40,6 +53,19 @@ class Verdict(Model):
     """The evidence."""
     time: datetime
     """When this was decided."""
+    leaks: list[Leak] | None = None
+    """What is leaked. A leak is taken off this list when its GPU reads clean."""
+
+
+class Failure(Model):
+    pod: str
+    """The leader of an engine that was replaced because it had failed."""
+    revision: str
+    """A digest of the spec that it was made from."""
+    message: str
+    """What happened to it."""
+    time: datetime
+    """When it was given up."""
 
 
 class EngineStatus(Model):
@@ -107,6 +133,8 @@ class Status(Model):
     """What `spec.autoscaling` has decided, and why."""
     gpu_verdicts: list[Verdict] = Field(default_factory=list)
     """What became of the GPUs of the pods that left most recently, newest last."""
+    recent_failures: list[Failure] | None = None
+    """Failures of the last ten minutes. Each one doubles the wait before the next replacement."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},

@@ -1,45 +1,24 @@
 """Carries out a plan. What each write returns goes into the cache, so the next plan sees it."""
 
 import logging
-import secrets
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from http import HTTPStatus
-from typing import assert_never
+from functools import cached_property
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.api.signing import Signer
-from llmscaler.api.spec import Revision, Spec
-from llmscaler.controller import events, members
-from llmscaler.controller.cache import Cache
-from llmscaler.controller.evidence import Evidence
+from llmscaler.controller import events
+from llmscaler.controller.creation import Creator
+from llmscaler.controller.means import Means
 from llmscaler.controller.observe import Snapshot
-from llmscaler.controller.sidecars import SidecarError, Sidecars
+from llmscaler.controller.sidecars import SidecarError
 from llmscaler.kube import kinds
-from llmscaler.kube.client import MERGE, STRATEGIC, Kube, KubeError
+from llmscaler.kube.client import MERGE, STRATEGIC, KubeError
 from llmscaler.kube.store import key_of
-from llmscaler.manifests import activator, ray_token, service
-from llmscaler.manifests import pod as pod_manifest
-from llmscaler.manifests.member import Member
 from llmscaler.manifests.owner import Owner
-from llmscaler.manifests.settings import PodSettings
 from llmscaler.plan import actions as do
-from llmscaler.plan.world import Pod, Rejection, Trouble
+from llmscaler.plan.world import Pod
 
 log = logging.getLogger(__name__)
-
-_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
-
-
-@dataclass(frozen=True)
-class Means:
-    kube: Kube
-    cache: Cache
-    sidecars: Sidecars
-    evidence: Evidence
-    signer: Signer
-    settings: PodSettings
 
 
 @dataclass
@@ -48,7 +27,6 @@ class Application:
 
     means: Means
     seen: Snapshot
-    _creation_failed: bool = False
 
     async def run(self, plan: do.Plan) -> bool:
         """Whether every action succeeded."""
@@ -80,21 +58,8 @@ class Application:
                 means.cache.deployments.put(
                     await means.kube.replace(kinds.DEPLOYMENTS, body, "status")
                 )
-            case do.ApplyService(port):
-                await self._apply_service(port)
             case do.Scale():
                 await self._scale(action)
-            case do.CreateLeader():
-                member = self._leader(self._spec.revision)
-                await self._create(member, pod_manifest.pod(member, means.settings))
-            case do.CreateActivator():
-                assert self._spec.activator_revision
-                member = self._leader(self._spec.activator_revision, "-activator")
-                await self._create(member, activator.pod(member, means.settings))
-            case do.CreateFollower(leader):
-                body = self.seen.pods[leader.name]
-                member = members.new_follower(self._owner, leader, body, means.signer.public_pem)
-                await self._create(member, pod_manifest.pod(member, means.settings))
             case do.Record(pod, progress, event):
                 await self._annotate(pod, names.PROGRESS_ANNOTATION, progress.to_json())
                 await self._publish(pod, event)
@@ -109,15 +74,17 @@ class Application:
             case do.DeletePod(pod, event):
                 means.cache.pods.put(await means.kube.delete(kinds.PODS, self.seen.pods[pod.name]))
                 await self._publish(pod, event)
-            case do.ReadGpus(node):
-                means.evidence.refresh(node)
+            case do.ReadGpus(node, resource):
+                means.evidence.refresh(node, resource)
+            case do.TaintNode(node, leaks):
+                await means.quarantine.taint(node, leaks, (world.namespace, world.name))
             case do.RemoveFinalizer(pod, verdict):
                 await self._publish(pod, verdict, once_for=pod.uid)
                 finalizers = self.seen.pods[pod.name]["metadata"]["finalizers"]
                 others = [each for each in finalizers if each != names.FINALIZER]
                 await self._patch(pod, {"metadata": {"finalizers": others}})
             case _:
-                assert_never(action)
+                await self._creator.act(action)
 
     @property
     def _owner(self) -> Owner:
@@ -125,12 +92,12 @@ class Application:
         world = self.seen.world
         return Owner(world.namespace, world.name, self.seen.deployment["metadata"]["uid"])
 
-    @property
-    def _spec(self) -> Spec:
+    @cached_property
+    def _creator(self) -> Creator:
         deployment = self.seen.world.deployment
         assert deployment
         assert deployment.spec
-        return deployment.spec
+        return Creator(self.means, self.seen, self._owner, deployment.spec)
 
     async def _publish(self, pod: Pod, event: do.Event | None, once_for: str | None = None) -> None:
         # Through the pod's own reference, which still names a deployment that is gone.
@@ -181,58 +148,3 @@ class Application:
             store.put(await kube.replace(kinds.DEPLOYMENTS, recorded, "status"))
         finally:
             await events.publish(kube, self._owner, do.Event(reason, message))
-
-    def _leader(self, revision: Revision, suffix: str = "") -> Member:
-        settings, key = self.means.settings, self.means.signer.public_pem
-        return members.new_leader(self._owner, revision, settings, key, suffix)
-
-    async def _create(self, member: Member, manifest: Json) -> None:
-        # The rest of a batch would fail in the same way.
-        if self._creation_failed:
-            return
-        kube = self.means.kube
-        try:
-            if member.revision.elastic and member.leads:
-                await self._ensure_ray_token()
-            body = await kube.create(kinds.PODS, manifest)
-        except KubeError as error:
-            self._creation_failed = True
-            if error.status in _REFUSALS:
-                self.seen.rejections.pod = _rejection("PodRejected", str(error))
-            raise
-        self.seen.rejections.pod = None
-        self.means.cache.pods.put(body)
-        await events.publish(kube, self._owner, do.Event("PodCreated", f"created {member.name}"))
-
-    async def _ensure_ray_token(self) -> None:
-        """Created blind: the operator may not read Secrets outside its own namespace."""
-        try:
-            await self.means.kube.create(
-                kinds.SECRETS, ray_token.secret(self._owner, secrets.token_hex())
-            )
-        except KubeError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-
-    async def _apply_service(self, port: int) -> None:
-        kube, wanted = self.means.kube, service.service(self._owner, port)
-        try:
-            if seen := self.seen.service:
-                body = await kube.replace(
-                    kinds.SERVICES, {**seen, "spec": seen["spec"] | wanted["spec"]}
-                )
-            else:
-                body = await kube.create(kinds.SERVICES, wanted)
-        except KubeError as error:
-            if error.status == HTTPStatus.CONFLICT and not self.seen.service:
-                message = f"Service {self._owner.name} is not ours: delete it, or use another name"
-                self.seen.rejections.service = _rejection("ServiceConflict", message)
-            elif error.status in _REFUSALS:
-                self.seen.rejections.service = _rejection("ServiceRejected", str(error))
-            raise
-        self.seen.rejections.service = None
-        self.means.cache.services.put(body)
-
-
-def _rejection(reason: str, message: str) -> Rejection:
-    return Rejection(Trouble(reason, message[: events.MAX_MESSAGE]), datetime.now(UTC))

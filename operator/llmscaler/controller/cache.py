@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
+from llmscaler.controller import leak_record
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.pods import is_ready
 from llmscaler.kube.store import Key, Store, key_of
 
 log = logging.getLogger(__name__)
@@ -23,16 +25,19 @@ class Cache:
         self.deployments = Store()
         self.pods = Store(self._group_of_pod)
         self.services = Store()
-        self.nodes = Store()
+        self.budgets = Store()
+        self.nodes = Store(leak_record.is_tainted)
         self.hpas = Store(_target_of)
         self.stores = {
             kinds.DEPLOYMENTS: self.deployments,
             kinds.PODS: self.pods,
             kinds.SERVICES: self.services,
+            kinds.BUDGETS: self.budgets,
             kinds.NODES: self.nodes,
             kinds.HPAS: self.hpas,
         }
-        self.deployments.on_change = self.services.on_change = self._namesake_changed
+        for store in (self.deployments, self.services, self.budgets):
+            store.on_change = self._namesake_changed
         self.pods.on_change = self._pod_changed
         self.nodes.on_change = self._node_changed
         self.hpas.on_change = self._hpa_changed
@@ -44,7 +49,10 @@ class Cache:
 
     def node_agent(self, node: str) -> Json | None:
         agents = self.pods.group(_agents_on(node))
-        return min(agents, key=lambda pod: "deletionTimestamp" in pod["metadata"], default=None)
+        return max(agents, key=is_ready, default=None)
+
+    def tainted_nodes(self) -> list[Json]:
+        return self.nodes.group(True)
 
     def wake_node(self, node: str) -> None:
         pods = (pod for pod in self.pods.all() if pod["spec"].get("nodeName") == node)

@@ -1,52 +1,102 @@
-"""Reads nodes' GPUs beside the loop, so that a slow node holds up no reconcile."""
+"""Chooses each node's best source, and reads it beside the loop so that it holds up nothing."""
 
 import asyncio
+import logging
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import httpx
 
 from llmscaler.api.signing import Signer
 from llmscaler.controller.cache import Cache
+from llmscaler.gpu import node_agent
 from llmscaler.gpu.base import Source
-from llmscaler.gpu.node_agent import NodeAgent
+from llmscaler.gpu.exporter import ExporterPod
+from llmscaler.gpu.prometheus import ExporterInPrometheus
+from llmscaler.gpu.settings import EvidenceSettings
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.kinds import ANY_PODS
+from llmscaler.kube.pods import is_ready
 from llmscaler.plan.world import Reading
+from llmscaler.promql import Prometheus
 
-MIN_INTERVAL_SECONDS = 0.25
+log = logging.getLogger(__name__)
+
+DISCOVER_EVERY_SECONDS = 20
 
 
+@dataclass
 class Evidence:
-    def __init__(
-        self, cache: Cache, client: httpx.AsyncClient, signer: Signer, tasks: asyncio.TaskGroup
-    ) -> None:
-        self._cache = cache
-        self._client = client
-        self._signer = signer
-        self._tasks = tasks
-        self._readings: dict[str, Reading] = {}
-        self._under_way: set[str] = set()
+    settings: EvidenceSettings
+    cache: Cache
+    client: httpx.AsyncClient
+    prometheus: Prometheus | None
+    signer: Signer
+    tasks: asyncio.TaskGroup
 
-    def source(self, node: str) -> Source | None:
-        if agent := self._cache.node_agent(node):
-            ip = agent.get("status", {}).get("podIP")
-            return NodeAgent(self._client, self._signer, agent["metadata"]["uid"], ip)
+    # By exporter and node.
+    _exporter_ips: dict[tuple[str, str], str] = field(default_factory=dict)
+    # By node and resource.
+    _readings: dict[tuple[str, str], Reading] = field(default_factory=dict)
+    _under_way: set[tuple[str, str]] = field(default_factory=set)
+
+    def source(self, node: str, resource: str) -> Source | None:
+        agent = self.cache.node_agent(node) if resource.startswith(node_agent.RESOURCES) else None
+        # An agent that is restarting is still worth waiting for, if there is nothing else.
+        other = None if agent and is_ready(agent) else self._exporter(node, resource)
+        if other or agent is None:
+            return other
+        ip = agent.get("status", {}).get("podIP")
+        return node_agent.NodeAgent(self.client, self.signer, agent["metadata"]["uid"], ip)
+
+    def latest(self, node: str, resource: str) -> Reading | None:
+        return self._readings.get((node, resource))
+
+    def refresh(self, node: str, resource: str) -> None:
+        if (node, resource) not in self._under_way and (source := self.source(node, resource)):
+            self._under_way.add((node, resource))
+            self.tasks.create_task(self._read(node, resource, source))
+
+    async def keep_discovering(self, kube: Kube) -> None:
+        while True:
+            await asyncio.sleep(DISCOVER_EVERY_SECONDS)
+            await self.discover(kube)
+            exists = self.cache.nodes.get
+            self._readings = {k: each for k, each in self._readings.items() if exists(("", k[0]))}
+
+    async def discover(self, kube: Kube) -> None:
+        try:
+            found = {
+                (name, pod["spec"]["nodeName"]): pod["status"]["podIP"]
+                for name, exporter in self.settings.exporters.items()
+                for selector in exporter.selectors
+                for pod in (await kube.list(ANY_PODS, exporter.namespace, selector))[0]
+                if pod["status"].get("phase") == "Running" and pod["status"].get("podIP")
+            }
+        except KubeError as error:
+            log.warning("cannot look for GPU exporters: %s", error)
+            return
+        changed = found.items() ^ self._exporter_ips.items()
+        self._exporter_ips = found
+        for node in {node for (_, node), _ in changed}:
+            self.cache.wake_node(node)
+
+    def _exporter(self, node: str, resource: str) -> Source | None:
+        for name, exporter in self.settings.exporters.items():
+            if not resource.startswith(exporter.resource_prefix):
+                continue
+            if ip := self._exporter_ips.get((name, node)):
+                return ExporterPod(self.client, exporter, ip)
+            if self.prometheus and self.settings.through_prometheus:
+                return ExporterInPrometheus(self.prometheus, exporter, node)
         return None
 
-    def latest(self, node: str) -> Reading | None:
-        return self._readings.get(node)
-
-    def refresh(self, node: str) -> None:
-        if node not in self._under_way and (source := self.source(node)):
-            self._under_way.add(node)
-            self._tasks.create_task(self._read(node, source))
-
-    async def _read(self, node: str, source: Source) -> None:
-        if last := self._readings.get(node):
+    async def _read(self, node: str, resource: str, source: Source) -> None:
+        if last := self.latest(node, resource):
             age = (datetime.now(UTC) - last.asked_at).total_seconds()
-            await asyncio.sleep(MIN_INTERVAL_SECONDS - min(max(age, 0), MIN_INTERVAL_SECONDS))
+            await asyncio.sleep(max(source.min_interval_seconds - max(age, 0), 0))
         asked_at = datetime.now(UTC)
-        reading = Reading(await source.read(), asked_at)
-        exists = self._cache.nodes.get
-        self._readings = {name: old for name, old in self._readings.items() if exists(("", name))}
-        self._readings[node] = reading
-        self._under_way.discard(node)
-        self._cache.wake_node(node)
+        report = await source.read()
+        self._readings[node, resource] = Reading(report, asked_at)
+        self._under_way.discard((node, resource))
+        self.cache.wake_node(node)

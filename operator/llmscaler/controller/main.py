@@ -6,7 +6,7 @@ import secrets
 import socket
 
 from llmscaler.api.signing import Signer
-from llmscaler.controller import signing_key, watches
+from llmscaler.controller import monitoring, signing_key, watches
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.reconcile import reconcile_forever
 from llmscaler.controller.settings import Settings
@@ -19,7 +19,8 @@ async def main(settings: Settings) -> None:
     logging.getLogger("kopf").setLevel(logging.WARNING)
     async with Kube.connect() as kube:
         cache = Cache(settings.namespace)
-        await watches.run_beside(cache, settings.health_port, lambda: _work(kube, cache, settings))
+        async with monitoring.serving(cache, settings.health_port):
+            await watches.run_beside(cache, lambda: _work(kube, cache, settings))
 
 
 async def _work(kube: Kube, cache: Cache, settings: Settings) -> None:

@@ -1,9 +1,14 @@
 """Reads, from a pod's status, why it is not running."""
 
+import re
+
 from llmscaler.api.base import Json
 from llmscaler.plan.world import Trouble
 
 MAX_MESSAGE = 500
+
+# The second is how vLLM finds a GPU that something else still holds.
+_OUT_OF_MEMORY = re.compile(r"out of memory|Free memory on device", re.IGNORECASE)
 
 _WAITING_REASONS = {
     "ErrImagePull": "ImagePull",
@@ -29,10 +34,12 @@ def _container_trouble(container: Json) -> Trouble | None:
     if reason := _WAITING_REASONS.get(waiting.get("reason")):
         return Trouble(reason, waiting.get("message", waiting["reason"])[:MAX_MESSAGE])
     last = state.get("terminated") or container.get("lastState", {}).get("terminated")
-    if not last or "running" in state or not container.get("restartCount"):
+    # One crash is an accident, and its second attempt may yet succeed.
+    if not last or container.get("restartCount", 0) < (2 if "running" in state else 1):
         return None
-    last_line = (last.get("message", "").strip().splitlines() or [""])[-1][:MAX_MESSAGE]
-    out_of_memory = last.get("reason") == "OOMKilled" or "out of memory" in last_line.lower()
-    detail = last_line or last.get("reason", "")
+    lines = last.get("message", "").strip().splitlines()
+    about_memory = [line for line in lines if _OUT_OF_MEMORY.search(line)]
+    out_of_memory = last.get("reason") == "OOMKilled" or about_memory
+    detail = (about_memory or lines or [last.get("reason", "")])[-1][:MAX_MESSAGE]
     message = f"container {container['name']} exited with status {last['exitCode']}: {detail}"
     return Trouble("OutOfMemory" if out_of_memory else "CrashLoop", message)

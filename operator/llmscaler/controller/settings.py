@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Self
 
 import yaml
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from llmscaler.api.base import Model, explain
+from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.manifests.settings import PodSettings
 from llmscaler.promql import PrometheusSettings
 
@@ -25,6 +26,9 @@ class Settings(Model):
     health_port: int | None = None
     pods: PodSettings
     prometheus: PrometheusSettings | None = None
+    gpu_evidence: EvidenceSettings = Field(default_factory=EvidenceSettings)
+    # How many nodes may be tainted for a leak at once. 0 forbids it.
+    max_tainted_nodes: int = Field(0, ge=0)
     metrics_api_port: int | None = None
 
     @classmethod

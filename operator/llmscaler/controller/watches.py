@@ -16,9 +16,7 @@ from llmscaler.kube.kinds import Kind
 from llmscaler.kube.store import Store
 
 
-async def run_beside(
-    cache: Cache, health_port: int | None, work: Callable[[], Coroutine[Any, Any, None]]
-) -> None:
+async def run_beside(cache: Cache, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Feed the cache while `work` runs. SIGTERM, or the end of either, ends both."""
     stop = asyncio.Event()
     working = asyncio.create_task(work())
@@ -30,14 +28,12 @@ async def run_beside(
         working.cancel()
         await asyncio.wait([working])
 
-    await _watch(registry, cache, health_port, stop)
+    await _watch(registry, cache, stop)
     if not working.cancelled():
         working.result()
 
 
-async def _watch(
-    registry: kopf.OperatorRegistry, cache: Cache, health_port: int | None, stop: asyncio.Event
-) -> None:
+async def _watch(registry: kopf.OperatorRegistry, cache: Cache, stop: asyncio.Event) -> None:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
@@ -57,7 +53,6 @@ async def _watch(
         # Unused without peering, but kopf's default needs our user to be in /etc/passwd.
         identity=cast(Any, "llmscaler"),
         stop_flag=stop,
-        liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
     )
 
 

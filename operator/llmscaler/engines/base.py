@@ -26,6 +26,8 @@ class Gauges:
 
     waiting: int | None = None
     kv_cache: float | None = None
+    # Changes whenever the engine does any work.
+    tokens: float | None = None
 
 
 class Engine(Protocol):

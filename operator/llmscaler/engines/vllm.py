@@ -61,7 +61,12 @@ class Vllm:
         waiting = read("vllm:num_requests_waiting")
         # The second name is that of releases before 0.13.
         kv_cache = read("vllm:kv_cache_usage_perc") or read("vllm:gpu_cache_usage_perc")
-        return Gauges(int(sum(waiting)) if waiting else None, fmean(kv_cache) if kv_cache else None)
+        tokens = read("vllm:prompt_tokens_total") + read("vllm:generation_tokens_total")
+        return Gauges(
+            waiting=int(sum(waiting)) if waiting else None,
+            kv_cache=fmean(kv_cache) if kv_cache else None,
+            tokens=sum(tokens) if tokens else None,
+        )
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         reply = await client.post(

@@ -6,8 +6,9 @@ from llmscaler.api.gpus import GpuReport
 
 
 class Source(Protocol):
-    def covers(self, resource: str) -> bool:
-        """Whether it can see devices of this extended resource."""
+    @property
+    def min_interval_seconds(self) -> float:
+        """How often it is worth asking."""
 
     async def read(self) -> GpuReport:
-        """What is on the devices now. A failure is a report with an `error`."""
+        """What is on the devices. A failure is a report with an `error`."""

@@ -9,6 +9,7 @@ from llmscaler.api import gpus, names
 from llmscaler.api.gpus import GpuReport
 from llmscaler.api.signing import Signer
 
+RESOURCES = "nvidia.com/"
 TIMEOUT = httpx.Timeout(20, connect=3)
 
 
@@ -18,9 +19,7 @@ class NodeAgent:
     signer: Signer
     pod_uid: str
     pod_ip: str | None
-
-    def covers(self, resource: str) -> bool:
-        return resource.startswith("nvidia.com/")
+    min_interval_seconds: float = 0.25
 
     async def read(self) -> GpuReport:
         if not self.pod_ip:

@@ -24,6 +24,8 @@ class Kind:
 DEPLOYMENTS = Kind(names.GROUP, names.VERSION, names.PLURAL)
 PODS = Kind("", "v1", "pods", _OURS)
 SERVICES = Kind("", "v1", "services", _OURS)
+BUDGETS = Kind("policy", "v1", "poddisruptionbudgets", _OURS)
+ANY_PODS = Kind("", "v1", "pods")
 NODES = Kind("", "v1", "nodes")
 HPAS = Kind("autoscaling", "v2", "horizontalpodautoscalers")
 CONFIG_MAPS = Kind("", "v1", "configmaps")

@@ -11,7 +11,7 @@ from llmscaler.manifests.member import Member
 from llmscaler.manifests.merge import merge
 from llmscaler.manifests.settings import PodSettings
 
-GRACE_MARGIN_SECONDS = 30
+GRACE_MARGIN_SECONDS = sidecar_container.HOLD_MARGIN_SECONDS + 5
 
 
 def pod(member: Member, settings: PodSettings) -> Json:

@@ -2,6 +2,7 @@
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
+from llmscaler.api.gpus import MAX_AGE_SECONDS
 from llmscaler.api.sidecar import SidecarConfig
 from llmscaler.engines import ENGINES, ray
 from llmscaler.manifests import env, ray_token
@@ -28,7 +29,7 @@ KEY_VOLUME = {
 }
 
 # The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
-HOLD_MARGIN_SECONDS = 10
+HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
 
 
 def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json:
@@ -99,6 +100,7 @@ def config(member: Member) -> SidecarConfig:
         drain=revision.drain,
         health=revision.health,
         hold_seconds=revision.gpu.release.timeout_seconds + HOLD_MARGIN_SECONDS,
+        on_gpu=revision.gpus_per_pod > 0,
         hook_token=member.hook_token,
         launcher_path=LAUNCHER_PATH,
         public_key_path=PUBLIC_KEY_PATH,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llmscaler.api.progress import Progress
-from llmscaler.api.status import AutoscalingStatus, Decision, Status
+from llmscaler.api.status import AutoscalingStatus, Decision, Leak, Status
 from llmscaler.plan.world import Pod
 
 
@@ -71,6 +71,13 @@ class DeletePod:
 @dataclass(frozen=True)
 class ReadGpus:
     node: str
+    resource: str
+
+
+@dataclass(frozen=True)
+class TaintNode:
+    node: str
+    leaks: tuple[Leak, ...]
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,11 @@ class RemoveFinalizer:
 @dataclass(frozen=True)
 class ApplyService:
     port: int
+
+
+@dataclass(frozen=True)
+class ApplyBudget:
+    min_available: int
 
 
 @dataclass(frozen=True)
@@ -102,7 +114,9 @@ Action = (
     | DeletePod
     | ReadGpus
     | RemoveFinalizer
+    | TaintNode
     | ApplyService
+    | ApplyBudget
     | WriteStatus
 )
 

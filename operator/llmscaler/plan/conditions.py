@@ -29,7 +29,7 @@ def standing(which: Standing, reason: str, message: str) -> list[Claim]:
 def gpus_released(verdicts: Sequence[Verdict], pods: Sequence[Pod]) -> Claim:
     """Never true by a timeout."""
     kind = "GPUsReleased"
-    if leaks := _standing_leaks(verdicts):
+    if leaks := [each for each in verdicts if each.leaks]:
         return Claim(kind, "False", "Leaked", "; ".join(_told(each) for each in leaks[-3:]))
     for pod in pods:
         if pod.deleted and pod.finalizer and pod.node and not pod.progress.verdict:
@@ -37,6 +37,10 @@ def gpus_released(verdicts: Sequence[Verdict], pods: Sequence[Pod]) -> Claim:
     if not verdicts:
         return Claim(kind, "True", "NothingToRelease", "no pod with a GPU has left yet")
     last = verdicts[-1]
+    if last.outcome == "Leaked":
+        return Claim(
+            kind, "True", "LeakFreed", f"what {last.pod} leaked on {last.node} is free now"
+        )
     return Claim(
         kind, "True" if last.outcome == "Released" else "Unknown", last.outcome, _told(last)
     )
@@ -57,17 +61,6 @@ def stamped(claims: Sequence[Claim], deployment: Deployment, now: datetime) -> l
         )
         for claim in claims
     ]
-
-
-def _standing_leaks(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """A leak stands until a later pod is seen to leave the same devices clean."""
-    leaks: list[Verdict] = []
-    for verdict in verdicts:
-        if verdict.outcome == "Leaked":
-            leaks.append(verdict)
-        elif verdict.outcome == "Released":
-            leaks = [leak for leak in leaks if not set(leak.devices) <= set(verdict.devices)]
-    return leaks
 
 
 def _told(verdict: Verdict) -> str:

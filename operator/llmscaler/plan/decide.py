@@ -5,9 +5,10 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import Status
-from llmscaler.plan import teardown, upkeep
+from llmscaler.plan import leaks, teardown, upkeep
 from llmscaler.plan.actions import (
     Action,
+    ApplyBudget,
     ApplyService,
     CreateActivator,
     CreateFollower,
@@ -18,6 +19,7 @@ from llmscaler.plan.actions import (
 )
 from llmscaler.plan.activation import activation
 from llmscaler.plan.autoscaler import autoscale
+from llmscaler.plan.budget import min_available
 from llmscaler.plan.engine import engines_of
 from llmscaler.plan.fates import Fate, Leave, Recruit, Stay, fates
 from llmscaler.plan.fleet import arrange, leave_as_it_is
@@ -36,7 +38,7 @@ def decide(world: World, now: datetime) -> Plan:
 
     engines = engines_of(pod for pod in world.pods if pod.owned)
     if spec and not spec.paused:
-        fleet = arrange(spec, engines, now, refused=world.pod_rejection is not None)
+        fleet = arrange(world, spec, engines, now)
     else:
         fleet = leave_as_it_is(engines)
     activator = activation(world, fleet, now)
@@ -62,8 +64,9 @@ def decide(world: World, now: datetime) -> Plan:
         actions.insert(0, WriteStatus(new_status))
     if spec:
         actions += _creations(world, spec, outlook, ours, now)
+    actions += leaks.readings_due(world, now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
-    return Plan(tuple(actions), waiting or not ready or scaling is not None)
+    return Plan(tuple(actions), waiting or not ready or bool(scaling or world.leak_nodes))
 
 
 def _tend(
@@ -78,7 +81,7 @@ def _tend(
         if isinstance(fate, Recruit):
             continue
         yield from upkeep.errands(fate.pod, now)
-        step = upkeep.bookkeeping(fate.pod, world.namespace, upstreams) or (
+        step = upkeep.bookkeeping(fate.pod, world, upstreams) or (
             upkeep.stay(fate) if isinstance(fate, Stay) else teardown.leave(fate, status, now)
         )
         if step and not isinstance(step, Wait):
@@ -91,6 +94,9 @@ def _creations(
     actions: list[Action] = []
     if world.service_port != spec.service.port and _may_retry(world.service_rejection, now):
         actions.append(ApplyService(spec.service.port))
+    budget = min_available(spec, outlook.fleet, now)
+    if budget != world.min_available and _may_retry(world.budget_rejection, now):
+        actions.append(ApplyBudget(budget))
     if _may_retry(world.pod_rejection, now):
         actions += [CreateActivator()] * outlook.activation.create
         actions += [CreateFollower(fate.leader) for fate in pod_fates if isinstance(fate, Recruit)]

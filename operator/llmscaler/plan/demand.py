@@ -60,9 +60,10 @@ def _may_have_requests(engine: Engine) -> bool:
 
 
 def _concurrency(engines: list[Engine], held: int, target: int) -> Signal:
-    requests = held + sum(each.state.load.requests for each in engines if each.state)
+    # What piles up on a frozen engine is no measure of demand.
+    silent = [each for each in engines if each.state is None or each.unresponsive]
+    requests = held + sum(e.state.load.requests for e in engines if e.state and e not in silent)
     reason = f"{requests} requests in flight, for a target of {target} per rank"
-    silent = [each for each in engines if each.state is None]
     missing = f"no word from {', '.join(each.name for each in silent[:3])}" if silent else None
     # A silent engine is taken to be fully loaded, so that the others' overload still counts.
     unseen = sum(each.size for each in silent if not each.leaving)
@@ -72,7 +73,7 @@ def _concurrency(engines: list[Engine], held: int, target: int) -> Signal:
 def _kv_cache(engines: list[Engine], target_percent: int) -> Signal:
     used, unknown = 0.0, []
     for engine in engines:
-        if engine.state is None or not engine.state.serving:
+        if engine.state is None or not engine.state.serving or engine.unresponsive:
             continue
         load = engine.state.load
         if load.kv_cache is None:

@@ -69,12 +69,29 @@ class Engine:
         return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod
 
     @property
+    def unresponsive(self) -> bool:
+        return self.state is not None and self.state.unresponsive
+
+    @property
+    def failure(self) -> str | None:
+        """What is wrong with it, as opposed to its being unwanted."""
+        if self.leader and self.leader.ended and not self.leader.deleted:
+            return f"the kubelet ended it: {self.leader.end_message}"
+        if self.resize and self._resize_failed:
+            return f"a resize failed: {self.resize.message}"
+        if self.state and self.unresponsive:
+            return f"its engine is unresponsive: {self.state.problem}"
+        return None
+
+    @property
+    def _resize_failed(self) -> bool:
+        return self.resize is not None and self.resize.phase == "Failed"
+
+    @property
     def doom(self) -> str | None:
         """Why it cannot be kept. Losing one rank kills a whole engine."""
-        if self.leader is None or self.leader.going:
-            return "its engine is being stopped"
-        if self.resize and self.resize.phase == "Failed":
-            return f"a resize failed: {self.resize.message}"
+        if self.leader is None or self.leader.going or self._resize_failed:
+            return self.failure or "its engine is being stopped"
         for follower in self.followers:
             if follower.going and self.ranks_on(follower):
                 return f"{follower.name}, which holds a rank, is being stopped"

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from llmscaler.api.sidecar import LINGER_SHARE
+from llmscaler.api.status import Failure
 from llmscaler.plan import elastic
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
@@ -30,6 +31,7 @@ class Leave:
     lingers: bool = False
     # False where an end by force would take a serving engine with it.
     may_force: bool = True
+    failure: Failure | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
     uncovered = not fleet.routable and relief != "There"
     cover_is_coming = fleet.capacity_is_coming or relief == "Coming"
     for engine, why in fleet.leaving.items():
-        yield from retired(engine, why, uncovered and cover_is_coming and may_linger(engine, now))
+        lingers = uncovered and cover_is_coming and may_linger(engine, now)
+        yield from retired(engine, why, lingers, fleet.failures.get(engine.name))
 
 
 def _has_resize_to_do(engine: Engine) -> bool:
@@ -113,7 +116,9 @@ def _follower_leaves(engine: Engine, pod: Pod) -> Leave:
     return Leave(pod, "its engine is shrinking", empty, may_force=False)
 
 
-def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
+def retired(
+    engine: Engine, why: str, lingers: bool, failure: Failure | None = None
+) -> Iterator[Leave]:
     leader, state = engine.leader, engine.state
     if leader is None or leader.ended:
         empty = True
@@ -123,7 +128,7 @@ def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
         # Behind a gate that never opened there is no request, whatever a silent sidecar knows.
         empty = leader.gate is None
     if leader:
-        yield Leave(leader, why, empty, lingers)
+        yield Leave(leader, why, empty, lingers, failure=failure)
     for pod in engine.followers:
         # Until the leader is deleted its drain can be taken back, and then it needs its ranks.
         yield Leave(pod, why, empty and (leader is None or leader.going), lingers)
@@ -131,8 +136,7 @@ def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
 
 def may_linger(engine: Engine, now: datetime) -> bool:
     leader = engine.leader
-    failed = engine.resize is not None and engine.resize.phase == "Failed"
-    if leader is None or not engine.works or failed or leader.progress.intent.draining:
+    if leader is None or not engine.works or engine.failure or leader.progress.intent.draining:
         return False
     limit = timedelta(seconds=leader.revision.drain.timeout_seconds * LINGER_SHARE)
     return now - (leader.progress.leaving_since or now) < limit

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Spec
-from llmscaler.plan import sizing
+from llmscaler.api.status import Failure
+from llmscaler.plan import failures, sizing
 from llmscaler.plan.engine import Engine
+from llmscaler.plan.world import World
 
 # A pod is often unschedulable for a moment, while another gives its GPU back.
 SCHEDULING_PATIENCE = timedelta(seconds=10)
@@ -22,6 +24,9 @@ class Fleet:
     to_start: int = 0
     # The API server refuses our pods, as it does while their namespace is being deleted.
     refused: bool = False
+    # Recent ones, by engine. While they hold replacements back, `backing_off` is set.
+    failures: dict[str, Failure] = field(default_factory=dict)
+    backing_off: bool = False
 
     @property
     def capacity_is_coming(self) -> bool:
@@ -58,10 +63,15 @@ def leave_as_it_is(engines: list[Engine]) -> Fleet:
     return fleet
 
 
-def arrange(spec: Spec, engines: list[Engine], now: datetime, *, refused: bool) -> Fleet:
-    doomed = {engine: engine.doom for engine in engines if engine.doom}
-    fleet = Fleet(leaving=doomed, refused=refused)
-    keepable = sorted((each for each in engines if not each.doom), key=_worth, reverse=True)
+def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> Fleet:
+    leaving = {engine: engine.doom for engine in engines if engine.doom}
+    leaving |= failures.given_up(engines, now)
+    fleet = Fleet(
+        leaving=leaving,
+        refused=world.pod_rejection is not None,
+        failures=failures.recent(world, leaving, now),
+    )
+    keepable = sorted((each for each in engines if each not in leaving), key=_worth, reverse=True)
     outdated = [engine for engine in keepable if engine.revision != spec.revision]
     displaced = [engine for engine in keepable if engine.displaced and engine not in outdated]
     current = [engine for engine in keepable if engine not in outdated + displaced]
@@ -74,6 +84,8 @@ def arrange(spec: Spec, engines: list[Engine], now: datetime, *, refused: bool) 
     shares = sizing.share_out(spec, total, sizes)
     fleet.staying = dict(zip(kept, shares, strict=False))
     fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
+    if fleet.to_start and failures.must_wait(fleet.failures.values(), spec.revision, now):
+        fleet.to_start, fleet.backing_off = 0, True
 
     needed_while_growing = total if fleet.capacity_is_coming else 0
     _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
@@ -88,7 +100,8 @@ def _worth(engine: Engine) -> tuple[bool, bool, bool, float, float]:
     # A silent sidecar may be a busy one.
     load = engine.state.load.requests if engine.state else float("inf")
     scheduled = engine.leader.node is not None
-    return engine.works, not engine.leaving, scheduled, load, -engine.leader.created.timestamp()
+    sound = engine.works and not engine.unresponsive
+    return sound, not engine.leaving, scheduled, load, -engine.leader.created.timestamp()
 
 
 def _retire(fleet: Fleet, unwanted: list[Engine], floor: int, why: str) -> None:

@@ -15,6 +15,17 @@ def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Tr
     short_of_pods = fleet.to_start or any(e.planned_size < n for e, n in fleet.staying.items())
     if world.pod_rejection and short_of_pods:
         yield world.pod_rejection.trouble
+    if fleet.backing_off:
+        last = list(fleet.failures.values())[-1]
+        yield Trouble(
+            "ReplacementBackOff",
+            f"{len(fleet.failures)} engines failed lately; {last.pod}: {last.message}",
+        )
+    if unresponsive := [engine.name for engine in fleet.kept if engine.unresponsive]:
+        message = (
+            f"{len(unresponsive)} engines show no progress at once; they are replaced one at a time"
+        )
+        yield Trouble("EnginesUnresponsive", message)
     gpus_are_coming_back = any(pod.leaving and pod.node for pod in world.pods)
     for engine in fleet.staying:
         for pod in engine.pods:

@@ -6,8 +6,8 @@ from datetime import datetime
 
 from llmscaler.api import names
 from llmscaler.api.spec import Spec
-from llmscaler.api.status import EngineStatus, Phase, Status, Verdict
-from llmscaler.plan import conditions, sizing
+from llmscaler.api.status import EngineStatus, Phase, Status
+from llmscaler.plan import conditions, leaks, sizing
 from llmscaler.plan.activation import Activation
 from llmscaler.plan.autoscaler import Scaling
 from llmscaler.plan.conditions import Claim
@@ -15,8 +15,6 @@ from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
 from llmscaler.plan.stalls import stalls
 from llmscaler.plan.world import Deployment, World
-
-KEPT_VERDICTS = 20
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,12 @@ class Outlook:
 
 def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datetime) -> Status:
     fleet, scaling = outlook.fleet, outlook.scaling
-    verdicts = _verdicts(world, deployment.status)
+    verdicts = leaks.verdicts(world, deployment.status)
     fields: dict[str, object] = {
         "observed_generation": deployment.generation,
         "selector": f"{names.DEPLOYMENT_LABEL}={world.name}",
         "gpu_verdicts": verdicts,
+        "recent_failures": list(fleet.failures.values()) or None,
         "autoscaling": scaling.memory if scaling else None,
     }
     if spec := deployment.spec:
@@ -61,18 +60,6 @@ def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datet
 
 def _by_name(fleet: Fleet) -> list[Engine]:
     return sorted([*fleet.kept, *fleet.leaving], key=lambda each: each.name)
-
-
-def _verdicts(world: World, old: Status) -> list[Verdict]:
-    verdicts = {verdict.pod: verdict for verdict in old.gpu_verdicts}
-    fresh = {
-        pod.name: pod.progress.verdict for pod in world.pods if pod.owned and pod.progress.verdict
-    }
-    ordered = sorted((verdicts | fresh).values(), key=lambda each: (each.time, each.pod))
-    # A pod waits to see its verdict here, so that one stays however many pods leave at once.
-    return [each for each in ordered[:-KEPT_VERDICTS] if each.pod in fresh] + ordered[
-        -KEPT_VERDICTS:
-    ]
 
 
 def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list[Claim]:

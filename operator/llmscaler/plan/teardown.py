@@ -11,16 +11,18 @@ from llmscaler.plan.actions import (
     ReadGpus,
     RemoveFinalizer,
     SetGate,
+    TaintNode,
     Wait,
 )
 from llmscaler.plan.fates import Leave
 from llmscaler.plan.upkeep import intend, record
+from llmscaler.plan.world import Pod
 
 # How long each of these gets before we go on without it.
 KUBELET_FOLLOWS_GATE = timedelta(seconds=10)
 SIDECAR_REPORTS_DEADLINE = timedelta(seconds=10)
 KUBELET_ENDS_POD = timedelta(seconds=30)
-STATUS_SHOWS_VERDICT = timedelta(seconds=5)
+VERDICT_IS_RECORDED = timedelta(seconds=5)
 
 VERDICT_REASONS: dict[Outcome, str] = {
     "Released": "GPUReleased",
@@ -33,7 +35,14 @@ Step = Action | Wait | None
 
 
 def leave(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
-    for step in (_begin, _stop_routing, _await_drain, _await_engine_stop, _await_gpu_release):
+    for step in (
+        _begin,
+        _stop_routing,
+        _await_drain,
+        _await_engine_stop,
+        _await_gpu_release,
+        _quarantine,
+    ):
         if outcome := step(fate, now):
             return outcome
     return _let_go(fate, status, now)
@@ -56,7 +65,8 @@ def _begin(fate: Leave, now: datetime) -> Step:
     if pod.progress.leaving_since:
         return None
     why = "it was deleted" if pod.deleted else fate.why
-    return record(pod, Event("Draining", f"{pod.name} is leaving: {why}"), leaving_since=now)
+    event = Event("Draining", f"{pod.name} is leaving: {why}", warning=fate.failure is not None)
+    return record(pod, event, leaving_since=now, failure=fate.failure)
 
 
 def _stop_routing(fate: Leave, now: datetime) -> Step:
@@ -79,7 +89,7 @@ def _await_drain(fate: Leave, now: datetime) -> Step:
         return None
     if fate.empty or pod.ended:
         cut = pod.state.load.requests if pod.state else 0
-        found = f"{cut} requests are still open at its deadline" if cut else "nothing is left on it"
+        found = f"{cut} open requests cannot be waited for" if cut else "nothing is left on it"
         return DeletePod(pod, Event("Drained", f"{pod.name}: {found}", warning=bool(cut)))
     timeout = timedelta(seconds=pod.revision.drain.timeout_seconds) + SIDECAR_REPORTS_DEADLINE
     if fate.may_force and now - (pod.progress.leaving_since or now) > timeout:
@@ -110,7 +120,24 @@ def _await_gpu_release(fate: Leave, now: datetime) -> Step:
     assert pod.node
     if found := verdict.judge(pod, now):
         return record(pod, verdict=found)
-    return ReadGpus(pod.node.name)
+    return ReadGpus(pod.node.name, pod.revision.gpu.resource)
+
+
+def _quarantine(fate: Leave, now: datetime) -> Step:
+    """Before the hold ends: afterwards a taint would race with the scheduler."""
+    pod, found = fate.pod, fate.pod.progress.verdict
+    if not (
+        found and found.leaks and pod.node and pod.finalizer and pod.progress.on_leak == "Taint"
+    ):
+        return None
+    if _is_quarantined(pod) or pod.node.taint_refusal or now - found.time > VERDICT_IS_RECORDED:
+        return None
+    return TaintNode(pod.node.name, tuple(found.leaks))
+
+
+def _is_quarantined(pod: Pod) -> bool:
+    leaks = pod.progress.verdict.leaks if pod.progress.verdict else None
+    return bool(pod.node and leaks and {leak.device for leak in leaks} <= pod.node.quarantined)
 
 
 def _let_go(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
@@ -119,8 +146,12 @@ def _let_go(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
         return Wait()
     if found is None:
         return RemoveFinalizer(pod, None)
-    if status and found not in status.gpu_verdicts and now - found.time < STATUS_SHOWS_VERDICT:
+    in_status = status is None or any(each.pod == pod.name for each in status.gpu_verdicts)
+    if not in_status and now - found.time < VERDICT_IS_RECORDED:
         return Wait()
     message = f"{pod.name} on {found.node}: {found.message}"
+    if found.leaks and pod.node and pod.progress.on_leak == "Taint":
+        refusal = pod.node.taint_refusal or "the API server did not take the taint in time"
+        message += "; the node is tainted" if _is_quarantined(pod) else f"; not tainted: {refusal}"
     event = Event(VERDICT_REASONS[found.outcome], message, warning=found.outcome != "Released")
     return RemoveFinalizer(pod, event)

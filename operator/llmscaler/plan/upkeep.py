@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from llmscaler.plan.actions import Action, Event, ReadGpus, Record, SendIntent, SetGate, TrustKey
 from llmscaler.plan.fates import Stay
-from llmscaler.plan.world import Pod
+from llmscaler.plan.world import Pod, World
 
 MIN_READING_INTERVAL = timedelta(seconds=1)
 
@@ -30,7 +30,7 @@ def errands(pod: Pod, now: datetime) -> list[Action]:
         # Back off with the pod's age: some devices never show in the kubelet's list.
         interval = max(MIN_READING_INTERVAL, (now - pod.created) / 10)
         if pod.node.reading is None or now - pod.node.reading.asked_at >= interval:
-            actions.append(ReadGpus(pod.node.name))
+            actions.append(ReadGpus(pod.node.name, pod.revision.gpu.resource))
     return actions
 
 
@@ -39,19 +39,27 @@ def lacks_devices(pod: Pod) -> bool:
     return allocated and _can_be_checked(pod) and pod.progress.devices is None
 
 
-def bookkeeping(pod: Pod, namespace: str, upstreams: list[str] | None) -> Action | None:
+def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action | None:
     if not pod.trusts_our_key and not pod.ended:
         return TrustKey(pod)
     intent, hold = pod.progress.intent, _can_be_checked(pod)
     if (intent.hold, intent.upstreams) != (hold, upstreams) and not pod.ended:
         return intend(pod, hold=hold, upstreams=upstreams)
-    if pod.progress.devices is None and (devices := _allocated_devices(pod, namespace)):
+    if pod.progress.devices is None and (devices := _allocated_devices(pod, world.namespace)):
         return record(pod, devices=devices)
+    spec = world.deployment.spec if world.deployment and pod.owned else None
+    if spec and pod.finalizer and pod.progress.on_leak != spec.gpu.release.on_leak:
+        return record(pod, on_leak=spec.gpu.release.on_leak)
     state = pod.state
     # A drain that has run out of time cuts nothing until the pod is told to stop.
     if state and state.cut > pod.progress.cut and (state.terminating or not state.drained):
         cut = state.cut - pod.progress.cut
-        message = f"{pod.name}: the drain reached its deadline and cut {cut} requests"
+        cause = (
+            "its engine was unresponsive"
+            if state.unresponsive
+            else "the drain reached its deadline"
+        )
+        message = f"{pod.name}: {cause}; {cut} requests were cut"
         return record(pod, Event("RequestsCut", message, warning=True), cut=state.cut)
     return None
 
@@ -62,7 +70,7 @@ def stay(fate: Stay) -> Action | None:
         return intend(pod, draining=False)
     if pod.progress.leaving_since:
         event = Event("DrainTakenBack", f"{pod.name} is needed again")
-        return record(pod, event, leaving_since=None)
+        return record(pod, event, leaving_since=None, failure=None)
     if fate.serves is not None and fate.serves != bool(pod.gate):
         return SetGate(pod, fate.serves, "Serving" if fate.serves else "NotServing")
     if fate.ranks != pod.progress.intent.ranks:
@@ -85,10 +93,10 @@ def _can_be_checked(pod: Pod) -> bool:
 def _allocated_devices(pod: Pod, namespace: str) -> list[str]:
     if not (pod.node and pod.node.reading):
         return []
-    ours = (namespace, pod.name, pod.revision.gpu.resource)
     return sorted(
         device
         for each in pod.node.reading.report.allocations
-        if (each.namespace, each.pod, each.resource) == ours
+        if (each.namespace, each.pod) == (namespace, pod.name)
+        and each.resource in (None, pod.revision.gpu.resource)
         for device in each.devices
     )

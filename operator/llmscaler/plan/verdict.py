@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from llmscaler.api.gpus import Device, GpuProcess, GpuReport
-from llmscaler.api.status import Outcome, Verdict
-from llmscaler.plan.world import Pod
+from llmscaler.api.gpus import MAX_AGE_SECONDS, Device, GpuProcess, GpuReport
+from llmscaler.api.status import Leak, Outcome, Verdict
+from llmscaler.plan.world import Node, Pod
 
-# An idle GPU does not read zero. This is far below any model, and above a display server.
-IDLE_MIB = 256
+_WORST_FIRST: tuple[Outcome, ...] = ("Leaked", "NodeGone", "Unverified", "Released")
 
 
 @dataclass(frozen=True)
@@ -17,82 +16,131 @@ class Finding:
     message: str
     # Waiting cannot change it.
     final: bool = False
+    leak: Leak | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A device as a pod was given it. A time-sliced GPU is handed out as "<id>::<n>"."""
+
+    device: str
+    resource: str
+    pod_uid: str
 
 
 def judge(pod: Pod, now: datetime) -> Verdict | None:
     """None means: read the GPUs again."""
     assert pod.node
-    finding = _examine(pod)
-    if finding is None:
+    findings = _findings(pod, pod.node)
+    if not findings:
         return None
+    worst = min((each.outcome for each in findings), key=_WORST_FIRST.index)
     return Verdict(
         pod=pod.name,
         node=pod.node.name,
         devices=pod.progress.devices or [],
-        outcome=finding.outcome,
-        message=finding.message,
+        outcome=worst,
+        message="; ".join(each.message for each in findings if each.outcome == worst),
         time=now,
+        leaks=[each.leak for each in findings if each.leak] or None,
     )
 
 
-def _examine(pod: Pod) -> Finding | None:
-    node, stopped_at = pod.node, pod.progress.stopped_at
-    assert node
+def is_freed(leak: Leak, node: Node, since: datetime) -> bool:
+    """Whether a reading from after `since` shows the leak gone."""
+    claim = Claim(leak.device, leak.resource, leak.pod_uid)
+    return _is_fresh(node, since) and _examine(claim, node).outcome == "Released"
+
+
+def _is_fresh(node: Node, since: datetime) -> bool:
+    reading = node.reading
+    return bool(
+        reading and reading.asked_at - timedelta(seconds=reading.report.max_age_seconds) >= since
+    )
+
+
+def _findings(pod: Pod, node: Node) -> list[Finding]:
+    stopped_at, reading = pod.progress.stopped_at, node.reading
     assert stopped_at
     if not node.exists:
-        return Finding("NodeGone", "the node no longer exists")
+        return [Finding("NodeGone", "the node no longer exists")]
     if not node.has_evidence:
-        return Finding("Unverified", "nothing on the node reports its GPUs")
-    if node.reading is None or node.reading.asked_at < stopped_at:
-        return None
-    report = node.reading.report
-    findings = [_examine_device(pod, device, report) for device in pod.progress.devices or []]
-    if not findings:
-        cause = report.error or "the kubelet did not list them"
+        return [Finding("Unverified", "nothing on the node reports its GPUs")]
+    if reading is None or reading.asked_at < stopped_at:
+        return []
+    report = reading.report
+    patience = pod.revision.gpu.release.timeout_seconds + min(
+        report.max_age_seconds, MAX_AGE_SECONDS
+    )
+    timed_out = reading.asked_at - stopped_at >= timedelta(seconds=patience)
+    if not pod.progress.devices:
+        cause = report.error or "no device is listed for it"
         findings = [Finding("Unverified", f"its GPUs are unknown: {cause}", not report.error)]
-    timeout = timedelta(seconds=pod.revision.gpu.release.timeout_seconds)
-    if not all(each.final for each in findings) and node.reading.asked_at < stopped_at + timeout:
-        return None
-    worst: Outcome = next(
-        outcome for outcome in _WORST_FIRST if any(each.outcome == outcome for each in findings)
-    )
-    messages = dict.fromkeys(each.message for each in findings if each.outcome == worst)
-    return Finding(worst, "; ".join(messages))
+    elif _is_fresh(node, stopped_at):
+        resource = pod.revision.gpu.resource
+        findings = [
+            _unless_handed_on(_examine(Claim(each, resource, pod.uid), node), pod, report)
+            for each in pod.progress.devices
+        ]
+    else:
+        findings = [Finding("Unverified", "every reading may be from before the engine stopped")]
+    return findings if timed_out or all(each.final for each in findings) else []
 
 
-_WORST_FIRST: tuple[Outcome, ...] = ("Leaked", "Unverified", "Released")
-
-
-def _examine_device(pod: Pod, allocated_id: str, report: GpuReport) -> Finding:
-    # A time-sliced GPU is handed out as "<id>::<n>".
-    device_id, shared, _ = allocated_id.partition("::")
+def _examine(claim: Claim, node: Node) -> Finding:
+    assert node.reading
+    report = node.reading.report
+    device_id, sliced, _ = claim.device.partition("::")
     device = next((each for each in report.devices if each.id == device_id), None)
-    if device is None:
-        cause = report.error or "it is missing from the node's report"
-        return Finding("Unverified", f"{device_id} cannot be read: {cause}", not report.error)
-    if device.used_mib is None:
-        return Finding("Unverified", f"{device_id} cannot be read: {device.error}")
-    if ours := [each for each in device.processes if each.pod_uid == pod.uid]:
-        return _leak(device, ours)
-    if shared:
-        return Finding("Released", f"{device_id} is shared, and runs no process of this pod", True)
-    if device.used_mib <= IDLE_MIB:
+    if device is None or device.used_mib is None:
+        cause = (device.error if device else report.error) or "it is missing from the report"
+        return Finding("Unverified", f"{device_id} cannot be read: {cause}")
+    if ours := [each for each in device.processes if each.pod_uid == claim.pod_uid]:
+        return _leak(claim, device, ours, report)
+    if device.used_mib <= report.idle_mib:
         return Finding("Released", f"{device_id} is free ({device.used_mib} MiB in use)", True)
-    for allocation in report.allocations:
-        if allocated_id in allocation.devices and allocation.pod != pod.name:
-            message = f"{device_id} went to another pod before it could be checked"
-            return Finding("Unverified", message, True)
+    if sliced and report.lists_processes:
+        return Finding("Released", f"{device_id} is shared, and runs no process of this pod", True)
+    if not report.lists_processes and (sliced or device.shared or node.shares_gpus):
+        return Finding("Unverified", f"{device_id} is shared, and only its total is reported", True)
     # Memory shared through CUDA IPC outlives the pod's processes, charged to someone else's.
-    return _leak(device, device.processes)
+    return _leak(claim, device, device.processes, report)
 
 
-def _leak(device: Device, holders: list[GpuProcess]) -> Finding:
-    names = ", ".join(
-        f"pid {each.pid} ({each.name or 'unknown'}"
-        + (f", pod {each.pod_uid})" if each.pod_uid else ")")
-        for each in holders
+def _unless_handed_on(finding: Finding, pod: Pod, report: GpuReport) -> Finding:
+    """Where there was no hold, what is on the device may be a successor's."""
+    leak = finding.leak
+    if leak is None or any(p.pod_uid == pod.uid for d in report.devices for p in d.processes):
+        return finding
+    owners = {each.pod for each in report.allocations if leak.device in each.devices}
+    # An exporter that fails to look an owner up says nothing, so its silence proves nothing.
+    unknown_owner = pod.ended and not owners and not report.lists_processes
+    if unknown_owner or (owners and pod.name not in owners):
+        return Finding(
+            "Unverified", f"{leak.device} was handed on before it could be checked", True
+        )
+    return finding
+
+
+def _leak(claim: Claim, device: Device, holders: list[GpuProcess], report: GpuReport) -> Finding:
+    assert device.used_mib is not None
+    unseen = (
+        "no process that is visible"
+        if report.lists_processes
+        else "a process that the exporter does not name"
     )
-    held_by = names or "no process that is visible"
-    return Finding(
-        "Leaked", f"{device.id} still has {device.used_mib} MiB in use, held by {held_by}"
+    holder = ", ".join(map(_describe, holders[:5])) or unseen
+    leak = Leak(
+        device=claim.device,
+        resource=claim.resource,
+        used_mib=device.used_mib,
+        holder=holder,
+        pod_uid=claim.pod_uid,
     )
+    message = f"{device.id} still has {device.used_mib} MiB in use, held by {holder}"
+    return Finding("Leaked", message, leak=leak)
+
+
+def _describe(process: GpuProcess) -> str:
+    pod = f", pod {process.pod_uid}" if process.pod_uid else ""
+    return f"pid {process.pid} ({process.name or 'unknown'}{pod})"

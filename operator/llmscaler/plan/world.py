@@ -35,6 +35,12 @@ class Node:
     # Whether anything there can tell what is on this pod's GPUs.
     has_evidence: bool = False
     reading: Reading | None = None
+    # Its GPUs are time-sliced or under MPS.
+    shares_gpus: bool = False
+    # The leaked devices that it is tainted for.
+    quarantined: frozenset[str] = frozenset()
+    # Why it may not be tainted, if so.
+    taint_refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ class Pod:
     # Set once the pod is deleted: the end of its grace period.
     deadline: datetime | None = None
     ended: bool = False
+    # The kubelet's account of why it ended.
+    end_message: str = ""
     finalizer: bool = False
     # None while the sidecar is silent.
     state: SidecarState | None = None
@@ -118,5 +126,10 @@ class World:
     answers: Mapping[str, float | str] = field(default_factory=dict)
     # The port of the Service, if that exists and selects our pods.
     service_port: int | None = None
+    # Of our PodDisruptionBudget, if that exists.
+    min_available: int | None = None
+    # The nodes of the leaks in the status, by name and resource.
+    leak_nodes: Mapping[tuple[str, str], Node] = field(default_factory=dict)
+    budget_rejection: Rejection | None = None
     pod_rejection: Rejection | None = None
     service_rejection: Rejection | None = None

@@ -15,10 +15,17 @@ QUIET_SECONDS = 2.0
 
 
 class Drain:
-    def __init__(self, spec: DrainSpec, traffic: Traffic, serving: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        spec: DrainSpec,
+        traffic: Traffic,
+        serving: Callable[[], bool],
+        frozen: Callable[[], bool],
+    ) -> None:
         self._spec = spec
         self._traffic = traffic
         self._serving = serving
+        self._frozen = frozen
         self._since: float | None = None
         self._unrouted_at = 0.0
 
@@ -42,7 +49,8 @@ class Drain:
     def done(self) -> bool:
         if self._since is None:
             return False
-        if self.share_used >= 1:
+        # What is open on a frozen engine will never finish.
+        if self.share_used >= 1 or self._frozen():
             return True
         if self._traffic.requests:
             return False

@@ -15,11 +15,15 @@ log = logging.getLogger(__name__)
 
 class Front:
     def __init__(
-        self, spec: DrainSpec, operator: OperatorPresence, serving: Callable[[], bool]
+        self,
+        spec: DrainSpec,
+        operator: OperatorPresence,
+        serving: Callable[[], bool],
+        frozen: Callable[[], bool] = lambda: False,
     ) -> None:
         self.traffic = Traffic()
         self.intent = Intent()
-        self._drain = Drain(spec, self.traffic, serving)
+        self._drain = Drain(spec, self.traffic, serving, frozen)
         self._operator = operator
         self._serving = serving
         self._terminating = False

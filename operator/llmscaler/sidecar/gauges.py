@@ -12,7 +12,6 @@ from llmscaler.sidecar.valve import Valve
 
 INTERVAL_SECONDS = 1.0
 TIMEOUT_SECONDS = 5.0
-_IDLE = Gauges(waiting=0, kv_cache=0.0)
 
 
 class GaugeReader:
@@ -30,7 +29,7 @@ class GaugeReader:
             if not health.serving:
                 self.latest = Gauges()
             # Each scrape is a line in the engine's log, and an idle engine has no news.
-            elif self._traffic.in_flight or self.latest != _IDLE:
+            elif self._traffic.in_flight or (self.latest.waiting, self.latest.kv_cache) != (0, 0):
                 await self._read(ranks())
             await asyncio.sleep(INTERVAL_SECONDS)
 

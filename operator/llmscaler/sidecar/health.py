@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 import httpx
 
@@ -20,8 +21,10 @@ class EngineHealth:
     def __init__(self, client: httpx.AsyncClient, kind: Probe) -> None:
         self.serving = False
         self.problem: str | None = None
+        self.kind: Probe = kind
+        # How long the first successful probe took: a measure of how slow this engine is.
+        self.first_probe_seconds = 0.0
         self._client = client
-        self._kind: Probe = kind
 
     async def run(self) -> None:
         while True:
@@ -35,19 +38,23 @@ class EngineHealth:
 
     async def check(self) -> None:
         try:
-            await probe(self._client, self._kind)
+            await probe(self._client, self.kind)
         except httpx.HTTPError as error:
-            raise EngineError(f"the {self._kind} probe got no answer: {error!r}") from error
+            raise EngineError(f"the {self.kind} probe got no answer: {error!r}") from error
 
     async def _until_it_works(self) -> None:
         while True:
             while not await self._listens():
                 await asyncio.sleep(CONNECT_RETRY_SECONDS)
+            began = time.monotonic()
             try:
-                return await self.check()
+                await self.check()
             except EngineError as error:
                 self.problem = str(error)
                 await asyncio.sleep(PROBE_RETRY_SECONDS)
+            else:
+                self.first_probe_seconds = time.monotonic() - began
+                return
 
     async def _listens(self) -> bool:
         """A bare connection: it leaves no line in the engine's log, and passes a resize."""

@@ -17,6 +17,7 @@ from llmscaler.sidecar.proxy import Proxy
 from llmscaler.sidecar.resize import Resizer
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
+from llmscaler.sidecar.watchdog import Watchdog
 from llmscaler.tasks import in_background
 
 # A probe queues behind real requests, so it gets as long as a slow one of those.
@@ -34,10 +35,18 @@ class Leader(Front):
         self._client = _local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS)
         self._dashboard = _local_client(pod.dashboard_url, pod.ray_token, DASHBOARD_TIMEOUT_SECONDS)
         self._health = EngineHealth(self._client, config.health.probe)
-        super().__init__(config.drain, operator, serving=lambda: self._health.serving)
+        super().__init__(
+            config.drain,
+            operator,
+            serving=lambda: self._health.serving,
+            frozen=lambda: self._watchdog.unresponsive,
+        )
         self._engine = ENGINES[config.engine]
         self._valve = Valve([pod.engine_url], config.drain.timeout_seconds + COMMIT_SECONDS)
         self._gauges = GaugeReader(self._engine, self._client, self.traffic, self._valve)
+        self._watchdog: Watchdog = Watchdog(
+            self._health, self._gauges, self.traffic, self._valve, config.on_gpu
+        )
         self._resizer: Resizer | None = None
         if config.gpus_per_elastic_rank:
             self._resizer = Resizer(
@@ -58,7 +67,11 @@ class Leader(Front):
         resizer = self._resizer
         on_turned_away = resizer.on_turned_away if resizer else None
         proxy = Proxy(self._engine, self.traffic, self._valve, on_turned_away)
-        jobs = [self._health.run(), self._gauges.run(self._health, self._ranks)]
+        jobs = [
+            self._health.run(),
+            self._gauges.run(self._health, self._ranks),
+            self._watchdog.run(),
+        ]
         if resizer:
             jobs.append(resizer.run())
         async with (
@@ -72,7 +85,12 @@ class Leader(Front):
     def state(self) -> SidecarState:
         state, gauges = super().state(), self._gauges.latest
         load = {"waiting_in_engine": gauges.waiting, "kv_cache": gauges.kv_cache}
-        details = {"problem": self._health.problem, "load": state.load.model_copy(update=load)}
+        details = {
+            "problem": self._health.problem or self._watchdog.problem,
+            "stalled_since": self._watchdog.stalled_since,
+            "unresponsive": self._watchdog.unresponsive,
+            "load": state.load.model_copy(update=load),
+        }
         state = state.model_copy(update=details)
         if resizer := self._resizer:
             cut = state.cut + resizer.cut

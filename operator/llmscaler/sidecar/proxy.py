@@ -123,7 +123,7 @@ class Proxy:
             while True:
                 origin = await self._valve.next_origin(deadline)
                 # No await between the two: whoever shuts the valve then sees an exact count.
-                with self._traffic.forwarding():
+                with self._traffic.forwarding(request.content_length or SMALL_BODY_BYTES):
                     may_retry = asyncio.get_running_loop().time() < deadline
                     response = await self._attempt(request, origin, body, kept, may_retry)
                 if response is not None:
@@ -145,7 +145,7 @@ class Proxy:
         async with reply:
             if reply.status != web.HTTPServiceUnavailable.status_code:
                 kept.close()
-                return await self._relay(request, reply)
+                return await self._relay(request, reply, is_work=reply.ok)
             refusal = await reply.read()
             still_have_body = not isinstance(body, aiohttp.StreamReader)
             if may_retry and still_have_body and self._engine.turned_away_by_resize(refusal):
@@ -184,7 +184,12 @@ class Proxy:
         )
 
     async def _relay(
-        self, request: web.BaseRequest, reply: aiohttp.ClientResponse, already_read: bytes = b""
+        self,
+        request: web.BaseRequest,
+        reply: aiohttp.ClientResponse,
+        already_read: bytes = b"",
+        *,
+        is_work: bool = False,
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=reply.status, headers=_end_to_end(reply.headers))
         if self._traffic.moving_clients or self._server.is_old(request.protocol):
@@ -194,6 +199,7 @@ class Proxy:
             if already_read:
                 await response.write(already_read)
             async for chunk in reply.content.iter_any():
+                self._traffic.chunks += is_work
                 await response.write(chunk)
             await response.write_eof()
         except (aiohttp.ClientError, ConnectionError) as error:

@@ -21,6 +21,10 @@ class Traffic:
         self.in_flight = 0
         self.last_active = time.monotonic()
         self._last_active_date = datetime.now(UTC)
+        # Signs of life: pieces of successful replies that have come back from the engine.
+        self.chunks = 0
+        # The requests in flight, counted by the size of their bodies.
+        self.body_sizes: Counter[int] = Counter()
         self.replies_by_status: Counter[int] = Counter()
         self.server: web.Server | None = None
 
@@ -39,12 +43,16 @@ class Traffic:
             self.last_active, self._last_active_date = time.monotonic(), datetime.now(UTC)
 
     @contextmanager
-    def forwarding(self) -> Iterator[None]:
+    def forwarding(self, body_size: int) -> Iterator[None]:
         self.in_flight += 1
+        self.body_sizes[body_size] += 1
         try:
             yield
         finally:
             self.in_flight -= 1
+            self.body_sizes[body_size] -= 1
+            if not self.body_sizes[body_size]:
+                del self.body_sizes[body_size]
 
     def close_connections(self) -> None:
         """The last step of a drain, since it races with a client's next request.

@@ -1,0 +1,110 @@
+"""Makes the objects that a deployment owns, and remembers what the API server refuses."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from llmscaler.api.base import Json
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.controller import events, members
+from llmscaler.controller.means import Means
+from llmscaler.controller.observe import Snapshot
+from llmscaler.kube import kinds
+from llmscaler.kube.client import KubeError
+from llmscaler.kube.kinds import Kind
+from llmscaler.manifests import activator, budget, pod, ray_token, service
+from llmscaler.manifests.member import Member
+from llmscaler.manifests.owner import Owner
+from llmscaler.plan import actions as do
+from llmscaler.plan.world import Rejection, Trouble
+
+Creation = (
+    do.CreateLeader | do.CreateFollower | do.CreateActivator | do.ApplyService | do.ApplyBudget
+)
+
+_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+
+class Creator:
+    def __init__(self, means: Means, seen: Snapshot, owner: Owner, spec: Spec) -> None:
+        self._means = means
+        self._seen = seen
+        self._owner = owner
+        self._spec = spec
+        self._pod_failed = False
+
+    async def act(self, action: Creation) -> None:
+        settings = self._means.settings
+        match action:
+            case do.ApplyService(port):
+                await self._apply(kinds.SERVICES, service.service(self._owner, port))
+            case do.ApplyBudget(min_available):
+                await self._apply(kinds.BUDGETS, budget.budget(self._owner, min_available))
+            case do.CreateLeader():
+                member = self._leader(self._spec.revision)
+                await self._create(member, pod.pod(member, settings))
+            case do.CreateFollower(leader):
+                body, key = self._seen.pods[leader.name], self._means.signer.public_pem
+                member = members.new_follower(self._owner, leader, body, key)
+                await self._create(member, pod.pod(member, settings))
+            case do.CreateActivator():
+                assert self._spec.activator_revision
+                member = self._leader(self._spec.activator_revision, "-activator")
+                await self._create(member, activator.pod(member, settings))
+
+    def _leader(self, revision: Revision, suffix: str = "") -> Member:
+        settings, key = self._means.settings, self._means.signer.public_pem
+        return members.new_leader(self._owner, revision, settings, key, suffix)
+
+    async def _create(self, member: Member, manifest: Json) -> None:
+        # The rest of a batch would fail in the same way.
+        if self._pod_failed:
+            return
+        kube = self._means.kube
+        self._pod_failed = True
+        with self._noting_refusal(kinds.PODS, "Pod"):
+            if member.revision.elastic and member.leads:
+                await self._ensure_ray_token()
+            self._means.cache.pods.put(await kube.create(kinds.PODS, manifest))
+        self._pod_failed = False
+        await events.publish(kube, self._owner, do.Event("PodCreated", f"created {member.name}"))
+
+    async def _ensure_ray_token(self) -> None:
+        """Created blind: the operator may not read Secrets outside its own namespace."""
+        secret = ray_token.secret(self._owner, secrets.token_hex())
+        try:
+            await self._means.kube.create(kinds.SECRETS, secret)
+        except KubeError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+
+    async def _apply(self, kind: Kind, wanted: Json) -> None:
+        kube = self._means.kube
+        with self._noting_refusal(kind, wanted["kind"]):
+            if seen := self._seen.namesakes.get(kind):
+                body = await kube.replace(kind, {**seen, "spec": seen["spec"] | wanted["spec"]})
+            else:
+                body = await kube.create(kind, wanted)
+        self._means.cache.stores[kind].put(body)
+
+    @contextmanager
+    def _noting_refusal(self, kind: Kind, noun: str) -> Iterator[None]:
+        try:
+            yield
+        except KubeError as error:
+            if error.status in _REFUSALS:
+                self._reject(kind, f"{noun}Rejected", str(error))
+            elif error.status == HTTPStatus.CONFLICT and kind not in (
+                kinds.PODS,
+                *self._seen.namesakes,
+            ):
+                message = f"{noun} {self._owner.name} is not ours: delete it, or use another name"
+                self._reject(kind, f"{noun}Conflict", message)
+            raise
+        self._seen.rejections.pop(kind, None)
+
+    def _reject(self, kind: Kind, reason: str, message: str) -> None:
+        trouble = Trouble(reason, message[: events.MAX_MESSAGE])
+        self._seen.rejections[kind] = Rejection(trouble, datetime.now(UTC))

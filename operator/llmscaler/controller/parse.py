@@ -1,0 +1,120 @@
+"""Reads API objects into the planner's types. Whatever they hold, it does not raise."""
+
+from collections.abc import Callable
+from datetime import datetime
+from functools import lru_cache
+
+from pydantic import ValidationError
+
+from llmscaler.api import names
+from llmscaler.api.base import Json, explain
+from llmscaler.api.progress import Progress
+from llmscaler.api.sidecar import SidecarState
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.api.status import Status
+from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.plan.world import Deployment, Node, Pod
+
+# With one of these, a pod is scheduled onto a node that is going away. None tolerates every key.
+_TOLERATIONS_THAT_STAY = (
+    None,
+    "node.kubernetes.io/unschedulable",
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+)
+
+
+def status_of(body: Json) -> Status:
+    try:
+        return Status.model_validate(body.get("status", {}))
+    except ValidationError:
+        return Status()
+
+
+def deployment(body: Json) -> Deployment:
+    generation, status = body["metadata"]["generation"], status_of(body)
+    try:
+        return Deployment(generation, Spec.model_validate(body.get("spec")), status)
+    except ValidationError as error:
+        return Deployment(generation, None, status, invalid=explain(error))
+
+
+def pod(
+    body: Json,
+    owner_uid: str | None,
+    public_key: str,
+    state: SidecarState | None,
+    view_node: Callable[[str, str, bool], Node],
+) -> Pod:
+    metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+    annotations = metadata.get("annotations", {})
+    conditions = {each["type"]: each for each in status.get("conditions", [])}
+    holds = {kind: each["status"] == "True" for kind, each in conditions.items()}
+    revision = _revision(annotations.get(names.REVISION_ANNOTATION, ""))
+    node = spec.get("nodeName")
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        engine=metadata["labels"].get(names.ENGINE_LABEL, metadata["name"]),
+        revision=revision,
+        progress=_progress(annotations.get(names.PROGRESS_ANNOTATION, "{}")),
+        created=datetime.fromisoformat(metadata["creationTimestamp"]),
+        owned=owned_by(body, owner_uid),
+        trusts_our_key=annotations.get(names.PUBLIC_KEY_ANNOTATION) == public_key,
+        node=view_node(node, revision.gpu.resource, _can_move(spec, revision)) if node else None,
+        ip=status.get("podIP"),
+        gate=holds.get(names.GATE),
+        gate_changed=_time(conditions.get(names.GATE, {}).get("lastTransitionTime")),
+        ready=holds.get("Ready", False),
+        containers_ready=holds.get("ContainersReady", False),
+        engine_started=names.GATE in holds or _engine_started(status),
+        # A container keeps its restart count and its last exit long after it has recovered.
+        trouble=None if holds.get(names.GATE) and holds.get("Ready") else trouble_of(status),
+        deadline=_time(metadata.get("deletionTimestamp")),
+        ended=status.get("phase") in ("Succeeded", "Failed"),
+        end_message=status.get("message") or status.get("reason", "no reason was given"),
+        finalizer=names.FINALIZER in metadata.get("finalizers", []),
+        state=state,
+    )
+
+
+def owned_by(body: Json, uid: str | None) -> bool:
+    return any(owner["uid"] == uid for owner in body["metadata"].get("ownerReferences", []))
+
+
+@lru_cache(maxsize=4096)
+def _revision(annotation: str) -> Revision:
+    """Read with today's defaults, as the spec is, so that a new field or default rolls nothing."""
+    try:
+        return Revision.model_validate_json(annotation)
+    except ValidationError:
+        # Equal to no spec, so the pod is replaced.
+        return Revision(model="")
+
+
+@lru_cache(maxsize=8192)
+def _progress(annotation: str) -> Progress:
+    try:
+        return Progress.model_validate_json(annotation)
+    except ValidationError:
+        return Progress()
+
+
+def _can_move(pod_spec: Json, revision: Revision) -> bool:
+    """Whether a replacement would land elsewhere. If not, we would replace pods without end."""
+    template = (revision.pod_template or {}).get("spec")
+    pinned = isinstance(template, dict) and template.get("nodeName")
+    tolerations = pod_spec.get("tolerations", [])
+    stays = any(each.get("key") in _TOLERATIONS_THAT_STAY for each in tolerations)
+    return not pinned and not stays
+
+
+def _engine_started(status: Json) -> bool:
+    return any(
+        container["name"] == names.ENGINE_CONTAINER and container.get("containerID")
+        for container in status.get("containerStatuses", [])
+    )
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None

@@ -1,0 +1,70 @@
+"""Taints a node for a leak, and lifts the taint on a clean reading.
+
+It goes by the node alone, since the deployment that leaked may be long gone.
+"""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from llmscaler.api.base import Json
+from llmscaler.api.status import Leak
+from llmscaler.controller import leak_record
+from llmscaler.controller.leak_record import Entry
+from llmscaler.controller.nodes import Nodes
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.kinds import NODES
+from llmscaler.kube.store import Key
+from llmscaler.plan.verdict import is_freed
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY_SECONDS = 2
+
+
+class Quarantine:
+    def __init__(self, kube: Kube, nodes: Nodes) -> None:
+        self._kube = kube
+        self._nodes = nodes
+        # Deployments are reconciled side by side, and two could each take the last place.
+        self._one_at_a_time = asyncio.Lock()
+
+    async def taint(self, name: str, leaks: Sequence[Leak], owner: Key) -> None:
+        async with self._one_at_a_time:
+            node = self._nodes.cache.nodes.get(("", name))
+            if node is None or self._nodes.taint_refusal(node):
+                return
+            now = datetime.now(UTC)
+            added = [
+                Entry(leak=each, namespace=owner[0], deployment=owner[1], since=now)
+                for each in leaks
+            ]
+            by_device = {each.leak.device: each for each in [*leak_record.read(node), *added]}
+            await self._write(node, list(by_device.values()))
+
+    async def keep_lifting(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_EVERY_SECONDS)
+            for node in self._nodes.cache.tainted_nodes():
+                try:
+                    await self._review(node)
+                except KubeError as error:
+                    log.warning("cannot lift the taint of %s: %s", node["metadata"]["name"], error)
+
+    async def _review(self, node: Json) -> None:
+        name, entries = node["metadata"]["name"], leak_record.read(node)
+        standing = [
+            each
+            for each in entries
+            if not is_freed(each.leak, self._nodes.view(name, each.leak.resource), each.since)
+        ]
+        for each in standing:
+            self._nodes.evidence.refresh(name, each.leak.resource)
+        if standing != entries:
+            await self._write(node, standing)
+            log.info("%s: %d of its leaked GPUs are free again", name, len(entries) - len(standing))
+
+    async def _write(self, node: Json, entries: list[Entry]) -> None:
+        patched = await self._kube.patch(NODES, node, leak_record.patch(node, entries))
+        self._nodes.cache.nodes.put(patched)

@@ -1,0 +1,33 @@
+"""Evidence from the exporter's pod on the node. Its Service would answer for any node."""
+
+from dataclasses import dataclass
+
+import httpx
+
+from llmscaler.api import names
+from llmscaler.api.gpus import GpuReport
+from llmscaler.exposition import samples
+from llmscaler.gpu import series
+from llmscaler.gpu.settings import Exporter
+
+TIMEOUT = httpx.Timeout(5, connect=3)
+
+
+@dataclass(frozen=True)
+class ExporterPod:
+    client: httpx.AsyncClient
+    exporter: Exporter
+    ip: str
+    min_interval_seconds: float = 1.0
+
+    async def read(self) -> GpuReport:
+        exporter = self.exporter
+        url = f"http://{names.host_port(self.ip, exporter.port)}/metrics"
+        try:
+            page = (await self.client.get(url, timeout=TIMEOUT)).raise_for_status().text
+        except httpx.HTTPError as error:
+            cause = f"the exporter did not answer: {type(error).__name__}"
+            return series.report(exporter, [], exporter.refresh_seconds, cause)
+        found = next(filter(None, (samples(page, name) for name in exporter.metrics)), [])
+        pairs = [(sample.labels, sample.value) for sample in found]
+        return series.report(exporter, pairs, exporter.refresh_seconds)
