@@ -4,9 +4,11 @@ import asyncio
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.markup import escape
@@ -15,28 +17,36 @@ from rich.table import Table
 from e2e.harness.departures import MILESTONES
 from e2e.harness.load import Tally, load
 from e2e.harness.namespace import GaveUpError, Namespace, identity
+from e2e.harness.objects import hpa
 
 CLIENTS = 12
-# Between steps, so that each size is seen to serve.
-DWELL_SECONDS = 3
+# Long enough for keep-alive clients to spread to new pods, so that a shrink has work to drain.
+REPLICATED_DWELL_SECONDS = 10
+ELASTIC_DWELL_SECONDS = 2
 
 console = Console(highlight=False, soft_wrap=True)
+
+
+class Counts(NamedTuple):
+    sent: int = 0
+    lost: int = 0
+    pods_removed: int = 0
+    gpus_confirmed: int = 0
 
 
 @dataclass
 class Step:
     title: str
     seconds: float
-    sent: int
-    lost: int
-    pods_removed: int
-    gpus_confirmed: int
+    # Since the demo began, as they stood when the step began.
+    before: Counts
 
 
 @dataclass
 class Demo:
     space: Namespace
     began: float = field(default_factory=time.monotonic)
+    tallies: list[Tally] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -48,7 +58,31 @@ class Demo:
         evidence = f"  [dim]{escape(detail)}[/]" if milestone == "GPU confirmed free" else ""
         self.say(f"    [cyan]{pod}[/]  {number} {milestone}{evidence}")
 
-    async def walk(self, name: str, sizes: Sequence[int]) -> None:
+    def counts(self) -> Counts:
+        return Counts(
+            sent=sum(tally.sent for tally in self.tallies),
+            lost=sum(len(tally.faults) for tally in self.tallies),
+            pods_removed=len(self.space.departures.gone()),
+            gpus_confirmed=len(self.space.events("GPUReleased")),
+        )
+
+    @asynccontextmanager
+    async def clients(self, name: str, count: int) -> AsyncIterator[None]:
+        async with load(await self.space.url(name), count, streamed=1) as tally:
+            self.tallies.append(tally)
+            yield
+        self.problems += [f"{name} lost a request: {fault}" for fault in tally.faults]
+
+    async def reach(self, title: str, name: str, size: int) -> None:
+        step = Step(title, 0, self.counts() if self.steps else Counts())
+        self.steps.append(step)
+        began = time.monotonic()
+        await self.space.settled(name, size)
+        step.seconds = time.monotonic() - began
+        sent, lost, *_ = self.counts()
+        self.say(f"[green]{size} serving[/] after {step.seconds:.1f} s; {sent} sent, {lost} lost")
+
+    async def by_hand(self, name: str, sizes: Sequence[int], dwell: float) -> None:
         console.rule(f"{name}: {' → '.join(map(str, sizes))}")
         self.say(f"kubectl apply -f examples/simulated/{name}.yaml")
         await self.space.apply_example(name)
@@ -56,42 +90,14 @@ class Demo:
         leader = self.space.deployments[name]["status"]["engines"][0]["name"]
         at_first = identity(self.space.all_pods[leader])
         self.say(f"serving; {CLIENTS} keep-alive clients stream from it and never retry")
-        async with load(await self.space.url(name), CLIENTS, streamed=1) as tally:
-            await asyncio.sleep(DWELL_SECONDS)
+        async with self.clients(name, CLIENTS):
             for old, new in pairwise(sizes):
+                await asyncio.sleep(dwell if self.steps else 1)
                 self.say(f"[bold]kubectl scale llm/{name} --replicas={new}[/]")
                 await self.space.scale(name, new)
-                await self.step(name, old, new, tally)
-        self.close_books(name, tally)
+                await self.reach(f"{name} {old} → {new}", name, new)
         if "elastic" in self.space.deployments[name]["spec"]:
             self.check_leader(leader, at_first)
-
-    async def step(self, name: str, old: int, new: int, tally: Tally) -> None:
-        began = time.monotonic()
-        await self.space.settled(name, new)
-        seconds = time.monotonic() - began
-        self.say(
-            f"[green]{new} serving[/] after {seconds:.1f} s; {tally.sent} sent, {len(tally.faults)} lost"
-        )
-        await asyncio.sleep(DWELL_SECONDS)
-        own = [step for step in self.steps if step.title.startswith(name)]
-        self.steps.append(
-            Step(
-                title=f"{name} {old} → {new}",
-                seconds=seconds,
-                sent=tally.sent - sum(step.sent for step in own),
-                lost=len(tally.faults) - sum(step.lost for step in own),
-                pods_removed=len(self.space.departures.gone()) - self.total("pods_removed"),
-                gpus_confirmed=len(self.space.events("GPUReleased")) - self.total("gpus_confirmed"),
-            )
-        )
-
-    def close_books(self, name: str, tally: Tally) -> None:
-        """Requests that were open at the end belong to the last step."""
-        own = [step for step in self.steps if step.title.startswith(name)]
-        own[-1].sent += tally.sent - sum(step.sent for step in own)
-        own[-1].lost += len(tally.faults) - sum(step.lost for step in own)
-        self.problems += [f"{name} lost a request: {fault}" for fault in tally.faults]
 
     def check_leader(self, leader: str, at_first: object) -> None:
         pod = self.space.all_pods.get(leader)
@@ -100,25 +106,28 @@ class Demo:
         else:
             self.problems.append(f"the leader, {leader}, was restarted or replaced")
 
-    def total(self, column: str) -> int:
-        return sum(getattr(step, column) for step in self.steps)
+    async def by_hpa(self, name: str, least: int, most: int) -> None:
+        console.rule(f"{name} under a stock HPA: {least} → {most} → {least}")
+        await self.space.apply(hpa(name, least, most, per_rank=4))
+        async with self.clients(name, 2):
+            self.say(f"[bold]{CLIENTS + 2} more clients arrive[/]")
+            async with self.clients(name, CLIENTS + 2):
+                await self.reach(f"HPA {name} {least} → {most}", name, most)
+            self.say("[bold]they leave[/]")
+            await self.reach(f"HPA {name} {most} → {least}", name, least)
 
     def table(self) -> Table:
-        columns = {
-            "sent": "Requests sent",
-            "lost": "Lost",
-            "pods_removed": "Pods removed",
-            "gpus_confirmed": "GPUs confirmed free",
-        }
+        total = self.counts()
         table = Table(show_footer=True, caption="A real cluster; simulated GPUs and engine")
         table.add_column("Step", "total", no_wrap=True)
         table.add_column("Seconds", f"{sum(s.seconds for s in self.steps):.1f}", justify="right")
-        for column, heading in columns.items():
-            table.add_column(heading, str(self.total(column)), justify="right")
-        for step in self.steps:
-            table.add_row(
-                step.title, f"{step.seconds:.1f}", *(str(getattr(step, c)) for c in columns)
-            )
+        headings = ("Requests\nsent", "Requests\nlost", "Pods\nremoved", "GPUs\nconfirmed\nfree")
+        for heading, count in zip(headings, total, strict=True):
+            table.add_column(heading, str(count), justify="right")
+        marks = [*(step.before for step in self.steps), total]
+        for step, (before, after) in zip(self.steps, pairwise(marks), strict=True):
+            counts = (str(new - old) for old, new in zip(before, after, strict=True))
+            table.add_row(step.title, f"{step.seconds:.1f}", *counts)
         return table
 
 
@@ -130,8 +139,10 @@ async def main() -> int:
         demo = Demo(space)
         space.departures.on_milestone = demo.show_milestone
         try:
-            await demo.walk("replicated", [1, 3, 1])
-            await demo.walk("elastic", [2, 3, 4, 3, 2, 4, 2])
+            await demo.by_hand("replicated", [1, 3, 1], REPLICATED_DWELL_SECONDS)
+            await demo.by_hand("elastic", [2, 3, 4, 3, 2, 4, 2], ELASTIC_DWELL_SECONDS)
+            await demo.by_hpa("replicated", 1, 3)
+            await demo.by_hpa("elastic", 2, 4)
         except GaveUpError as error:
             demo.problems.append(str(error))
         for pod, order in space.departures.out_of_order().items():

@@ -11,20 +11,22 @@ MAX_LINE_BYTES = 2**22
 
 
 class KubectlError(Exception):
-    """kubectl exited with an error."""
+    """kubectl or Helm exited with an error."""
 
 
 async def kubectl(*arguments: str, stdin: str = "") -> str:
+    return await tool("kubectl", *arguments, stdin=stdin)
+
+
+async def tool(*command: str, stdin: str = "") -> str:
     pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        "kubectl", *arguments, stdin=pipe, stdout=pipe, stderr=pipe
-    )
+    process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
     try:
         output, errors = await process.communicate(stdin.encode())
     finally:
         await _end(process)
     if process.returncode:
-        raise KubectlError(f"kubectl {' '.join(arguments)}: {errors.decode().strip()}")
+        raise KubectlError(f"{' '.join(command)}: {errors.decode().strip()}")
     return output.decode()
 
 

@@ -33,6 +33,8 @@ class Namespace:
         self.all_events: list[Json] = []
         self.statuses: list[Json] = []
         self.departures = Departures()
+        # Called after each change to a pod, for checks that must hold at every moment.
+        self.on_pod_change: Callable[[], None] = lambda: None
 
     @classmethod
     @asynccontextmanager
@@ -110,6 +112,19 @@ class Namespace:
             if pod["metadata"].get("labels", {}).get("llmscaler.dev/deployment") == name
         }
 
+    async def evict(self, pod: str) -> None:
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        await kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(body))
+
+    async def signal_process(self, pod: str, named: str, number: int) -> None:
+        """Signal the processes in the engine's container whose command line holds `named`."""
+        script = Path(__file__).with_name("signal_process.py").read_text()
+        command = ("python3", "-", named, str(int(number)))
+        await self.kubectl(
+            "exec", "--stdin", pod, "--container=engine", "--", *command, stdin=script
+        )
+
     def size(self, name: str) -> int:
         return int(self.deployments[name]["spec"]["replicas"])
 
@@ -157,6 +172,7 @@ class Namespace:
                 del live[body["metadata"]["name"]]
             if plural == "pods":
                 self.departures.see_pod(kind, body)
+                self.on_pod_change()
             else:
                 self.statuses.append(body["status"])
 

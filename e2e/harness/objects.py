@@ -1,5 +1,7 @@
 """Objects that scenarios apply beside an LLMDeployment."""
 
+import os
+
 from e2e.harness.kubectl import Json
 
 ELASTIC = {"minRanksPerEngine": 2, "maxRanksPerEngine": 4}
@@ -25,3 +27,37 @@ def hpa(name: str, least: int, most: int, per_rank: int, *, per_pod: bool = Fals
             "behavior": {"scaleDown": {"stabilizationWindowSeconds": 5}},
         },
     }
+
+
+def simulating(**variables: object) -> Json:
+    """An `engine` section that sets the simulator's timings and faults."""
+    return {"env": [{"name": f"SIM_{k.upper()}", "value": str(v)} for k, v in variables.items()]}
+
+
+def on_node(node: str) -> Json:
+    """A `podTemplate` section."""
+    return {"spec": {"nodeSelector": {"kubernetes.io/hostname": node}}}
+
+
+def node_tool(name: str, node: str, *command: str, gpus: int = 0) -> Json:
+    """A pod that sees the node's simulated GPUs and its kubelet's records, and may take GPUs."""
+    folders = {
+        "gpus": "/run/sim-gpu",
+        "devices": "/var/lib/kubelet/device-plugins",
+        "pods": "/var/log/pods",
+    }
+    container = {
+        "name": "tool",
+        "image": os.environ["SIM_IMAGE"],
+        "command": list(command),
+        "resources": {"limits": {"nvidia.com/gpu": gpus}},
+        "volumeMounts": [{"name": key, "mountPath": path} for key, path in folders.items()],
+    }
+    spec = {
+        "nodeName": node,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+        "volumes": [{"name": key, "hostPath": {"path": path}} for key, path in folders.items()],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}

@@ -6,8 +6,10 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from e2e.cluster.cache import KUBECONFIG
-from e2e.harness.kubectl import Json, kubectl
+import aiohttp
+
+from e2e.cluster.cache import KUBECONFIG, PROJECT
+from e2e.harness.kubectl import Json, kubectl, tool
 
 SCOPE = ("--namespace", "llmscaler")
 OPERATOR = "app.kubernetes.io/component=operator"
@@ -30,6 +32,25 @@ async def down() -> AsyncIterator[None]:
     finally:
         await kubectl(*SCOPE, "scale", "deployment/llmscaler", f"--replicas={replicas}")
         await kubectl(*SCOPE, "rollout", "status", "deployment/llmscaler", "--timeout=120s")
+
+
+@asynccontextmanager
+async def upgraded(*values: str) -> AsyncIterator[None]:
+    """The chart with other values, for the length of the block."""
+    chart = str(PROJECT / "charts/llmscaler")
+    settings = (f"--set={value}" for value in values)
+    options = (*SCOPE, "--wait", "--force-conflicts")
+    await tool("helm", "upgrade", "llmscaler", chart, "--reuse-values", *settings, *options)
+    try:
+        yield
+    finally:
+        await tool("helm", "rollback", "llmscaler", *options)
+
+
+async def metrics() -> str:
+    ip = (await pods())[0]["status"]["podIP"]
+    async with aiohttp.request("GET", f"http://{ip}:8080/metrics") as reply:
+        return await reply.text()
 
 
 def client_tls(certificate: str | None) -> ssl.SSLContext:

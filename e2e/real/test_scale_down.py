@@ -1,6 +1,7 @@
-"""2 → 1 under load: an LLMDeployment loses nothing, where a plain Deployment loses requests."""
+"""Real vLLM leaving: scaled down beside a plain Deployment, and with its core frozen."""
 
 import asyncio
+import signal
 import time
 
 import aiohttp
@@ -60,6 +61,36 @@ async def test_a_plain_deployment_loses_its_open_requests(space, image, capsys):
     lost = [request for request in clients.requests if not request.whole]
     assert [request for request in lost if request.ended < scaled] == []
     assert any(request.open_at(scaled) for request in lost)
+
+
+async def test_a_frozen_engine_core_is_noticed_and_replaced(space, image, capsys):
+    engine = {"image": image, "args": FLAGS}
+    await space.deploy(NAME, model=MODEL_PATH, engine=engine, gpu={"perRank": 0})
+    await space.until(lambda: is_ready(space, but=None), "the engine to start", START_SECONDS)
+    [(frozen, pod)] = space.all_pods.items()
+    async with Clients.of(await space.url(NAME)) as clients:
+        await occupy(space, clients, {frozen: pod})
+        await space.signal_process(frozen, "VLLM::EngineCore", signal.SIGSTOP)
+        began = time.monotonic()
+        async with aiohttp.request(
+            "GET", f"http://{pod['status']['podIP']}:{PORT}/health"
+        ) as reply:
+            assert reply.status == 200
+        await space.until(lambda: frozen in space.departures.versions, "its gate to close", 30)
+        noticed = time.monotonic() - began
+    await space.until(lambda: frozen not in space.all_pods, "the frozen pod to go")
+    gone = time.monotonic() - began
+    await space.until(lambda: is_ready(space, but=frozen), "a replacement", START_SECONDS)
+    with capsys.disabled():
+        print(
+            f"\nFrozen engine core: out of rotation after {noticed:.1f} s, gone after {gone:.1f} s"
+        )
+    assert "unresponsive" in space.events("Draining")[0]
+
+
+def is_ready(space, but):
+    others = (pod for name, pod in space.all_pods.items() if name != but)
+    return any(condition(pod, "Ready").get("status") == "True" for pod in others)
 
 
 def plain_deployment(image):

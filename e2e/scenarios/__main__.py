@@ -1,4 +1,4 @@
-"""Runs the scenarios on a cluster, or says why there can be none. Arguments go to pytest."""
+"""`python -m e2e.scenarios core|all`: run scenarios on a cluster, or say why there is none."""
 
 import logging
 import os
@@ -18,7 +18,9 @@ def main() -> int:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     raise_on_first_signal()
     try:
-        return session.run_in_cluster(["pytest", *sys.argv[1:]], NODES)
+        return session.run_in_cluster(
+            [sys.executable, "-m", "e2e.scenarios.rounds", sys.argv[1]], NODES
+        )
     except ClusterError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

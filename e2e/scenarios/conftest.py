@@ -1,13 +1,18 @@
 """Scenarios run under `e2e/in`, each in a namespace of its own."""
 
+import asyncio
+
 import pytest
 
+from e2e.harness.kubectl import kubectl
 from e2e.harness.namespace import Namespace
 from tests.builders import check_status
 
 
 @pytest.fixture
-async def space():
+async def space(request):
+    if request.node.get_closest_marker("alone"):
+        await no_other_scenario_has_pods()
     async with Namespace.create("scenario") as namespace:
         yield namespace
         for status in namespace.statuses:
@@ -30,3 +35,10 @@ def pytest_terminal_summary(terminalreporter):
     for report in terminalreporter.getreports("passed"):
         for what, value in report.user_properties:
             terminalreporter.line(f"{value:>6}  {what}  ({report.head_line})")
+
+
+async def no_other_scenario_has_pods():
+    """Those of earlier ones would hold GPUs. That they all go is itself worth checking."""
+    async with asyncio.timeout(120):
+        while "scenario-" in await kubectl("get", "pods", "--all-namespaces"):
+            await asyncio.sleep(0.5)

@@ -11,7 +11,7 @@ import pytest
 from e2e.harness import operator
 from e2e.harness.kubectl import KubectlError, kubectl
 from e2e.harness.load import complete_once, load
-from e2e.harness.objects import ELASTIC, hpa
+from e2e.harness.objects import ELASTIC, hpa, simulating
 
 MODES = {"replicated": ({}, 1), "elastic": ({"elastic": ELASTIC}, 2)}
 METRICS = "/apis/custom.metrics.k8s.io/v1beta2/namespaces"
@@ -33,6 +33,7 @@ async def test_a_stock_hpa_scales_up_and_down(space, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.core
 async def test_a_burst_goes_straight_to_its_size_and_comes_back_down(space, mode, figure):
     fields, least = MODES[mode]
     policy = {
@@ -113,7 +114,7 @@ async def test_it_stands_down_for_an_hpa(space):
 
 
 async def test_the_metrics_api_has_no_value_rather_than_zero(space):
-    await space.deploy("llm", engine={"env": [{"name": "SIM_LOAD_SECONDS", "value": "600"}]})
+    await space.deploy("llm", engine=simulating(load_seconds=600))
     await space.until(lambda: space.pods("llm"))
     for subject in ("llmdeployments.llmscaler.dev/llm", "pods/*"):
         with pytest.raises(KubectlError, match="no value for llmscaler_requests_in_flight"):

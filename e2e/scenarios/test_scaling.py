@@ -3,10 +3,13 @@
 import asyncio
 
 import aiohttp
+import pytest
 
 from e2e.harness.departures import gate_is_open
 from e2e.harness.load import complete_once, load
 from e2e.harness.namespace import identity
+
+pytestmark = pytest.mark.core
 
 
 async def test_replicated_1_3_1_loses_nothing_and_confirms_each_gpu(space):

@@ -33,6 +33,8 @@ class Engine:
     def __init__(self):
         self.works, self.gate_shut, self.size, self.gpus = True, False, 2, 4
         self.finish, self.prepared, self.committed = (asyncio.Event() for _ in range(3))
+        self.thawed, self.tokens = asyncio.Event(), None
+        self.thawed.set()
         self.paths, self.resizes, self.open, self.scale_status = [], [], 0, 200
 
     async def handle(self, request):
@@ -42,6 +44,10 @@ class Engine:
         if self.gate_shut:
             return web.json_response(SCALING, status=503)
         match request.path:
+            case "/metrics" if self.tokens:
+                return web.Response(text=f"vllm:generation_tokens_total {next(self.tokens)}\n")
+            case "/v1/rerank":
+                return web.json_response({"results": [{"index": 0}]})
             case "/metrics":
                 waiting = f'vllm:num_requests_waiting{{engine="0"}} {min(self.open, 1)}\n'
                 return web.Response(text=waiting + 'vllm:kv_cache_usage_perc{engine="0"} 0.25\n')
@@ -50,6 +56,7 @@ class Engine:
             case "/v1/completions" if not self.works:
                 return web.json_response({"error": "dead"}, status=500)
             case "/v1/completions":
+                await self.thawed.wait()
                 return web.json_response({"choices": [{"finish_reason": "length"}]})
             case "/v1/chat/completions":
                 return await self.stream(request)
@@ -168,8 +175,9 @@ class Sidecar:
         ) as reply:
             return reply.status
 
-    async def open_stream(self, query=""):
-        reply = await self.session.post(f"{self.url}/v1/chat/completions{query}", json={})
+    async def open_stream(self, query="", prompt=""):
+        url = f"{self.url}/v1/chat/completions{query}"
+        reply = await self.session.post(url, json={"prompt": prompt})
         assert await reply.content.readline() == b"first\n"
         return reply
 

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import subprocess
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from aiohttp.test_utils import RawTestServer
 
 from e2e.cluster.tools import tools
 from llmscaler.controller.queries import Queries, answer
+from llmscaler.gpu.prometheus import ExporterInPrometheus
+from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.promql import Prometheus, PrometheusSettings
 from tests.sidecar.rig import eventually
 
@@ -23,6 +26,20 @@ EXAMPLES = Path(__file__).parents[2] / "examples/autoscaling"
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def scraping(folder, targets):
+    job = {"job_name": "s", "scrape_interval": "1s", "static_configs": targets}
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address = free_address()
+    command = [tools() / "prometheus", f"--web.listen-address={address}", "--log.level=error"]
+    process = await asyncio.create_subprocess_exec(*command, cwd=folder, stdout=subprocess.DEVNULL)
+    try:
+        yield Prometheus(PrometheusSettings(url=f"http://{address}"))
+    finally:
+        process.kill()
+        await process.wait()
 
 
 @pytest.fixture
@@ -39,29 +56,16 @@ async def prometheus(tmp_path, start_sidecar):
         {"targets": [f"{pod.ip}:8100"], "labels": {"namespace": "default", "pod": name}}
         for name, pod in pods.items()
     ]
-    config = {
-        "scrape_configs": [{"job_name": "s", "scrape_interval": "1s", "static_configs": targets}]
-    }
-    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-    address = free_address()
-    command = [tools() / "prometheus", f"--web.listen-address={address}", "--log.level=error"]
-    process = await asyncio.create_subprocess_exec(
-        *command, cwd=tmp_path, stdout=subprocess.DEVNULL
-    )
-    client = Prometheus(PrometheusSettings(url=f"http://{address}"))
+    async with scraping(tmp_path, targets) as client:
 
-    async def has_scraped():
-        return await answer(client, "sum(llmscaler_requests_queued)") == 3
+        async def has_scraped():
+            return await answer(client, "sum(llmscaler_requests_queued)") == 3
 
-    try:
         await eventually(has_scraped, seconds=60)
         yield client
-    finally:
-        held.cancel()
-        for stream in streams:
-            stream.close()
-        process.kill()
-        await process.wait()
+    held.cancel()
+    for stream in streams:
+        stream.close()
 
 
 async def test_the_examples_queries_and_the_autoscalers(prometheus):
@@ -99,6 +103,37 @@ async def test_the_examples_queries_and_the_autoscalers(prometheus):
         "sum(": "parse error",
     }.items():
         assert why in await answer(prometheus, query)
+
+
+async def test_gpu_evidence_through_prometheus(tmp_path, monkeypatch):
+    page = "".join(
+        f'DCGM_FI_DEV_FB_USED{{UUID="GPU-{node}",{label}="{node}",namespace="ns",pod="p"}} 70000\n'
+        for label, node in (("Hostname", "old"), ("hostname", "new"))
+    )
+
+    async def exporter(_):
+        return web.Response(text=page)
+
+    def source(node):
+        return ExporterInPrometheus(client, EvidenceSettings().exporters["dcgm"], node)
+
+    async def devices():
+        return (await source("old").read()).devices
+
+    async with RawTestServer(exporter) as server:
+        own_labels = {"namespace": "gpu-operator", "pod": "dcgm"}
+        targets = [{"targets": [f"127.0.0.1:{server.port}"], "labels": own_labels}]
+        async with scraping(tmp_path, targets) as client:
+            await eventually(devices, seconds=60)
+            for node in ("old", "new"):
+                report = await source(node).read()
+                assert [(each.id, each.used_mib) for each in report.devices] == [
+                    (f"GPU-{node}", 70000)
+                ]
+                assert [(each.namespace, each.pod) for each in report.allocations] == [("ns", "p")]
+                assert report.max_age_seconds == 45
+            monkeypatch.setattr("llmscaler.gpu.prometheus.MAX_SAMPLE_AGE_SECONDS", -1)
+            assert await devices() == []
 
 
 async def test_a_dead_prometheus_is_unknown_and_its_address_stays_private():

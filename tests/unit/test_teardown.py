@@ -5,7 +5,7 @@ import pytest
 from llmscaler.api.gpus import Allocation, Device, GpuProcess, GpuReport
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.api.status import Leak, Status, Verdict
-from llmscaler.plan.actions import DeletePod, ReadGpus, RemoveFinalizer, SendIntent
+from llmscaler.plan.actions import DeletePod, ReadGpus, RemoveFinalizer, SendIntent, TaintNode
 from llmscaler.plan.world import Node, Reading
 from tests.builders import NOW, Planned, ago, pending, pod, spec, world
 
@@ -28,9 +28,8 @@ def draining(since=5, **state):
 
 
 def plan(leaving, status=None):
-    return Planned(
-        world(EMPTY, [leaving], status, leak_nodes={("node", LEAK.resource): leaving.node})
-    )
+    nodes = {("node", LEAK.resource): leaving.node} if status and status.gpu_verdicts else {}
+    return Planned(world(EMPTY, [leaving], status, leak_nodes=nodes))
 
 
 def stopped(report=None, *, stopped_ago=2, read_ago=1, node=None, **progress):
@@ -80,7 +79,7 @@ def test_a_pod_that_never_had_a_node_needs_no_verdict():
 def test_a_clean_reading_counts_only_if_asked_for_after_the_engine_stopped():
     stale = stopped(GpuReport(devices=[CLEAN]), read_ago=3)
     assert verdict(stale) is None
-    assert plan(stale).all(ReadGpus)[:1] == [ReadGpus("node", "nvidia.com/gpu")]
+    assert plan(stale).all(ReadGpus) == [ReadGpus("node", "nvidia.com/gpu")]
     assert verdict(stopped(GpuReport(devices=[CLEAN]))).outcome == "Released"
 
 
@@ -153,3 +152,48 @@ def test_pods_of_a_deleted_deployment_are_still_let_go():
     fields["progress"] |= {"stopped_at": NOW, "verdict": found}
     orphan = pod("a", owned=False, deadline=NOW, **fields)
     assert Planned(world(None, [orphan])).names(RemoveFinalizer) == ["a"]
+
+
+def leaked(**node):
+    found = Verdict(
+        pod="a",
+        node="node",
+        devices=["GPU-a"],
+        outcome="Leaked",
+        message="m",
+        time=NOW,
+        leaks=[LEAK],
+    )
+    leaving = stopped(verdict=found, on_leak="Taint", node=Node("node", has_evidence=True, **node))
+    of = spec(replicas=0, gpu={"release": {"onLeak": "Taint"}})
+    return Planned(
+        world(
+            of,
+            [leaving],
+            Status(gpu_verdicts=[found]),
+            leak_nodes={("node", LEAK.resource): leaving.node},
+        )
+    )
+
+
+def test_the_node_is_tainted_before_the_hold_ends():
+    assert (leaked().all(TaintNode), leaked().all(RemoveFinalizer)) == (
+        [TaintNode("node", (LEAK,))],
+        [],
+    )
+    [removal] = leaked(quarantined=frozenset(["GPU-a"])).all(RemoveFinalizer)
+    assert removal.verdict.message.endswith("the node is tainted")
+
+
+def test_a_taint_that_is_not_allowed_holds_nothing_up():
+    planned = leaked(taint_refusal="the chart forbids it")
+    assert not planned.all(TaintNode)
+    assert planned.all(RemoveFinalizer)[0].verdict.message.endswith(
+        "not tainted: the chart forbids it"
+    )
+
+
+@pytest.mark.parametrize(("read_ago", "released"), [(1, "False"), (-1, "True")])
+def test_a_leak_clears_only_on_a_later_clean_reading(read_ago, released):
+    reading = Reading(GpuReport(devices=[CLEAN]), ago(read_ago))
+    assert leaked(reading=reading).condition("GPUsReleased").status == released

@@ -121,6 +121,8 @@ class SidecarState(Model):
     drained: bool = False
     # Requests that were still open when a deadline ended the wait for them.
     cut: int = 0
+    # The drain ran out of time because something kept sending to the pod itself.
+    still_called: bool = False
     engine_stopped: bool = False
 
     def differs_beyond_load(self, other: "SidecarState | None") -> bool:

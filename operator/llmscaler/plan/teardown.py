@@ -90,6 +90,8 @@ def _await_drain(fate: Leave, now: datetime) -> Step:
     if fate.empty or pod.ended:
         cut = pod.state.load.requests if pod.state else 0
         found = f"{cut} open requests cannot be waited for" if cut else "nothing is left on it"
+        if pod.state and pod.state.still_called:
+            found += "; at its deadline traffic was still arriving, past the Service"
         return DeletePod(pod, Event("Drained", f"{pod.name}: {found}", warning=bool(cut)))
     timeout = timedelta(seconds=pod.revision.drain.timeout_seconds) + SIDECAR_REPORTS_DEADLINE
     if fate.may_force and now - (pod.progress.leaving_since or now) > timeout:

@@ -46,6 +46,11 @@ class Drain:
         return elapsed / self._spec.timeout_seconds
 
     @property
+    def still_called(self) -> bool:
+        half_time = (self._since or 0) + self._spec.timeout_seconds / 2
+        return self.share_used >= 1 and self._traffic.last_arrival > half_time
+
+    @property
     def done(self) -> bool:
         if self._since is None:
             return False

@@ -43,6 +43,7 @@ class Front:
             load=self.traffic.load,
             terminating=self._terminating,
             drained=drained,
+            still_called=self._drain.still_called,
             cut=self._cut or (self.traffic.requests if drained else 0),
         )
 

@@ -19,7 +19,7 @@ class Traffic:
         self.requests = 0
         # The part of that which the engine has.
         self.in_flight = 0
-        self.last_active = time.monotonic()
+        self.last_arrival = self.last_active = time.monotonic()
         self._last_active_date = datetime.now(UTC)
         # Signs of life: pieces of successful replies that have come back from the engine.
         self.chunks = 0
@@ -36,6 +36,7 @@ class Traffic:
     @contextmanager
     def serving(self) -> Iterator[None]:
         self.requests += 1
+        self.last_arrival = time.monotonic()
         try:
             yield
         finally:

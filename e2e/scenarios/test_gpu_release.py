@@ -1,0 +1,194 @@
+"""Verdicts. These dirty GPUs that any pod could be given, so each runs alone."""
+
+import asyncio
+import json
+import os
+import time
+
+import pytest
+
+from e2e.harness import operator
+from e2e.harness.kubectl import kubectl
+from e2e.harness.objects import node_tool, on_node
+from e2e.scenarios.steps import device_of, is_ready, serving, stalled
+
+pytestmark = pytest.mark.alone
+
+
+async def share_memory(space, name, node, device, seconds):
+    """Start another pod's process that is charged for the engine's memory once the engine dies."""
+    await space.apply(node_tool(name, node, "sim-gpu", "inherit", device, str(seconds)))
+    await space.until(lambda: is_ready(space.all_pods.get(name, {})))
+    async with asyncio.timeout(30):
+        while "sharing" not in await space.kubectl("logs", name):
+            await asyncio.sleep(0.2)
+
+
+async def leak_behind(space, name, seconds=600):
+    [pod] = space.pods(name)
+    device = await space.until(lambda: device_of(space.all_pods[pod]))
+    await share_memory(
+        space, f"cache-{name}", space.all_pods[pod]["spec"]["nodeName"], device, seconds
+    )
+    return pod, device
+
+
+async def leak_taints():
+    nodes = json.loads(await kubectl("get", "nodes", "--output=json"))["items"]
+    return [node["metadata"]["name"] for node in nodes if "gpu-leak" in json.dumps(node["spec"])]
+
+
+def restarts(pods):
+    return sum(
+        each["restartCount"] for pod in pods for each in pod["status"].get("containerStatuses", [])
+    )
+
+
+def plain_deployment(node):
+    container = {
+        "name": "engine",
+        "image": os.environ["SIM_IMAGE"],
+        "command": ["vllm", "serve", "sim"],
+        "resources": {"limits": {"nvidia.com/gpu": 1}},
+        "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1},
+    }
+    labels = {"app": "plain"}
+    template = {
+        "metadata": {"labels": labels},
+        "spec": on_node(node)["spec"] | {"containers": [container]},
+    }
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "plain"},
+        "spec": spec,
+    }
+
+
+@pytest.mark.core
+async def test_a_successor_waits_for_slow_memory_where_a_plain_deployments_crashes(space, figure):
+    def plain():
+        return {name: pod for name, pod in space.all_pods.items() if name.startswith("plain")}
+
+    await space.apply(
+        *(node_tool(f"others-{n}", n, "sleep", "infinity", gpus=15) for n in ("node-1", "node-2"))
+    )
+    await space.apply(plain_deployment("node-1"))
+    await serving(space, podTemplate=on_node("node-2"))
+    [theirs] = await space.until(lambda: [name for name, pod in plain().items() if is_ready(pod)])
+    their_device = await space.kubectl("exec", theirs, "--", "printenv", "NVIDIA_VISIBLE_DEVICES")
+    await share_memory(space, "cache-plain", "node-1", their_device.strip(), 20)
+    ours, _ = await leak_behind(space, "llm", 20)
+
+    await space.kubectl("delete", "pod", ours, theirs, "--wait=false")
+    await space.until(lambda: space.events("EngineStopped"))
+    stopped = time.monotonic()
+    await space.until(
+        lambda: [
+            pod
+            for name, pod in space.pods("llm").items()
+            if name != ours and pod["spec"].get("nodeName")
+        ]
+    )
+    figure(
+        "seconds for which the successor was kept off the GPU", waited := time.monotonic() - stopped
+    )
+    assert (len(space.events("GPUReleased")), waited > 15) == (1, True)
+    await space.settled("llm", 1)
+    assert restarts(space.pods("llm").values()) == 0
+    assert restarts(plain().values()) > 0
+
+
+async def test_a_leak_is_named_taints_up_to_the_cap_and_clears_by_itself(space):
+    gpu = {"release": {"timeoutSeconds": 4, "onLeak": "Taint"}}
+    await asyncio.gather(
+        serving(space, name="first", gpu=gpu, podTemplate=on_node("node-1")),
+        serving(space, name="second", gpu=gpu, podTemplate=on_node("node-2")),
+    )
+    (pod, device), _ = await asyncio.gather(
+        leak_behind(space, "first"), leak_behind(space, "second")
+    )
+    holder = space.all_pods["cache-first"]["metadata"]["uid"]
+    await space.scale("first", 0)
+    await space.until(lambda: space.events("GPULeaked"))
+    await space.scale("second", 0)
+    await space.settled("first", 0)
+    await space.settled("second", 0)
+
+    first, second = space.events("GPULeaked")
+    metric = next(
+        line for line in (await operator.metrics()).splitlines() if 'llmdeployment="first"' in line
+    )
+    released = space.condition("first", "GPUsReleased")
+    for account in (first, released["message"], metric):
+        assert all(fact in account for fact in ("node-1", device, "753", holder)), account
+    assert (released["status"], first.startswith(pod), first.endswith("the node is tainted")) == (
+        "False",
+        True,
+        True,
+    )
+    assert second.endswith("which is leakTaint.maxNodes")
+    assert await leak_taints() == ["node-1"]
+    assert is_ready(space.all_pods["cache-first"]), "nothing outside our own pods is killed"
+
+    # The taint must lift even though its deployment is gone.
+    await space.kubectl("delete", "llm/first", "pod/cache-first", "pod/cache-second")
+    await space.until(lambda: space.condition("second", "GPUsReleased")["reason"] == "LeakFreed")
+    async with asyncio.timeout(30):
+        while await leak_taints():
+            await asyncio.sleep(0.5)
+    assert device not in await operator.metrics()
+
+
+async def test_an_engine_on_a_dirty_gpu_is_reported_as_out_of_memory(space):
+    await space.apply(node_tool("others", "node-2", "sleep", "infinity", gpus=15))
+    await serving(space, gpu={"release": {"timeoutSeconds": 1}}, podTemplate=on_node("node-2"))
+    pod, _ = await leak_behind(space, "llm")
+    await space.kubectl("delete", "pod", pod)
+    assert "CUDA out of memory" in await stalled(space, "OutOfMemory")
+    assert await leak_taints() == []
+
+
+async def test_without_the_agent_the_exporter_is_found_and_without_that_nothing_is_claimed(
+    space, figure
+):
+    async with operator.upgraded(r"nodeAgent.nodeSelector.kubernetes\.io/hostname=node-1"):
+        await serving(space, podTemplate=on_node("node-2"))
+        await space.scale("llm", 0)
+        await space.settled("llm", 0)
+        assert "nothing on the node reports its GPUs" in space.events("GPUUnverified")[0]
+        assert space.condition("llm", "GPUsReleased")["status"] == "Unknown"
+
+        exporter = node_tool("dcgm", "node-2", "sim-gpu", "export", "node-2")
+        exporter["metadata"]["labels"] = {"app": "nvidia-dcgm-exporter"}
+        await space.apply(exporter)
+        await space.scale("llm", 1)
+        await space.settled("llm", 1)
+        [pod] = space.pods("llm")
+        device = await space.until(lambda: device_of(space.all_pods[pod]))
+        await space.scale("llm", 0)
+        await space.until(lambda: len(space.events("EngineStopped")) == 2)
+        stopped = time.monotonic()
+        [released] = await space.until(lambda: space.events("GPUReleased"))
+        waited = time.monotonic() - stopped
+    figure("seconds from the engine's exit to an exporter's verdict", waited)
+    assert (device in released, waited > 25) == (True, True)
+
+
+async def test_a_vanished_node_is_node_gone_and_its_pod_is_replaced(space):
+    await kubectl("cordon", "node-1")
+    try:
+        await serving(space)
+    finally:
+        await kubectl("uncordon", "node-1")
+    node = json.loads(await kubectl("get", "node", "node-2", "--output=json"))
+    await kubectl("delete", "node", "node-2")
+    try:
+        await space.until(lambda: space.events("NodeGone"))
+        await space.settled("llm", 1)
+        assert space.condition("llm", "GPUsReleased")["reason"] == "NodeGone"
+    finally:
+        # A kubelet registers only when it starts.
+        node["metadata"] = {key: node["metadata"][key] for key in ("name", "labels", "annotations")}
+        await kubectl("create", "-f", "-", stdin=json.dumps(node))

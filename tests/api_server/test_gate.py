@@ -1,0 +1,36 @@
+"""Writing the gate beside a kubelet that writes its own conditions."""
+
+from types import SimpleNamespace
+
+from llmscaler.controller.apply import Application
+from llmscaler.controller.cache import Cache
+from llmscaler.kube.client import STRATEGIC, Kube
+from llmscaler.kube.kinds import PODS
+from llmscaler.plan.actions import Plan, SetGate
+from tests.builders import pod, world
+
+
+async def test_only_our_condition_is_written_and_none_is_lost(api, kubeconfig, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(kubeconfig))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    api.run("run", "a", "--image=none")
+    async with Kube.connect() as kube:
+        means = SimpleNamespace(kube=kube, cache=Cache("llmscaler"))
+        for turn in range(50):
+            theirs = {
+                "status": {
+                    "conditions": [{"type": "Ready", "status": "False", "reason": f"R{turn}"}]
+                }
+            }
+            body = await kube.patch(
+                PODS, await kube.get(PODS, api.namespace, "a"), theirs, "status", STRATEGIC
+            )
+            seen = SimpleNamespace(world=world(None), pods={"a": body})
+            assert await Application(means, seen).run(
+                Plan((SetGate(pod("a"), turn % 2 == 0, "Why"),), False)
+            )
+            conditions = (await kube.get(PODS, api.namespace, "a"))["status"]["conditions"]
+            assert {each["type"]: (each["status"], each["reason"]) for each in conditions} == {
+                "Ready": ("False", f"R{turn}"),
+                "llmscaler.dev/serving": (str(turn % 2 == 0), "Why"),
+            }

@@ -1,0 +1,75 @@
+"""The watchdog, with its second shortened."""
+
+import asyncio
+from itertools import count, repeat
+
+import pytest
+
+from llmscaler.sidecar import gauges, watchdog
+
+TICK = 0.05
+# Twice as long as an engine with a short prompt is given.
+LONG_ENOUGH = 2 * watchdog.UNRESPONSIVE_AFTER * TICK
+
+
+@pytest.fixture(autouse=True)
+def _quick_ticks(monkeypatch):
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", TICK)
+    monkeypatch.setattr(gauges, "INTERVAL_SECONDS", TICK)
+
+
+async def test_an_idle_engine_is_probed_and_a_probe_is_no_demand(sidecar):
+    before = (await sidecar.state()).load.last_active
+    await asyncio.sleep(LONG_ENOUGH)
+    state = await sidecar.state()
+    assert sidecar.engine.paths.count("/v1/completions") > 1
+    assert (state.unresponsive, state.load.last_active) == (False, before)
+
+
+async def test_a_frozen_engine_is_reported_but_stays_ready_and_may_recover(sidecar):
+    sidecar.engine.thawed.clear()
+    assert (await sidecar.reaches(lambda state: state.unresponsive)).stalled_since
+    assert await sidecar.ready()
+    sidecar.engine.thawed.set()
+    await sidecar.reaches(lambda state: not state.unresponsive and not state.stalled_since)
+
+
+async def test_completions_that_fail_are_no_sign_of_life(sidecar):
+    sidecar.engine.works = False
+    await sidecar.reaches(lambda state: state.unresponsive)
+
+
+async def test_the_drain_of_a_frozen_engine_does_not_wait_for_its_requests(sidecar):
+    await sidecar.open_stream()
+    sidecar.engine.thawed.clear()
+    await sidecar.intend(draining=True)
+    assert (await sidecar.reaches(lambda state: state.drained)).cut == 1
+
+
+async def test_a_long_prompt_earns_time(sidecar):
+    await sidecar.open_stream(prompt="x" * 500_000)
+    sidecar.engine.thawed.clear()
+    await asyncio.sleep(LONG_ENOUGH)
+    assert not (await sidecar.reaches(lambda state: state.stalled_since)).unresponsive
+
+
+async def test_an_engine_too_busy_for_the_probe_is_alive_while_its_counters_move(sidecar):
+    sidecar.engine.tokens = count()
+    await sidecar.open_stream()
+    sidecar.engine.thawed.clear()
+    await asyncio.sleep(LONG_ENOUGH)
+    assert not (await sidecar.state()).unresponsive
+
+
+async def test_the_health_route_cannot_overrule_counters_that_stand_still(start_sidecar):
+    sidecar = await start_sidecar(health={"probe": "http"})
+    sidecar.engine.tokens = repeat(7)
+    await sidecar.open_stream()
+    await sidecar.reaches(lambda state: state.unresponsive)
+    assert "/v1/completions" not in sidecar.engine.paths
+
+
+async def test_a_reranker_is_probed_with_a_rerank(start_sidecar):
+    sidecar = await start_sidecar(health={"probe": "rerank"})
+    assert "/v1/rerank" in sidecar.engine.paths
+    assert "/v1/completions" not in sidecar.engine.paths

@@ -1,0 +1,108 @@
+"""Dead engines, back-off, and the disruption budget."""
+
+import pytest
+
+from llmscaler.api.sidecar import Intent, Load, SidecarState
+from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.plan.actions import ApplyBudget, CreateLeader, Scale
+from llmscaler.plan.world import Trouble
+from tests.builders import (
+    ELASTIC,
+    Planned,
+    ago,
+    elastic_engine,
+    pending,
+    pod,
+    spec,
+    starting,
+    world,
+)
+
+
+def frozen(name, seconds=21, load=0):
+    state = SidecarState(
+        intent=Intent(hold=True),
+        serving=True,
+        stalled_since=ago(seconds),
+        unresponsive=seconds >= 20,
+        load=Load(in_flight=load),
+    )
+    return pod(name, state=state)
+
+
+def plan(pods, **fields):
+    return Planned(world(spec(replicas=len(pods), **fields), pods))
+
+
+@pytest.mark.parametrize("healthy", ["", "a", "abc"])
+def test_one_dead_engine_is_taken_out_and_replaced_at_once(healthy):
+    planned = plan([frozen("dead"), *map(pod, healthy)])
+    assert (planned.victims, len(planned.all(CreateLeader))) == (["dead"], 1)
+    assert [each.pod for each in planned.status.recent_failures] == ["dead"]
+
+
+def test_a_fault_on_most_engines_removes_none_even_before_all_have_reported_it():
+    planned = plan([frozen("a"), frozen("b", 14), frozen("c", 13), pod("d")])
+    assert (planned.victims, planned.condition("Stalled").reason) == ([], "EnginesUnresponsive")
+
+
+def test_if_it_lasts_they_are_replaced_one_at_a_time():
+    assert len(plan([frozen(name, 100) for name in "abc"]).victims) == 1
+    assert plan([frozen("b", 100), frozen("c", 100), starting("new")]).victims == []
+
+
+def test_a_dead_engines_queue_is_not_demand():
+    planned = plan([frozen("dead", load=500), pod("a")], autoscaling={"maxReplicas": 8})
+    assert planned.all(Scale) == []
+
+
+def test_repeated_failures_wait_longer_until_the_spec_changes():
+    status = Planned(world(spec(), [pod("first", ended=True)])).status
+    second = Planned(world(spec(), [pod("second", ended=True, end_message="evicted")], status))
+    assert not second.all(CreateLeader)
+    assert second.condition("Stalled").message.endswith("the kubelet ended it: evicted")
+    assert Planned(world(spec(), [], second.status), now=ago(-11)).all(CreateLeader)
+    assert Planned(world(spec(engine={"image": "fixed"}), [], second.status)).all(CreateLeader)
+
+
+def budget(of, pods):
+    [action] = Planned(world(of, pods, min_available=None)).all(ApplyBudget)
+    return action.min_available
+
+
+def test_the_budget_allows_one_eviction_and_counts_pods_not_ranks():
+    assert budget(spec(), [pod("a")]) == 0
+    assert budget(spec(replicas=3), [pod("a"), pod("b"), starting("c")]) == 2
+    two_per_pod = spec(replicas=4, elastic={**ELASTIC, "ranksPerPod": 2})
+    assert budget(two_per_pod, elastic_engine("L", two_per_pod, ["a"])) == 1
+
+
+def test_the_budget_gives_up_on_a_pod_that_cannot_start():
+    def with_one_stuck_for(seconds):
+        stuck = pending("c", created=ago(seconds), trouble=Trouble("Unschedulable", ""))
+        return budget(spec(replicas=3), [pod("a"), pod("b"), stuck])
+
+    assert (with_one_stuck_for(299), with_one_stuck_for(301)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("last_exit", "reason", "words"),
+    [
+        ({"reason": "OOMKilled"}, "OutOfMemory", "OOMKilled"),
+        (
+            {"message": "CUDA out of memory.\nRuntimeError: init failed"},
+            "OutOfMemory",
+            "CUDA out of",
+        ),
+        ({"message": "loading\nValueError: no such model"}, "CrashLoop", "no such model"),
+    ],
+)
+def test_a_crash_loop_is_reported_with_the_engines_own_words(last_exit, reason, words):
+    container = {
+        "name": "engine",
+        "restartCount": 1,
+        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+        "lastState": {"terminated": {"exitCode": 1, **last_exit}},
+    }
+    trouble = trouble_of({"containerStatuses": [container]})
+    assert (trouble.reason, words in trouble.message) == (reason, True)
