@@ -4,6 +4,8 @@ image:
   # Defaults to the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
+  # As [{name: ...}]. They must exist in this namespace and in each that has an LLMDeployment.
+  pullSecrets: []
 
 # The image for resources that name none. Empty means the official image that this release pins.
 engines:

@@ -89,7 +89,8 @@ async def test_on_deletion_open_requests_finish_and_everything_goes(space, what)
         while await space.kubectl("get", "services,poddisruptionbudgets,secrets", "--output=name"):
             await asyncio.sleep(0.5)
     if what == "namespace":
-        await kubectl("wait", "--for=delete", "namespace", space.name, "--timeout=90s")
+        # The namespace controller backs off for up to a minute before each of its passes.
+        await kubectl("wait", "--for=delete", "namespace", space.name, "--timeout=180s")
 
 
 async def test_the_idle_pod_goes_first_and_a_long_reply_outlasts_the_usual_grace(space):

@@ -10,11 +10,11 @@ CHANGED = {"args": ["--max-model-len=4096"]}
 
 
 def record_counts(space):
-    """(pods, ready pods) at every moment from now on."""
+    """(pods that may hold a GPU, ready pods) at every moment from now on."""
     counts = []
 
     def note():
-        pods = space.pods("llm").values()
+        pods = [pod for pod in space.pods("llm").values() if pod["status"]["phase"] != "Succeeded"]
         counts.append((len(pods), sum(map(is_ready, pods))))
 
     space.on_pod_change = note

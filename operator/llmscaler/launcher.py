@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
@@ -114,7 +115,11 @@ def gpus_in_ray(dashboard: str) -> float:
         return float(
             sum(n["resources_total"].get("GPU", 0) for n in nodes if n["state"] == "ALIVE")
         )
-    except (OSError, ValueError, LookupError):
+    except urllib.error.HTTPError as error:
+        if error.code in (401, 403):
+            sys.exit(f"llmscaler: Ray refuses our token ({error.code}). Was RAY_AUTH_MODE changed?")
+        return 0
+    except (OSError, ValueError, LookupError, TypeError):
         return 0
 
 

@@ -13,6 +13,7 @@ from llmscaler.sidecar import main
 from llmscaler.sidecar.surroundings import Surroundings
 
 SCALING = {"error": "The model is currently scaling. Please try again later."}
+FIXED_REPLIES = {"/v1/models": {"data": [{"id": "m"}]}, "/v1/rerank": {"results": [{"index": 0}]}}
 
 
 async def eventually(check, seconds=20):
@@ -35,6 +36,12 @@ class Engine:
         self.finish, self.prepared, self.committed = (asyncio.Event() for _ in range(3))
         self.thawed, self.tokens = asyncio.Event(), None
         self.thawed.set()
+        self.routes = {
+            "/metrics": self.metrics,
+            "/v1/completions": self.complete,
+            "/v1/chat/completions": self.stream,
+            "/scale_elastic_ep": self.scale,
+        }
         self.paths, self.resizes, self.open, self.scale_status = [], [], 0, 200
 
     async def handle(self, request):
@@ -43,29 +50,26 @@ class Engine:
             return self.ray_rows(request.path)
         if self.gate_shut:
             return web.json_response(SCALING, status=503)
-        match request.path:
-            case "/metrics" if self.tokens:
-                return web.Response(text=f"vllm:generation_tokens_total {next(self.tokens)}\n")
-            case "/v1/rerank":
-                return web.json_response({"results": [{"index": 0}]})
-            case "/metrics":
-                waiting = f'vllm:num_requests_waiting{{engine="0"}} {min(self.open, 1)}\n'
-                return web.Response(text=waiting + 'vllm:kv_cache_usage_perc{engine="0"} 0.25\n')
-            case "/v1/models":
-                return web.json_response({"data": [{"id": "m"}]})
-            case "/v1/completions" if not self.works:
-                return web.json_response({"error": "dead"}, status=500)
-            case "/v1/completions":
-                await self.thawed.wait()
-                return web.json_response({"choices": [{"finish_reason": "length"}]})
-            case "/v1/chat/completions":
-                return await self.stream(request)
-            case "/scale_elastic_ep":
-                return await self.scale((await request.json())["new_data_parallel_size"])
+        if request.path in self.routes:
+            return await self.routes[request.path](request)
+        if fixed := FIXED_REPLIES.get(request.path):
+            return web.json_response(fixed)
         kept = {
             k: v for k, v in request.headers.items() if k in ("Content-Encoding", "Authorization")
         }
         return web.Response(body=await request.content.read(), headers=kept)
+
+    async def metrics(self, _):
+        if self.tokens:
+            return web.Response(text=f"vllm:generation_tokens_total {next(self.tokens)}\n")
+        waiting = f'vllm:num_requests_waiting{{engine="0"}} {min(self.open, 1)}\n'
+        return web.Response(text=waiting + 'vllm:kv_cache_usage_perc{engine="0"} 0.25\n')
+
+    async def complete(self, _):
+        await self.thawed.wait()
+        if not self.works:
+            return web.json_response({"error": "dead"}, status=500)
+        return web.json_response({"choices": [{"finish_reason": "length"}]})
 
     async def stream(self, request):
         response = web.StreamResponse()
@@ -82,7 +86,8 @@ class Engine:
             await response.write(b"last\n")
         return response
 
-    async def scale(self, size):
+    async def scale(self, request):
+        size = (await request.json())["new_data_parallel_size"]
         self.resizes.append((size, self.open))
         if self.scale_status != 200:
             return web.json_response({"error": {"message": "no"}}, status=self.scale_status)
@@ -132,7 +137,7 @@ class Sidecar:
         }
         url = f"http://{self.ip}:8200"
         pod = Surroundings(
-            self.pod_ip or self.ip, "uid", self.ip, engine_url=url, dashboard_url=url
+            self.pod_ip or self.ip, "uid", self.ip, api_key="key", engine_url=url, dashboard_url=url
         )
         self.task = asyncio.create_task(
             main.run(SidecarConfig(**fields | config), pod, self.sigterm)

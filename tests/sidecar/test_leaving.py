@@ -8,7 +8,7 @@ import pytest
 
 from llmscaler.api import signing
 from llmscaler.api.signing import Signer
-from llmscaler.sidecar import main
+from llmscaler.sidecar import presence
 from tests.sidecar.rig import eventually
 
 LONGER_THAN_QUIET = 0.7
@@ -113,8 +113,17 @@ async def test_a_hold_ends_at_its_own_deadline(start_sidecar):
 
 
 async def test_a_hold_ends_when_the_operator_stays_away(sidecar, monkeypatch):
-    monkeypatch.setattr(main, "TAKEOVER_SECONDS", 0.2)
+    monkeypatch.setattr(presence, "TAKEOVER_SECONDS", 0.2)
     await sidecar.intend(hold=True)
     (await sidecar.watch()).close()
     sidecar.sigterm.set()
     assert await eventually(sidecar.task.done)
+
+
+async def test_a_deleted_pod_serves_on_through_a_change_of_operator(sidecar):
+    (await sidecar.watch()).close()
+    hook = asyncio.create_task(sidecar.pre_stop())
+    await asyncio.sleep(LONGER_THAN_QUIET)
+    assert not hook.done()
+    await sidecar.intend(draining=True)
+    assert await hook == 200

@@ -93,3 +93,12 @@ async def test_the_queue_is_bounded_in_count_bytes_and_time():
             valve.keeping(6),
         ):
             pass
+
+
+async def test_routes_that_the_engine_leaves_open_need_the_api_key(sidecar):
+    async def status(**headers):
+        async with sidecar.session.post(f"{sidecar.url}/score", headers=headers) as reply:
+            return reply.status
+
+    assert [await status(), await status(Authorization="Bearer x")] == [401, 401]
+    assert await status(Authorization="Bearer key") == 200

@@ -90,3 +90,20 @@ async def test_stopping_a_follower_drains_the_engine_only_if_it_holds_a_rank(lea
     assert not hook.done()
     leader.engine.finish.set()
     assert (await stream.read(), await hook) == (b"last\n", 200)
+
+
+async def test_health_checks_pass_the_queue(leader):
+    leader.engine.size = 3
+    await leader.open_stream()
+    await leader.intend(ranks=2)
+    await leader.reaches(lambda state: state.resize)
+    async with asyncio.timeout(10), leader.session.get(f"{leader.url}/v1/models") as reply:
+        assert reply.status == 200
+
+
+async def test_a_body_too_large_to_keep_still_passes_while_the_engine_prepares(leader):
+    await leader.intend(ranks=3)
+    await eventually(lambda: leader.engine.resizes)
+    body = b"x" * 65 * 2**20
+    status, echoed, _ = await leader.echo(io.BytesIO(body))
+    assert (status, echoed == body) == (200, True)

@@ -40,6 +40,7 @@ async def test_completions_that_fail_are_no_sign_of_life(sidecar):
 
 
 async def test_the_drain_of_a_frozen_engine_does_not_wait_for_its_requests(sidecar):
+    sidecar.engine.tokens = repeat(7)
     await sidecar.open_stream()
     sidecar.engine.thawed.clear()
     await sidecar.intend(draining=True)
@@ -47,6 +48,7 @@ async def test_the_drain_of_a_frozen_engine_does_not_wait_for_its_requests(sidec
 
 
 async def test_a_long_prompt_earns_time(sidecar):
+    sidecar.engine.tokens = repeat(7)
     await sidecar.open_stream(prompt="x" * 500_000)
     sidecar.engine.thawed.clear()
     await asyncio.sleep(LONG_ENOUGH)
@@ -73,3 +75,19 @@ async def test_a_reranker_is_probed_with_a_rerank(start_sidecar):
     sidecar = await start_sidecar(health={"probe": "rerank"})
     assert "/v1/rerank" in sidecar.engine.paths
     assert "/v1/completions" not in sidecar.engine.paths
+
+
+async def test_without_counters_a_busy_engine_gets_the_benefit_of_the_doubt(sidecar):
+    await sidecar.open_stream()
+    sidecar.engine.thawed.clear()
+    await asyncio.sleep(LONG_ENOUGH)
+    assert not (await sidecar.state()).unresponsive
+
+
+async def test_what_the_api_process_answers_alone_does_not_hide_a_frozen_core(sidecar):
+    sidecar.engine.tokens = repeat(7)
+    sidecar.engine.thawed.clear()
+    async with asyncio.timeout(20):
+        while not (await sidecar.state()).unresponsive:
+            assert (await sidecar.echo())[0] == 200
+            await asyncio.sleep(TICK / 5)

@@ -46,6 +46,14 @@ def test_a_fault_on_most_engines_removes_none_even_before_all_have_reported_it()
     assert (planned.victims, planned.condition("Stalled").reason) == ([], "EnginesUnresponsive")
 
 
+def test_the_last_to_recover_from_a_shared_fault_is_not_taken_for_dead():
+    def after(seconds):
+        state = SidecarState(intent=Intent(hold=True), serving=True, recovered_at=ago(seconds))
+        return plan([frozen("last", 40), pod("a", state=state), pod("b", state=state)]).victims
+
+    assert (after(1), after(16)) == ([], ["last"])
+
+
 def test_if_it_lasts_they_are_replaced_one_at_a_time():
     assert len(plan([frozen(name, 100) for name in "abc"]).victims) == 1
     assert plan([frozen("b", 100), frozen("c", 100), starting("new")]).victims == []

@@ -131,3 +131,14 @@ def test_a_pod_template_cannot_remove_what_keeps_the_promise():
     assert body["spec"]["readinessGates"] == [{"conditionType": "llmscaler.dev/serving"}]
     assert list(engine["lifecycle"]["preStop"]) == ["httpGet"]
     assert (sidecar["restartPolicy"], sidecar["command"]) == ("Always", ["llmscaler", "sidecar"])
+
+
+def test_an_api_key_in_the_template_reaches_the_probe():
+    container = {"name": "engine", "env": [{"name": "VLLM_API_KEY", "value": "k"}]}
+    *_, sidecar = build(spec(podTemplate={"spec": {"containers": [container]}}))
+    assert env(sidecar)["LLMSCALER_ENGINE_API_KEY"] == "k"
+
+
+def test_a_users_eplb_config_is_not_replaced_by_ours():
+    _, engine, _ = build(spec(elastic=ELASTIC, engine={"args": ["--eplb-config", "{}"]}))
+    assert [word for word in engine["command"] if "eplb-config" in word] == ["--eplb-config"]

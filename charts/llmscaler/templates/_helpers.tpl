@@ -38,6 +38,7 @@ maxTaintedNodes: {{ ternary .Values.leakTaint.maxNodes 0 .Values.leakTaint.enabl
 pods:
   sidecarImage: {{ include "llmscaler.image" . | quote }}
   sidecarPullPolicy: {{ .Values.image.pullPolicy | quote }}
+  imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
   sidecarResources: {{ toJson .Values.sidecar.resources }}
   {{- $images := dict }}
   {{- range $type, $engine := .Values.engines }}

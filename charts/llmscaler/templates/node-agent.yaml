@@ -20,6 +20,7 @@ spec:
       # The driver leaves out processes that are not in the caller's PID namespace.
       hostPID: true
       automountServiceAccountToken: false
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson $agent.nodeSelector }}
       tolerations: {{ toJson $agent.tolerations }}
       {{- with $agent.runtimeClassName }}

@@ -25,6 +25,7 @@ spec:
         checksum/settings: {{ include "llmscaler.settings" . | sha256sum }}
     spec:
       serviceAccountName: {{ .Release.Name }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
       tolerations: {{ toJson .Values.operator.tolerations }}
       topologySpreadConstraints:

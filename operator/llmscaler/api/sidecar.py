@@ -111,6 +111,8 @@ class SidecarState(Model):
     problem: str | None = None
     # Since when it has shown no progress, once that is long enough to be suspicious.
     stalled_since: datetime | None = None
+    # When the last such stall ended.
+    recovered_at: datetime | None = None
     # For too long for any prompt to explain. It still counts as serving: only the operator can
     # tell a dead engine from a fault that all engines share.
     unresponsive: bool = False

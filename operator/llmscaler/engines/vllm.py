@@ -23,6 +23,7 @@ class Vllm:
         r"|/v2/(embed|rerank)|/(tokenize|detokenize|rerank|score|classify|pooling)",
         re.ASCII,
     )
+    unguarded_paths = re.compile(r"/(rerank|score|classify|pooling)")
     passive_paths = re.compile(r"/v1/models|/(health|ping|version|metrics)")
 
     def command(self, revision: Revision) -> list[str]:
@@ -33,7 +34,7 @@ class Vllm:
             "--host=127.0.0.1",
             f"--port={names.ENGINE_PORT}",
             f"--tensor-parallel-size={engine.tensor_parallel}",
-            *(_elastic_flags(revision.elastic) if revision.elastic else []),
+            *(_elastic_flags(revision.elastic, engine.args or []) if revision.elastic else []),
             *(engine.args or []),
         ]
 
@@ -83,7 +84,9 @@ class Vllm:
         return b"The model is currently scaling" in body
 
 
-def _elastic_flags(elastic: Elastic) -> list[str]:
+def _elastic_flags(elastic: Elastic, args: list[str]) -> list[str]:
+    # vLLM lets a dotted flag replace a whole configuration that was given as JSON.
+    own_eplb_config = any(re.match(r"--eplb.config(=|$)", arg) for arg in args)
     return [
         "--data-parallel-backend=ray",
         # With no redundant experts, an engine cannot shrink below the size it started at.
@@ -94,7 +97,7 @@ def _elastic_flags(elastic: Elastic) -> list[str]:
         "--enable-expert-parallel",
         "--enable-eplb",
         # The asynchronous default needs NIXL, which not every image has.
-        "--eplb-config.use_async=false",
+        *([] if own_eplb_config else ["--eplb-config.use_async=false"]),
         "--enable-elastic-ep",
         f"--elastic-ep-max-dp-size={elastic.max_ranks_per_engine}",
     ]

@@ -28,6 +28,7 @@ def pod(member: Member, settings: PodSettings) -> Json:
         "metadata": member.metadata({names.ACTIVATOR_LABEL: member.owner.name}),
         "spec": {
             "containers": [container],
+            "imagePullSecrets": settings.image_pull_secrets,
             "volumes": [sidecar_container.KEY_VOLUME],
             "readinessGates": [{"conditionType": names.GATE}],
             "terminationGracePeriodSeconds": revision.drain.timeout_seconds + GRACE_MARGIN_SECONDS,

@@ -35,7 +35,10 @@ def defaults(member: Member) -> Json:
 
 def essentials(member: Member) -> Json:
     """What a podTemplate may not."""
+    # A follower runs Ray alone: it takes no engine's flags, and answers no engine's probes.
+    meant_for_the_engine = ("args", "livenessProbe", "readinessProbe", "startupProbe")
     return {
+        **({} if member.leads else dict.fromkeys(meant_for_the_engine)),
         "name": names.ENGINE_CONTAINER,
         "command": ["python3", sidecar_container.LAUNCHER_PATH, *_launcher_arguments(member)],
         "volumeMounts": [{**sidecar_container.SHARED_MOUNT, "readOnly": True}],

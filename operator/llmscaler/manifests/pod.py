@@ -1,7 +1,5 @@
 """An engine's pod: our defaults, the user's podTemplate over them, our essentials over that."""
 
-from functools import reduce
-
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
@@ -15,8 +13,8 @@ GRACE_MARGIN_SECONDS = sidecar_container.HOLD_MARGIN_SECONDS + 5
 
 
 def pod(member: Member, settings: PodSettings) -> Json:
-    layers = [_defaults(member, settings), member.revision.pod_template or {}, _essentials(member)]
-    return reduce(merge, layers)
+    customised = merge(_defaults(member, settings), member.revision.pod_template or {})
+    return merge(customised, _essentials(member, _engine_env(customised)))
 
 
 def engine_image(revision: Revision, settings: PodSettings) -> str:
@@ -47,6 +45,7 @@ def _defaults(member: Member, settings: PodSettings) -> Json:
             "initContainers": [sidecar_container.defaults(settings)],
             "containers": [engine_container.defaults(member)],
             "volumes": volumes,
+            "imagePullSecrets": settings.image_pull_secrets,
             "tolerations": [toleration] if revision.gpus_per_pod else [],
             "automountServiceAccountToken": False,
             # A Service named "vllm" would otherwise set VLLM_PORT, which vLLM reads.
@@ -55,7 +54,15 @@ def _defaults(member: Member, settings: PodSettings) -> Json:
     }
 
 
-def _essentials(member: Member) -> Json:
+def _engine_env(body: Json) -> list[Json]:
+    try:
+        return [dict(variable) for variable in body["spec"]["containers"][0]["env"]]
+    except (LookupError, TypeError, ValueError):
+        # The template has put something else there, which the API server will refuse.
+        return []
+
+
+def _essentials(member: Member, engine_env: list[Json]) -> Json:
     owner, revision = member.owner, member.revision
     labels = {
         names.DEPLOYMENT_LABEL: owner.name,
@@ -71,7 +78,7 @@ def _essentials(member: Member) -> Json:
             "finalizers": [names.FINALIZER] if revision.gpus_per_pod else [],
         },
         "spec": {
-            "initContainers": [sidecar_container.essentials(member)],
+            "initContainers": [sidecar_container.essentials(member, engine_env)],
             "containers": [engine_container.essentials(member)],
             "volumes": [sidecar_container.SHARED_VOLUME, sidecar_container.KEY_VOLUME],
             "readinessGates": [{"conditionType": names.GATE}],

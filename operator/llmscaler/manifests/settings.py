@@ -11,3 +11,4 @@ class PodSettings(Model):
     sidecar_pull_policy: str = "IfNotPresent"
     sidecar_resources: Json = Field(default_factory=dict)
     engine_images: dict[EngineType, str] = Field(default_factory=dict)
+    image_pull_secrets: list[Json] = Field(default_factory=list)

@@ -52,14 +52,14 @@ def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json
     }
 
 
-def essentials(member: Member) -> Json:
+def essentials(member: Member, engine_env: list[Json]) -> Json:
     """What a podTemplate may not."""
     return {
         "name": names.SIDECAR_CONTAINER,
         "command": ["llmscaler", "sidecar"],
         "args": None,
         "restartPolicy": "Always",
-        "env": [*identity_env(config(member)), *_secrets_env(member)],
+        "env": [*identity_env(config(member)), *_secrets_env(member, engine_env)],
         "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
         **listening(),
     }
@@ -118,19 +118,14 @@ def _probe(path: str, failures: int) -> Json:
     }
 
 
-def _secrets_env(member: Member) -> list[Json]:
-    engine = member.revision.engine
-    variables: list[Json] = []
+def _secrets_env(member: Member, engine_env: list[Json]) -> list[Json]:
     if not member.leads:
-        return variables
+        return []
+    # The probe needs the API key, whichever way the engine was given it.
+    key_name = ENGINES[member.revision.engine.type].api_key_env
+    variables = [
+        each | {"name": sidecar.API_KEY_ENV} for each in engine_env if each.get("name") == key_name
+    ]
     if member.revision.elastic:
         variables += env.from_secret(ray.TOKEN_ENV, ray_token.reference(member.owner))
-    # The probe needs the API key, whichever way the engine was given it.
-    key_in_env = [
-        {**each.to_dict(), "name": sidecar.API_KEY_ENV}
-        for each in engine.env or []
-        if each.name == ENGINES[engine.type].api_key_env
-    ]
-    return variables + (
-        key_in_env or env.from_secret(sidecar.API_KEY_ENV, engine.api_key_secret_ref)
-    )
+    return variables

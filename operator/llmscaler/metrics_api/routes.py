@@ -91,6 +91,7 @@ class Routes:
     async def _ask(self, pod: Json) -> Leader:
         metadata, status = pod["metadata"], pod["status"]
         running = status.get("phase") == "Running" and "deletionTimestamp" not in metadata
+        # Open or closed: a pod whose gate has closed may still be finishing requests.
         gated = any(each["type"] == names.GATE for each in status.get("conditions", []))
         return Leader(metadata["name"], running and gated, await self._state(status.get("podIP")))
 

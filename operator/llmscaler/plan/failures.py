@@ -15,6 +15,7 @@ FIRST_BACK_OFF = timedelta(seconds=10)
 MAX_BACK_OFF = timedelta(minutes=5)
 # A fault on most engines at once is more likely a shared cause, or our mistake, than many deaths.
 SHARED_FAULT_PATIENCE = timedelta(seconds=90)
+RECOVERY_SPREAD = timedelta(seconds=15)
 
 
 def given_up(engines: list[Engine], now: datetime) -> dict[Engine, str]:
@@ -22,7 +23,16 @@ def given_up(engines: list[Engine], now: datetime) -> dict[Engine, str]:
     living = [engine for engine in engines if engine.works and not engine.doom]
     stalled = {e: e.state.stalled_since for e in living if e.state and e.state.stalled_since}
     dead = [engine for engine in living if engine.unresponsive]
-    if len(stalled) > max(1, len(living) // 2):
+    # Engines do not all recover in the same instant, and the last is no more dead than the rest.
+    recovering = [
+        each
+        for each in living
+        if each not in stalled
+        and each.state
+        and each.state.recovered_at
+        and now - each.state.recovered_at < RECOVERY_SPREAD
+    ]
+    if len(stalled) + len(recovering) > max(1, len(living) // 2):
         begun = [engine for engine in dead if engine.leaving]
         overdue = [each for each in dead if now - stalled.get(each, now) > SHARED_FAULT_PATIENCE]
         # An engine that is starting or stopping is the last replacement, still under way.

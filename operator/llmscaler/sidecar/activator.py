@@ -11,7 +11,7 @@ from llmscaler.engines import ENGINES
 from llmscaler.sidecar.front import Front
 from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.presence import OperatorPresence
-from llmscaler.sidecar.proxy import Proxy
+from llmscaler.sidecar.proxy import Proxy, Role
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
 
@@ -32,7 +32,8 @@ class Activator(Front):
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        proxy = Proxy(self._engine, self.traffic, self._valve, stand_in=self._stand_in)
+        role = Role(stand_in=self._stand_in, upstreams_come_and_go=True)
+        proxy = Proxy(self._engine, self.traffic, self._valve, role)
         async with proxy.listening(self._pod.listen_on, names.PROXY_PORT):
             yield
 

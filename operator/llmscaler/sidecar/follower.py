@@ -1,5 +1,6 @@
 """The duty of a pod that lends its GPUs to an elastic engine and takes no requests itself."""
 
+import asyncio
 import logging
 from contextlib import AbstractAsyncContextManager, nullcontext
 
@@ -11,6 +12,8 @@ from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.sidecar.metrics import Readings
 
 log = logging.getLogger(__name__)
+
+PLACEMENT_ATTEMPTS = 15
 
 
 class Follower:
@@ -41,8 +44,7 @@ class Follower:
         self._terminating = True
         async with httpx.AsyncClient(base_url=self._leader_url, trust_env=False) as leader:
             try:
-                reply = await leader.get(sidecar.STATE_PATH)
-                if self._may_hold_a_rank(SidecarState.model_validate_json(reply.content)):
+                if self._may_hold_a_rank(await self._state_of(leader)):
                     log.info("this pod holds a rank: draining the whole engine")
                     await leader.get(
                         sidecar.PRE_STOP_PATH,
@@ -51,6 +53,15 @@ class Follower:
                     )
             except (httpx.HTTPError, ValidationError) as error:
                 log.info("no leader to wait for: %r", error)
+
+    async def _state_of(self, leader: httpx.AsyncClient) -> SidecarState:
+        """Draining the engine cannot be taken back, so one failed look at Ray must not cause it."""
+        for _ in range(PLACEMENT_ATTEMPTS):
+            state = SidecarState.model_validate_json((await leader.get(sidecar.STATE_PATH)).content)
+            if state.placement or not state.serving:
+                break
+            await asyncio.sleep(1)
+        return state
 
     def _may_hold_a_rank(self, leader: SidecarState) -> bool:
         if not leader.serving:

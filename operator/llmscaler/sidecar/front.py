@@ -68,6 +68,6 @@ class Front:
             self._terminating
             and not self.intent.draining
             and self._serving()
-            and self._operator.seen_within(0)
+            and self._operator.is_around
             and self._drain.share_used < LINGER_SHARE
         )

@@ -17,6 +17,10 @@ PROBE_RETRY_SECONDS = 2.0
 WATCH_SECONDS = 0.5
 
 
+class ProbeTimeoutError(EngineError):
+    """The engine is dead, or its queue is long."""
+
+
 class EngineHealth:
     def __init__(self, client: httpx.AsyncClient, kind: Probe) -> None:
         self.serving = False
@@ -39,6 +43,8 @@ class EngineHealth:
     async def check(self) -> None:
         try:
             await probe(self._client, self.kind)
+        except httpx.TimeoutException as error:
+            raise ProbeTimeoutError(f"the {self.kind} probe timed out") from error
         except httpx.HTTPError as error:
             raise EngineError(f"the {self.kind} probe got no answer: {error!r}") from error
 
@@ -61,7 +67,10 @@ class EngineHealth:
         url = self._client.base_url
         try:
             _, writer = await asyncio.open_connection(url.host, url.port)
-        except OSError:
+        except ConnectionRefusedError:
             return False
+        except OSError:
+            # Our own want of descriptors or ports says nothing of the engine.
+            return self.serving
         writer.close()
         return True

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import httpx
 
@@ -13,7 +14,7 @@ from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
 from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.presence import OperatorPresence
-from llmscaler.sidecar.proxy import Proxy
+from llmscaler.sidecar.proxy import Proxy, Role
 from llmscaler.sidecar.resize import Resizer
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
@@ -45,7 +46,7 @@ class Leader(Front):
         self._valve = Valve([pod.engine_url], config.drain.timeout_seconds + COMMIT_SECONDS)
         self._gauges = GaugeReader(self._engine, self._client, self.traffic, self._valve)
         self._watchdog: Watchdog = Watchdog(
-            self._health, self._gauges, self.traffic, self._valve, config.on_gpu
+            self._health, self._gauges, self.traffic, self._is_excused, config.on_gpu
         )
         self._resizer: Resizer | None = None
         if config.gpus_per_elastic_rank:
@@ -65,8 +66,10 @@ class Leader(Front):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         resizer = self._resizer
-        on_turned_away = resizer.on_turned_away if resizer else None
-        proxy = Proxy(self._engine, self.traffic, self._valve, on_turned_away)
+        role = Role(api_key=self._pod.api_key)
+        if resizer:
+            role = replace(role, on_turned_away=resizer.on_turned_away)
+        proxy = Proxy(self._engine, self.traffic, self._valve, role)
         jobs = [
             self._health.run(),
             self._gauges.run(self._health, self._ranks),
@@ -88,6 +91,7 @@ class Leader(Front):
         details = {
             "problem": self._health.problem or self._watchdog.problem,
             "stalled_since": self._watchdog.stalled_since,
+            "recovered_at": self._watchdog.recovered_at,
             "unresponsive": self._watchdog.unresponsive,
             "load": state.load.model_copy(update=load),
         }
@@ -109,6 +113,10 @@ class Leader(Front):
             replies=self.traffic.replies_by_status,
         )
 
+    def _is_excused(self) -> bool:
+        resize = self._resizer.resize if self._resizer else None
+        return not self._health.serving or (resize is not None and resize.phase == "Calling")
+
     def _ranks(self) -> int | None:
         if self._resizer is None:
             return 1
@@ -118,8 +126,7 @@ class Leader(Front):
 def _local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
     return httpx.AsyncClient(
         base_url=url,
-        # A Secret made from a file often ends in a newline, which no header may hold.
-        headers={"Authorization": f"Bearer {token.strip()}"} if token else {},
+        headers={"Authorization": f"Bearer {token}"} if token else {},
         timeout=timeout,
         limits=httpx.Limits(keepalive_expiry=2),
         # Plain HTTP on loopback: no proxy applies, and loading certificates would slow the start.

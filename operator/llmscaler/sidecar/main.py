@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 from importlib import resources
 from pathlib import Path
@@ -22,18 +23,19 @@ from llmscaler.sidecar.waiting import until
 
 log = logging.getLogger(__name__)
 
-# A hold outlasts a change of leader among the operators, but not an operator that is gone.
-TAKEOVER_SECONDS = 20
-
 
 async def main() -> None:
     config = SidecarConfig.model_validate_json(os.environ[sidecar.CONFIG_ENV])
     pod = Surroundings(
         pod_ip=os.environ["POD_IP"],
         pod_uid=os.environ["POD_UID"],
-        api_key=os.environ.get(sidecar.API_KEY_ENV),
+        # A Secret made from a file often ends in a newline, which no header may hold.
+        api_key=os.environ.get(sidecar.API_KEY_ENV, "").strip(),
         ray_token=os.environ.get(ray.TOKEN_ENV),
     )
+    # Each request takes two descriptors, and some runtimes start a container with 1024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sigterm = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sigterm.set)
     await run(config, pod, sigterm)
@@ -51,7 +53,7 @@ async def run(config: SidecarConfig, pod: Surroundings, sigterm: asyncio.Event) 
         log.info("the engine has stopped")
         # While any container lives, the kubelet keeps the pod's GPUs from the next pod.
         await until(
-            lambda: not (duty.state().intent.hold and operator.seen_within(TAKEOVER_SECONDS)),
+            lambda: not (duty.state().intent.hold and operator.is_around),
             config.hold_seconds,
         )
         log.info("letting the pod go")

@@ -4,6 +4,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# A wait outlasts a change of leader among the operators, but not an operator that is gone.
+TAKEOVER_SECONDS = 20
+
 
 class OperatorPresence:
     def __init__(self) -> None:
@@ -19,5 +22,6 @@ class OperatorPresence:
             self._watchers -= 1
             self._left_at = time.monotonic()
 
-    def seen_within(self, seconds: float) -> bool:
-        return self._watchers > 0 or time.monotonic() - self._left_at < seconds
+    @property
+    def is_around(self) -> bool:
+        return self._watchers > 0 or time.monotonic() - self._left_at < TAKEOVER_SECONDS

@@ -1,9 +1,11 @@
 """The proxy in front of an engine."""
 
 import asyncio
+import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import hdrs, web
@@ -12,12 +14,12 @@ from yarl import URL
 
 from llmscaler.engines.base import Engine
 from llmscaler.sidecar.ageing import AgeingServer
+from llmscaler.sidecar.bodies import Body, read_body
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import OverflowedError, Valve
 
 log = logging.getLogger(__name__)
 
-SMALL_BODY_BYTES = 64 * 1024
 MAX_HEADER_BYTES = 64 * 1024
 RESEND_SECONDS = 0.1
 RETRY_AFTER_SECONDS = 5
@@ -34,24 +36,25 @@ _HOP_BY_HOP = {
     "upgrade",
 }
 
-Body = bytes | aiohttp.StreamReader | None
+
+@dataclass(frozen=True)
+class Role:
+    """Where the sidecar and the activator differ."""
+
+    # Engines that guard only some routes with their API key leave the others to us.
+    api_key: str | None = None
+    on_turned_away: Callable[[], None] = lambda: None
+    # Answers passive paths while there is no upstream.
+    stand_in: Callable[[str], web.Response] | None = None
+    upstreams_come_and_go: bool = False
 
 
 class Proxy:
-    def __init__(
-        self,
-        engine: Engine,
-        traffic: Traffic,
-        valve: Valve,
-        on_turned_away: Callable[[], None] | None = None,
-        stand_in: Callable[[str], web.Response] | None = None,
-    ) -> None:
+    def __init__(self, engine: Engine, traffic: Traffic, valve: Valve, role: Role) -> None:
         self._engine = engine
         self._traffic = traffic
         self._valve = valve
-        self._on_turned_away = on_turned_away
-        # Set where upstreams come and go. It answers passive paths while there is none.
-        self._stand_in = stand_in
+        self._role = role
         self._server = AgeingServer(
             self._handle,
             # A client that leaves must free its slot in the engine.
@@ -91,15 +94,21 @@ class Proxy:
         # Matched as it was sent, so no spelling can mean one path here and another upstream.
         path = request.rel_url.raw_path
         if self._engine.inference_paths.fullmatch(path):
+            if self._engine.unguarded_paths.fullmatch(path) and not self._has_key(request):
+                return _error(401, "the API key is missing or wrong")
             with self._traffic.serving():
                 response = await self._or_error(self._infer(request))
             self._traffic.replies_by_status[response.status] += 1
             return response
         if not self._engine.passive_paths.fullmatch(path):
             return _error(404, "llmscaler does not pass this path to the engine")
-        if self._stand_in and not self._valve.is_open:
-            return self._stand_in(path)
         return await self._or_error(self._look(request))
+
+    def _has_key(self, request: web.BaseRequest) -> bool:
+        if not self._role.api_key:
+            return True
+        offered = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")[2]
+        return hmac.compare_digest(offered.encode(errors="replace"), self._role.api_key.encode())
 
     async def _or_error(self, attempt: Awaitable[web.StreamResponse]) -> web.StreamResponse:
         try:
@@ -110,61 +119,51 @@ class Proxy:
             return _error(502, f"the engine did not answer: {type(error).__name__}")
 
     async def _look(self, request: web.BaseRequest) -> web.StreamResponse:
-        origin = await self._valve.next_origin(self._deadline())
-        async with await self._send(request, origin, None) as reply:
-            return await self._relay(request, reply)
+        """Past the queue: a gateway whose health check hung in it would mark the model down."""
+        deadline = self._deadline()
+        while origin := self._valve.any_origin():
+            if answer := await self._attempt(request, origin, None, deadline):
+                return await self._relay(request, *answer)
+            await asyncio.sleep(RESEND_SECONDS)
+        assert self._role.stand_in
+        return self._role.stand_in(request.rel_url.raw_path)
 
     async def _infer(self, request: web.BaseRequest) -> web.StreamResponse:
         deadline = self._deadline()
         if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         with ExitStack() as kept:
-            body = await self._body(request, kept)
+            body = await read_body(request, self._valve, kept)
+            size = len(body) if isinstance(body, bytes) else request.content_length
             while True:
                 origin = await self._valve.next_origin(deadline)
                 # No await between the two: whoever shuts the valve then sees an exact count.
-                with self._traffic.forwarding(request.content_length or SMALL_BODY_BYTES):
-                    may_retry = asyncio.get_running_loop().time() < deadline
-                    response = await self._attempt(request, origin, body, kept, may_retry)
-                if response is not None:
-                    return response
-                if self._on_turned_away:
-                    self._on_turned_away()
+                with self._traffic.forwarding(size or 0):
+                    if answer := await self._attempt(request, origin, body, deadline):
+                        body = None
+                        kept.close()
+                        return await self._relay(request, *answer, is_work=answer[0].ok)
+                self._role.on_turned_away()
                 await asyncio.sleep(RESEND_SECONDS)
 
     async def _attempt(
-        self, request: web.BaseRequest, origin: str, body: Body, kept: ExitStack, may_retry: bool
-    ) -> web.StreamResponse | None:
-        """None if the request was certainly not started, and should be sent again."""
+        self, request: web.BaseRequest, origin: str, body: Body, deadline: float
+    ) -> tuple[aiohttp.ClientResponse, bytes] | None:
+        """The reply and what has been read of it, or None if the request should be sent again."""
+        may_retry = asyncio.get_running_loop().time() < deadline
         try:
             reply = await self._send(request, origin, body)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            if may_retry and self._stand_in:
+            if may_retry and self._role.upstreams_come_and_go:
                 return None
             raise
-        async with reply:
-            if reply.status != web.HTTPServiceUnavailable.status_code:
-                kept.close()
-                return await self._relay(request, reply, is_work=reply.ok)
-            refusal = await reply.read()
-            still_have_body = not isinstance(body, aiohttp.StreamReader)
-            if may_retry and still_have_body and self._engine.turned_away_by_resize(refusal):
-                return None
-            return await self._relay(request, reply, refusal)
-
-    async def _body(self, request: web.BaseRequest, kept: ExitStack) -> Body:
-        """Keep a body that may have to be sent twice; pass any other on as it arrives."""
-        if not request.body_exists:
+        if reply.status != web.HTTPServiceUnavailable.status_code:
+            return reply, b""
+        refusal = await reply.read()
+        still_have_body = body is None or isinstance(body, bytes)
+        if may_retry and still_have_body and self._engine.turned_away_by_resize(refusal):
             return None
-        if (request.content_length or SMALL_BODY_BYTES) < SMALL_BODY_BYTES:
-            return await request.content.read()
-        if self._valve.is_open and not self._valve.unsteady:
-            return request.content
-        chunks = []
-        async for chunk in request.content.iter_any():
-            kept.enter_context(self._valve.keeping(len(chunk)))
-            chunks.append(chunk)
-        return b"".join(chunks)
+        return reply, refusal
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._valve.max_seconds
@@ -187,7 +186,7 @@ class Proxy:
         self,
         request: web.BaseRequest,
         reply: aiohttp.ClientResponse,
-        already_read: bytes = b"",
+        already_read: bytes,
         *,
         is_work: bool = False,
     ) -> web.StreamResponse:
@@ -198,8 +197,11 @@ class Proxy:
             await response.prepare(request)
             if already_read:
                 await response.write(already_read)
+            count = 0
             async for chunk in reply.content.iter_any():
-                self._traffic.chunks += is_work
+                if is_work:
+                    count += 1
+                    self._traffic.note_chunk(count, chunk)
                 await response.write(chunk)
             await response.write_eof()
         except (aiohttp.ClientError, ConnectionError) as error:
@@ -207,6 +209,9 @@ class Proxy:
             log.info("a reply to %s broke off: %r", request.rel_url.raw_path, error)
             if request.transport:
                 request.transport.close()
+        finally:
+            # Closes the connection if the reply is unfinished, which makes the engine stop.
+            reply.release()
         return response
 
 

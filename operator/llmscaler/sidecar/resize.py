@@ -1,6 +1,7 @@
 """Brings an elastic engine to the size that the intent names, one call at a time."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import httpx
 from llmscaler.api.sidecar import Placement, Resize
 from llmscaler.engines import ray
 from llmscaler.engines.base import Engine, EngineError, ResizeRefusedError
-from llmscaler.sidecar.health import EngineHealth
+from llmscaler.sidecar.health import EngineHealth, ProbeTimeoutError
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import Valve
 from llmscaler.sidecar.waiting import until
@@ -127,4 +128,6 @@ class Resizer:
                 raise EngineError(f"the engine claims {target} ranks, but Ray does not show them")
             await asyncio.sleep(LOOK_SECONDS)
             await self._look()
-        await self.health.check()
+        # The probe queues behind all that we held back. If the engine is dead, the watchdog tells.
+        with contextlib.suppress(ProbeTimeoutError):
+            await self.health.check()

@@ -10,6 +10,8 @@ from aiohttp import web
 
 from llmscaler.api.sidecar import Load
 
+OPENING_CHUNKS = 3
+
 
 class Traffic:
     def __init__(self) -> None:
@@ -23,6 +25,8 @@ class Traffic:
         self._last_active_date = datetime.now(UTC)
         # Signs of life: pieces of successful replies that have come back from the engine.
         self.chunks = 0
+        # Those of them that only a running engine core can have made.
+        self.token_chunks = 0
         # The requests in flight, counted by the size of their bodies.
         self.body_sizes: Counter[int] = Counter()
         self.replies_by_status: Counter[int] = Counter()
@@ -54,6 +58,11 @@ class Traffic:
             self.body_sizes[body_size] -= 1
             if not self.body_sizes[body_size]:
                 del self.body_sizes[body_size]
+
+    def note_chunk(self, number: int, chunk: bytes) -> None:
+        self.chunks += 1
+        # The API process alone sends a stream's opening events and its keep-alive comments.
+        self.token_chunks += number > OPENING_CHUNKS and not chunk.startswith(b":")
 
     def close_connections(self) -> None:
         """The last step of a drain, since it races with a client's next request.

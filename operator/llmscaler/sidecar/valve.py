@@ -48,8 +48,13 @@ class Valve:
         """Where to send a request. `deadline` is on the event loop's clock."""
         if not self._open.is_set():
             await self._wait(deadline)
+        origin = self.any_origin()
+        assert origin
+        return origin
+
+    def any_origin(self) -> str | None:
         self._turn += 1
-        return self._origins[self._turn % len(self._origins)]
+        return self._origins[self._turn % len(self._origins)] if self._origins else None
 
     @contextmanager
     def keeping(self, size: int) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Notices a dead engine behind a live API: /health stays 200 with the engine's core frozen."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -8,7 +9,6 @@ from llmscaler.engines.base import EngineError
 from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
 from llmscaler.sidecar.traffic import Traffic
-from llmscaler.sidecar.valve import Valve
 from llmscaler.tasks import in_background
 
 TICK_SECONDS = 1.0
@@ -29,14 +29,18 @@ class Watchdog:
     health: EngineHealth
     gauges: GaugeReader
     traffic: Traffic
-    valve: Valve
+    # Starting and resizing have deadlines of their own.
+    excused: Callable[[], bool]
     on_gpu: bool
 
     stalled_since: datetime | None = None
+    recovered_at: datetime | None = None
     unresponsive: bool = False
     # Ticks rather than time, so that a starved sidecar does not blame the engine.
     _silence: int = 0
     _probe_error: str | None = None
+    # An engine can be told to export none.
+    _has_counters: bool = False
 
     @property
     def problem(self) -> str | None:
@@ -54,18 +58,22 @@ class Watchdog:
                     None not in pair and pair[0] != pair[1]
                     for pair in zip(before, signs, strict=True)
                 )
-                # Starting and resizing have deadlines of their own.
-                if moved or not self.health.serving or self.valve.unsteady:
+                if moved or self.excused():
                     self._reset()
                 else:
                     self._tick()
                 before = signs
 
     def _signs(self) -> tuple[float | None, ...]:
+        gauges = self.gauges.latest
+        self._has_counters |= gauges.tokens is not None
+        chunks = self.traffic.token_chunks if self._has_counters else self.traffic.chunks
         # The counters speak for requests that are not streamed, the cache for a chunked prefill.
-        return self.traffic.chunks, self.gauges.latest.tokens, self.gauges.latest.kv_cache
+        return chunks, gauges.tokens, gauges.kv_cache
 
     def _reset(self) -> None:
+        if self.stalled_since:
+            self.recovered_at = datetime.now(UTC)
         self._silence, self._probe_error = 0, None
         self.stalled_since, self.unresponsive = None, False
 
@@ -73,7 +81,9 @@ class Watchdog:
         self._silence += 1
         if self._silence >= SUSPECT_AFTER and self.stalled_since is None:
             self.stalled_since = datetime.now(UTC) - timedelta(seconds=self._silence * TICK_SECONDS)
-        self.unresponsive |= self._silence >= self._patience()
+        # Without counters, a full batch of unstreamed requests looks just like a frozen engine.
+        can_tell = self._has_counters or not self.traffic.in_flight or self._probe_error is not None
+        self.unresponsive |= can_tell and self._silence >= self._patience()
 
     def _patience(self) -> float:
         rate = GPU_PROMPT_BYTES_PER_TICK if self.on_gpu else CPU_PROMPT_BYTES_PER_TICK
@@ -91,7 +101,7 @@ class Watchdog:
             except EngineError as error:
                 self._probe_error = str(error)
                 continue
-            counters_stand_still = self.traffic.in_flight and self.gauges.latest.tokens is not None
+            counters_stand_still = self.traffic.in_flight and self._has_counters
             # The health route runs no inference, so it cannot overrule the counters.
             if not (self.health.kind == "http" and counters_stand_still):
                 self._reset()
