@@ -517,10 +517,10 @@ spec:
                       - since
                       type: object
                     type: array
-                  lowsChanged:
+                  lowsChecked:
                     format: date-time
                     type: string
-                    description: When `lows` last changed.
+                    description: When `lows` last changed or was confirmed.
                   decisions:
                     description: The latest changes of size, newest last.
                     items:
@@ -592,6 +592,11 @@ spec:
                           holder:
                             description: The processes that held it.
                             type: string
+                          pids:
+                            description: Their ids, if the source tells.
+                            items:
+                              type: integer
+                            type: array
                           podUid:
                             description: The pod that left it behind.
                             type: string
@@ -617,10 +622,11 @@ spec:
                 items:
                   properties:
                     pod:
-                      description: The leader of an engine that was replaced because it had failed.
+                      description: A pod that was given up because it, or the engine that it leads, had
+                        failed.
                       type: string
                     revision:
-                      description: A digest of the spec that it was made from.
+                      description: A digest of the spec at the time.
                       type: string
                     message:
                       description: What happened to it.

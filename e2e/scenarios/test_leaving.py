@@ -1,6 +1,7 @@
 """Every way in which a pod can leave."""
 
 import asyncio
+import json
 import time
 
 import pytest
@@ -11,6 +12,8 @@ from e2e.harness.kubectl import KubectlError, kubectl
 from e2e.harness.load import load
 from e2e.harness.objects import ELASTIC, simulating
 from e2e.scenarios.steps import faults, is_ready, open_requests, pod_url, serving
+
+SCHEDULABLE = {"unschedulable": None, "taints": None}
 
 
 async def gone(space, *pods):
@@ -26,17 +29,18 @@ def labelled(space):
     return {"metadata": {"labels": {"scenario": space.name}}}
 
 
+def taint(key):
+    return {"taints": [{"key": key, "effect": "NoSchedule"}]}
+
+
+async def set_nodes(spec, *nodes):
+    await kubectl("patch", "nodes", *nodes, "--patch", json.dumps({"spec": spec}))
+
+
 @pytest.fixture
 async def _nodes_restored():
     yield
-    await kubectl(
-        "patch",
-        "nodes",
-        "node-1",
-        "node-2",
-        "--patch",
-        '{"spec": {"unschedulable": null, "taints": null}}',
-    )
+    await set_nodes(SCHEDULABLE, "node-1", "node-2")
 
 
 @pytest.mark.core
@@ -163,20 +167,16 @@ async def test_when_a_node_is_going_away_the_replacement_starts_first(space):
     ready = []
     space.on_pod_change = lambda: ready.append(sum(map(is_ready, space.pods("llm").values())))
     async with load(url) as tally:
-        for mark, unmark in (
-            (("cordon",), ("uncordon",)),
-            (
-                ("taint", "ToBeDeletedByClusterAutoscaler=1:NoSchedule"),
-                ("taint", "ToBeDeletedByClusterAutoscaler-"),
-            ),
-            (("taint", "karpenter.sh/disrupted:NoSchedule"), ("taint", "karpenter.sh/disrupted-")),
+        for spec in (
+            {"unschedulable": True},
+            taint("ToBeDeletedByClusterAutoscaler"),
+            taint("karpenter.sh/disrupted"),
         ):
             [(name, pod)] = space.pods("llm").items()
-            node = f"node/{pod['spec']['nodeName']}"
-            await kubectl(mark[0], node, *mark[1:])
+            await set_nodes(spec, pod["spec"]["nodeName"])
             await gone(space, name)
             await space.settled("llm", 1)
-            await kubectl(unmark[0], node, *unmark[1:])
+            await set_nodes(SCHEDULABLE, pod["spec"]["nodeName"])
         assert min(ready) == 1
         [pod] = space.pods("llm").values()
         await drain_node(space, pod["spec"]["nodeName"])

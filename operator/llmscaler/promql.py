@@ -48,7 +48,8 @@ class Prometheus:
             return [Series(row["metric"], float(row["value"][1])) for row in result]
         except PrometheusApiClientException as error:
             raise QueryError(f"Prometheus refused the query: {str(error)[:200]}") from None
-        except requests.RequestException as error:
+        # Every error of `requests` is an OSError, as is a credential that cannot be read.
+        except OSError as error:
             raise QueryError(f"Prometheus did not answer: {type(error).__name__}") from None
         except (ValueError, LookupError, TypeError):
             raise QueryError("the result is not an instant vector or a scalar") from None

@@ -188,3 +188,22 @@ def test_on_waking_the_activator_is_given_the_engine_and_then_steps_out():
     ]
     told = activator(of, open_gate=True, upstreams=[engine.ip])
     assert Planned(world(of, [engine], activators=(told,))).names(SetGate) == ["act"]
+
+
+def test_time_with_no_operator_does_not_count_towards_the_window():
+    def after(seconds):
+        memory = WINDOW_OVER.autoscaling.model_copy(update={"lows_checked": ago(seconds)})
+        return size(Planned(world(scaled(2), [pod("a"), pod("b")], Status(autoscaling=memory))))
+
+    assert (after(100), after(200)) == (1, None)
+
+
+def test_a_sleeping_deployment_is_woken_for_an_hpa_and_stalls_when_paused():
+    of = scaled(0, **SLEEPY)
+    holding = (activator(of, open_gate=True, queued=3),)
+    assert size(Planned(world(of, activators=holding, hpa="theirs"))) == 1
+    paused = Planned(world(of.model_copy(update={"paused": True}), activators=holding))
+    assert (paused.condition("Stalled").status, paused.condition("Stalled").reason) == (
+        "True",
+        "Paused",
+    )

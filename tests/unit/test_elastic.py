@@ -123,3 +123,13 @@ def test_a_failed_resize_replaces_the_engine_but_a_refused_one_is_reported():
 
 def test_followers_without_a_leader_are_removed():
     assert at(0, [pod("a", SHAPE, engine="gone")]).victims == ["a"]
+
+
+def test_an_engine_whose_leader_has_a_new_address_is_replaced():
+    pods = [starting("L", SHAPE), starting("a", SHAPE, engine="L", leader_ip="10.9.9.9")]
+    assert at(2, pods).victims == ["L", "a"]
+
+
+def test_ranks_that_cannot_be_read_are_reported():
+    engine = elastic_engine("L", SHAPE, ["a", "b"], placement=None, placement_problem="Ray is down")
+    assert at(2, engine).condition("Stalled").message == "L: Ray is down"

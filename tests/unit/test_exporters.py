@@ -86,11 +86,12 @@ async def test_a_clean_value_may_be_30_s_old_and_a_dirty_one_gets_that_long_too(
         "",
         'DCGM_FI_DEV_GPU_UTIL{UUID="GPU-1"} 0',
         dcgm("NaN"),
+        dcgm("1e308"),
         dcgm("x"),
         "<html>",
         httpx.ConnectError(""),
     ],
-    ids=["reloading", "no memory series", "NaN", "garbage", "not metrics", "down"],
+    ids=["reloading", "no memory series", "NaN", "absurd", "garbage", "not metrics", "down"],
 )
 async def test_no_data_is_never_released(page):
     report = await read(page)

@@ -4,7 +4,7 @@ import pytest
 
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.controller.pod_trouble import trouble_of
-from llmscaler.plan.actions import ApplyBudget, CreateLeader, Scale
+from llmscaler.plan.actions import ApplyBudget, CreateFollower, CreateLeader, Scale
 from llmscaler.plan.world import Trouble
 from tests.builders import (
     ELASTIC,
@@ -114,3 +114,18 @@ def test_a_crash_loop_is_reported_with_the_engines_own_words(last_exit, reason, 
     }
     trouble = trouble_of({"containerStatuses": [container]})
     assert (trouble.reason, words in trouble.message) == (reason, True)
+
+
+def test_an_unschedulable_pod_is_no_replacement_to_wait_for():
+    stuck = pending("stuck", trouble=Trouble("Unschedulable", ""))
+    assert len(plan([frozen("a", 100), frozen("b", 100), stuck]).victims) == 1
+
+
+def test_followers_that_the_kubelet_refuses_are_backed_off_too():
+    of = spec(elastic=ELASTIC, replicas=2)
+    refused = [starting(name, of, engine="L", ended=True) for name in "ab"]
+    planned = Planned(world(of, [starting("L", of), *refused]))
+    assert (planned.all(CreateFollower), planned.condition("Stalled").reason) == (
+        [],
+        "ReplacementBackOff",
+    )

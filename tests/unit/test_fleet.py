@@ -4,7 +4,7 @@ from llmscaler.api.sidecar import Intent
 from llmscaler.api.status import Status
 from llmscaler.plan.actions import ApplyService, CreateLeader, DeletePod, SetGate
 from llmscaler.plan.world import Deployment, Node, Rejection, Trouble, World
-from tests.builders import NOW, Planned, ago, pending, pod, spec, starting, world
+from tests.builders import ELASTIC, NOW, Planned, ago, pending, pod, spec, starting, world
 
 OLD = spec(engine={"image": "old"})
 NO_GPU = Trouble("Unschedulable", "0/1 nodes are available: 1 Insufficient nvidia.com/gpu.")
@@ -159,3 +159,37 @@ def test_a_slow_start_is_reported_at_its_deadline():
         "True",
         "StartupTimeout",
     )
+
+
+def test_many_small_old_engines_do_not_block_a_rollout():
+    old = [pod(f"old-{number}") for number in range(4)]
+    planned = Planned(world(spec(replicas=4, elastic=ELASTIC), old))
+    assert (len(planned.all(CreateLeader)), planned.victims) == (1, [])
+
+
+def test_a_size_beyond_the_cluster_does_not_block_a_rollout():
+    pods = [
+        pod("old-1", OLD),
+        pod("old-2", OLD, load=1),
+        *(pending(n, trouble=NO_GPU) for n in "abc"),
+    ]
+    assert Planned(world(spec(replicas=4), pods)).victims == ["old-1"]
+
+
+def test_an_evicted_last_pod_serves_on_while_its_replacement_waits_for_a_node():
+    def gates(departing):
+        node = Node("node", departing=departing, has_evidence=True)
+        last = pod("last", node=node, deadline=ago(-300), progress={"leaving_since": ago(5)})
+        return Planned(world(spec(), [last, pending("next", trouble=NO_GPU)])).names(SetGate)
+
+    assert (gates(departing=True), gates(departing=False)) == ([], ["last"])
+
+
+def test_a_pod_on_a_dead_node_is_no_capacity():
+    pods = [pod("dead", OLD, state=None, ready=False), pod("live", OLD)]
+    assert Planned(world(spec(replicas=2, rollout={"maxUnavailable": 1}), pods)).victims == ["dead"]
+
+
+def test_a_pod_that_a_dead_node_never_ends_is_forgotten():
+    stuck = pod("stuck", state=None, finalizer=False, deadline=ago(31), progress=DRAINING)
+    assert Planned(world(spec(), [pod("a"), stuck])).condition("Ready").status == "True"

@@ -12,7 +12,12 @@ from tests.builders import NOW, Planned, ago, pending, pod, spec, world
 EMPTY = spec(replicas=0)
 DRAINING = Intent(hold=True, draining=True, serial=1)
 LEAK = Leak(
-    device="GPU-a", resource="nvidia.com/gpu", used_mib=900, holder="pid 7", pod_uid="uid-a"
+    device="GPU-a",
+    resource="nvidia.com/gpu",
+    used_mib=900,
+    holder="pid 7",
+    pids=[7],
+    pod_uid="uid-a",
 )
 CLEAN = Device(id="GPU-a", used_mib=3)
 OURS = Device(id="GPU-a", used_mib=900, processes=[GpuProcess(pid=7, name="vllm", pod_uid="uid-a")])
@@ -196,4 +201,19 @@ def test_a_taint_that_is_not_allowed_holds_nothing_up():
 @pytest.mark.parametrize(("read_ago", "released"), [(1, "False"), (-1, "True")])
 def test_a_leak_clears_only_on_a_later_clean_reading(read_ago, released):
     reading = Reading(GpuReport(devices=[CLEAN]), ago(read_ago))
+    assert leaked(reading=reading).condition("GPUsReleased").status == released
+
+
+def test_a_shared_gpu_whose_users_cannot_be_traced_is_not_released():
+    for processes in ([], [GpuProcess(pid=1)]):
+        report = GpuReport(devices=[Device(id="GPU-a", used_mib=40_000, processes=processes)])
+        assert (
+            verdict(stopped(report, stopped_ago=62, devices=["GPU-a::0"])).outcome == "Unverified"
+        )
+
+
+@pytest.mark.parametrize(("device", "released"), [(OURS, "False"), (MOVED, "Unknown")])
+def test_a_successors_memory_does_not_keep_a_leak_standing(device, released):
+    successor = Allocation(namespace="ns", pod="next", devices=["GPU-a"])
+    reading = Reading(GpuReport(devices=[device], allocations=[successor]), ago(-1))
     assert leaked(reading=reading).condition("GPUsReleased").status == released

@@ -19,6 +19,7 @@ ACTIVATOR_LABEL = f"{GROUP}/activator"
 
 REVISION_ANNOTATION = f"{GROUP}/revision"
 PROGRESS_ANNOTATION = f"{GROUP}/progress"
+LEADER_IP_ANNOTATION = f"{GROUP}/leader-ip"
 PUBLIC_KEY_ANNOTATION = f"{GROUP}/public-key"
 
 LEAKS_ANNOTATION = f"{GROUP}/gpu-leaks"

@@ -7,7 +7,7 @@ from pydantic import Field
 from llmscaler.api.base import Model
 from llmscaler.api.sidecar import Intent
 from llmscaler.api.spec import OnLeak
-from llmscaler.api.status import Failure, Verdict
+from llmscaler.api.status import Verdict
 
 
 class Progress(Model):
@@ -16,7 +16,6 @@ class Progress(Model):
     devices: list[str] | None = None
     # Copied from the spec, which may be gone by the time of the verdict.
     on_leak: OnLeak = "Report"
-    failure: Failure | None = None
     leaving_since: datetime | None = None
     # Cut requests that an event has reported.
     cut: int = 0

@@ -118,6 +118,8 @@ class SidecarState(Model):
     unresponsive: bool = False
     load: Load = Field(default_factory=Load)
     placement: Placement | None = None
+    # Set once the placement of a serving engine has been unknown for a while.
+    placement_problem: str | None = None
     resize: Resize | None = None
     terminating: bool = False
     drained: bool = False

@@ -36,6 +36,8 @@ class Leak(Model):
     """The memory that was still in use."""
     holder: str
     """The processes that held it."""
+    pids: list[int] = Field(default_factory=list)
+    """Their ids, if the source tells."""
     pod_uid: str
     """The pod that left it behind."""
 
@@ -59,9 +61,9 @@ class Verdict(Model):
 
 class Failure(Model):
     pod: str
-    """The leader of an engine that was replaced because it had failed."""
+    """A pod that was given up because it, or the engine that it leads, had failed."""
     revision: str
-    """A digest of the spec that it was made from."""
+    """A digest of the spec at the time."""
     message: str
     """What happened to it."""
     time: datetime
@@ -104,8 +106,8 @@ class Low(Model):
 class AutoscalingStatus(Model):
     lows: list[Low] = Field(default_factory=list)
     """The stabilisation window, largest size first. Kept here, it outlives the operator."""
-    lows_changed: datetime | None = None
-    """When `lows` last changed."""
+    lows_checked: datetime | None = None
+    """When `lows` last changed or was confirmed."""
     decisions: list[Decision] = Field(default_factory=list)
     """The latest changes of size, newest last."""
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import httpx
 
+from llmscaler.api.gpus import GpuReport
 from llmscaler.api.signing import Signer
 from llmscaler.controller.cache import Cache
 from llmscaler.gpu import node_agent
@@ -23,6 +25,7 @@ from llmscaler.promql import Prometheus
 log = logging.getLogger(__name__)
 
 DISCOVER_EVERY_SECONDS = 20
+SHUN_FAILED_AGENT_SECONDS = 60
 
 
 @dataclass
@@ -36,14 +39,17 @@ class Evidence:
 
     # By exporter and node.
     _exporter_ips: dict[tuple[str, str], str] = field(default_factory=dict)
+    _agent_shunned_until: dict[str, float] = field(default_factory=dict)
     # By node and resource.
     _readings: dict[tuple[str, str], Reading] = field(default_factory=dict)
     _under_way: set[tuple[str, str]] = field(default_factory=set)
 
     def source(self, node: str, resource: str) -> Source | None:
         agent = self.cache.node_agent(node) if resource.startswith(node_agent.RESOURCES) else None
-        # An agent that is restarting is still worth waiting for, if there is nothing else.
-        other = None if agent and is_ready(agent) else self._exporter(node, resource)
+        # An agent that is failing is still worth waiting for, if there is nothing else.
+        failed_lately = time.monotonic() < self._agent_shunned_until.get(node, 0)
+        works = agent and is_ready(agent) and not failed_lately
+        other = None if works else self._exporter(node, resource)
         if other or agent is None:
             return other
         ip = agent.get("status", {}).get("podIP")
@@ -96,7 +102,14 @@ class Evidence:
             age = (datetime.now(UTC) - last.asked_at).total_seconds()
             await asyncio.sleep(max(source.min_interval_seconds - max(age, 0), 0))
         asked_at = datetime.now(UTC)
-        report = await source.read()
+        try:
+            report = await source.read()
+        except Exception as error:
+            # What one node says must not end the operator.
+            log.exception("cannot read the GPUs of %s", node)
+            report = GpuReport(error=f"its source could not be read: {type(error).__name__}")
+        if isinstance(source, node_agent.NodeAgent) and report.error:
+            self._agent_shunned_until[node] = time.monotonic() + SHUN_FAILED_AGENT_SECONDS
         self._readings[node, resource] = Reading(report, asked_at)
         self._under_way.discard((node, resource))
         self.cache.wake_node(node)

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from llmscaler.api.status import Leak
 from llmscaler.controller import leak_record
 from llmscaler.controller.cache import Cache
-from llmscaler.controller.parse import status_of
+from llmscaler.controller.parse import stored_status
 from llmscaler.kube.store import key_of
 
 
@@ -35,7 +35,7 @@ class _Leaks(Collector):
 
     def _leaks(self) -> Iterator[tuple[tuple[str, str, str], Leak]]:
         for body in self.cache.deployments.all():
-            for verdict in status_of(body).gpu_verdicts:
+            for verdict in stored_status(body).gpu_verdicts:
                 for leak in verdict.leaks or []:
                     yield (*key_of(body), verdict.node), leak
         for node in self.cache.tainted_nodes():

@@ -24,7 +24,7 @@ _TOLERATIONS_THAT_STAY = (
 )
 
 
-def status_of(body: Json) -> Status:
+def stored_status(body: Json) -> Status:
     try:
         return Status.model_validate(body.get("status", {}))
     except ValidationError:
@@ -32,7 +32,7 @@ def status_of(body: Json) -> Status:
 
 
 def deployment(body: Json) -> Deployment:
-    generation, status = body["metadata"]["generation"], status_of(body)
+    generation, status = body["metadata"]["generation"], stored_status(body)
     try:
         return Deployment(generation, Spec.model_validate(body.get("spec")), status)
     except ValidationError as error:
@@ -63,6 +63,7 @@ def pod(
         trusts_our_key=annotations.get(names.PUBLIC_KEY_ANNOTATION) == public_key,
         node=view_node(node, revision.gpu.resource, _can_move(spec, revision)) if node else None,
         ip=status.get("podIP"),
+        leader_ip=annotations.get(names.LEADER_IP_ANNOTATION),
         gate=holds.get(names.GATE),
         gate_changed=_time(conditions.get(names.GATE, {}).get("lastTransitionTime")),
         ready=holds.get("Ready", False),

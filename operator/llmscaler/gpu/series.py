@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from llmscaler.api.gpus import Allocation, Device, GpuReport
 from llmscaler.gpu.settings import MIB, Exporter
 
+MAX_READING = 2**60
+
 Labels = Mapping[str, str]
 
 
@@ -28,7 +30,7 @@ def report(
             )
         if labels.get(exporter.sharer_label or ""):
             shared.add(device)
-        elif math.isfinite(value) and value >= 0:
+        elif 0 <= value < MAX_READING:
             # A device can be listed twice, and then the worse reading counts.
             used[device] = max(
                 used.get(device, 0), math.ceil(value * exporter.bytes_per_unit / MIB)

@@ -8,7 +8,7 @@ from llmscaler.api.status import AutoscalingStatus, Decision, Status
 from llmscaler.plan import demand
 from llmscaler.plan.actions import Scale
 from llmscaler.plan.conditions import Claim
-from llmscaler.plan.scaling_rule import choose
+from llmscaler.plan.scaling_rule import Choice, choose
 from llmscaler.plan.world import World
 
 CONDITION = "Autoscaling"
@@ -16,6 +16,8 @@ KEPT_DECISIONS = 10
 # A restarted operator hears nothing for a moment, which must not restart the window. After a
 # longer silence, nobody knows how high the need was.
 TOLERATED_SILENCE = timedelta(seconds=15)
+# An open window is stamped this often. A gap of two stamps means that no operator was watching.
+CHECK_IN_EVERY = timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,18 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
     forgetful = memory.model_copy(update={"lows": []})
     if world.hpa:
         message = f"HorizontalPodAutoscaler {world.hpa} sets the size; delete it to autoscale here"
-        return Scaling(Claim(CONDITION, "False", "HPAInCharge", message), forgetful)
+        claim = Claim(CONDITION, "False", "HPAInCharge", message)
+        # An HPA leaves a size of 0 alone, and the activator is about to go.
+        if spec.replicas == 0 and any(not pod.deleted for pod in world.activators):
+            return _scaled(
+                claim, forgetful, spec, Choice(1, "handing over to an HPA", forgetful), now
+            )
+        return Scaling(claim, forgetful)
     if spec.paused:
         return Scaling(Claim(CONDITION, "False", "Paused", "spec.paused is set"), forgetful)
 
+    if memory.lows and now - (memory.lows_checked or now) > 2 * CHECK_IN_EVERY:
+        memory = forgetful
     signals = demand.signals(world, spec.autoscaling)
     claim = Claim(CONDITION, "True", "Active", "every target can be read")
     if missing := "; ".join(signal.missing for signal in signals if signal.missing):
@@ -44,8 +54,16 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
             memory = forgetful
     idle_since = demand.idle_since(world, now)
     choice = choose(spec.autoscaling, spec.replicas, signals, memory, idle_since, now)
-    if choice.replicas == spec.replicas:
-        return Scaling(claim, choice.memory)
+    if choice.replicas != spec.replicas:
+        return _scaled(claim, memory, spec, choice, now)
+    if choice.memory.lows and now - (choice.memory.lows_checked or now) >= CHECK_IN_EVERY:
+        return Scaling(claim, choice.memory.model_copy(update={"lows_checked": now}))
+    return Scaling(claim, choice.memory)
+
+
+def _scaled(
+    claim: Claim, memory: AutoscalingStatus, spec: Spec, choice: Choice, now: datetime
+) -> Scaling:
     decision = Decision(
         time=now, from_replicas=spec.replicas, to_replicas=choice.replicas, reason=choice.reason
     )

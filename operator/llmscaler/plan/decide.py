@@ -1,6 +1,7 @@
 """The planner's entry point."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Spec
@@ -32,6 +33,11 @@ MAX_CREATIONS_PER_PLAN = 16
 
 
 def decide(world: World, now: datetime) -> Plan:
+    world = replace(
+        world,
+        pods=tuple(pod for pod in world.pods if not teardown.is_done_with(pod, now)),
+        activators=tuple(pod for pod in world.activators if not teardown.is_done_with(pod, now)),
+    )
     deployment = world.deployment
     spec = deployment.spec if deployment else None
     status = deployment.status if deployment else None
@@ -97,7 +103,7 @@ def _creations(
     budget = min_available(spec, outlook.fleet, now)
     if budget != world.min_available and _may_retry(world.budget_rejection, now):
         actions.append(ApplyBudget(budget))
-    if _may_retry(world.pod_rejection, now):
+    if _may_retry(world.pod_rejection, now) and not outlook.fleet.backing_off:
         actions += [CreateActivator()] * outlook.activation.create
         actions += [CreateFollower(fate.leader) for fate in pod_fates if isinstance(fate, Recruit)]
         actions += [CreateLeader()] * outlook.fleet.to_start

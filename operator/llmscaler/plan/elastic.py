@@ -59,12 +59,10 @@ def _can_spare(engine: Engine, pod: Pod, target: int) -> bool:
 
 
 def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime) -> int | None:
-    assert engine.leader
-    asked = engine.leader.progress.intent.ranks
     if engine.placement is None or (
         engine.resize and engine.resize.phase in ("Calling", "Verifying")
     ):
-        return asked
+        return engine.asked
     if target <= engine.size:
         return target
     joined = [pod for pod in staying if _joined(engine, pod)]

@@ -43,7 +43,19 @@ class Engine:
     def works(self) -> bool:
         if self.state:
             return self.state.serving
-        return self.leader is not None and self.leader.containers_ready and not self.leader.ended
+        if self.leader is None or self.leader.ended:
+            return False
+        # On an unreachable node the containers go on reading as ready, but the pod does not.
+        return self.leader.ready if self.leader.gate else self.leader.containers_ready
+
+    @property
+    def troubled(self) -> bool:
+        return any(pod.trouble for pod in self.pods)
+
+    @property
+    def asked(self) -> int | None:
+        """The size in its leader's intent."""
+        return self.leader.progress.intent.ranks if self.leader else None
 
     @property
     def routable(self) -> bool:
@@ -75,8 +87,8 @@ class Engine:
     @property
     def failure(self) -> str | None:
         """What is wrong with it, as opposed to its being unwanted."""
-        if self.leader and self.leader.ended and not self.leader.deleted:
-            return f"the kubelet ended it: {self.leader.end_message}"
+        if self.leader and self.leader.failure:
+            return self.leader.failure
         if self.resize and self._resize_failed:
             return f"a resize failed: {self.resize.message}"
         if self.state and self.unresponsive:
@@ -95,6 +107,8 @@ class Engine:
         for follower in self.followers:
             if follower.going and self.ranks_on(follower):
                 return f"{follower.name}, which holds a rank, is being stopped"
+            if self.leader.ip and follower.leader_ip not in (None, self.leader.ip):
+                return "its leader has a new address, which the followers do not know"
         return None
 
     @property

@@ -21,39 +21,51 @@ RECOVERY_SPREAD = timedelta(seconds=15)
 def given_up(engines: list[Engine], now: datetime) -> dict[Engine, str]:
     """The unresponsive engines to take out, with the reason."""
     living = [engine for engine in engines if engine.works and not engine.doom]
-    stalled = {e: e.state.stalled_since for e in living if e.state and e.state.stalled_since}
     dead = [engine for engine in living if engine.unresponsive]
-    # Engines do not all recover in the same instant, and the last is no more dead than the rest.
-    recovering = [
-        each
-        for each in living
-        if each not in stalled
-        and each.state
-        and each.state.recovered_at
-        and now - each.state.recovered_at < RECOVERY_SPREAD
-    ]
-    if len(stalled) + len(recovering) > max(1, len(living) // 2):
-        begun = [engine for engine in dead if engine.leaving]
-        overdue = [each for each in dead if now - stalled.get(each, now) > SHARED_FAULT_PATIENCE]
-        # An engine that is starting or stopping is the last replacement, still under way.
-        dead = begun or (overdue[:1] if len(living) == len(engines) else [])
+    if sum(_is_affected(engine, now) for engine in living) > max(1, len(living) // 2):
+        dead = _one_at_a_time(dead, engines, now)
     return {engine: engine.failure or "" for engine in dead}
 
 
-def recent(world: World, leaving: Iterable[Engine], now: datetime) -> dict[str, Failure]:
+def _is_affected(engine: Engine, now: datetime) -> bool:
+    """Engines neither stall nor recover in the same instant."""
+    state = engine.state
+    if state is None:
+        return False
+    just_recovered = state.recovered_at and now - state.recovered_at < RECOVERY_SPREAD
+    return bool(state.stalled_since or just_recovered)
+
+
+def _one_at_a_time(dead: list[Engine], engines: list[Engine], now: datetime) -> list[Engine]:
+    if begun := [engine for engine in dead if engine.leaving]:
+        return begun
+    replacement_under_way = any(
+        engine.leaving or (engine.leader and engine.leader.gate is None and not engine.troubled)
+        for engine in engines
+    )
+    overdue = [
+        engine
+        for engine in dead
+        if engine.state and now - (engine.state.stalled_since or now) > SHARED_FAULT_PATIENCE
+    ]
+    return [] if replacement_under_way else overdue[:1]
+
+
+def recent(
+    world: World, revision: Revision, leaving: Iterable[Engine], now: datetime
+) -> list[Failure]:
     """Oldest first."""
-    known = list(world.deployment.status.recent_failures or []) if world.deployment else []
-    for engine in leaving:
-        if engine.leader and engine.leader.progress.failure:
-            known.append(engine.leader.progress.failure)
-        elif engine.failure and engine.leader and not engine.leader.progress.leaving_since:
-            digest = _digest(engine.revision)
-            known.append(
-                Failure(pod=engine.name, revision=digest, message=engine.failure, time=now)
-            )
-    first_of_each = {each.pod: each for each in reversed(known) if now - each.time < REMEMBERED_FOR}
-    ordered = sorted(first_of_each.values(), key=lambda each: (each.time, each.pod))
-    return {each.pod: each for each in ordered[-REMEMBERED_AT_MOST:]}
+    causes = {engine.name: engine.failure for engine in leaving} | {
+        pod.name: pod.failure for pod in (*world.pods, *world.activators) if pod.failure
+    }
+    known = {
+        name: Failure(pod=name, revision=_digest(revision), message=cause, time=now)
+        for name, cause in causes.items()
+        if cause
+    }
+    earlier = world.deployment.status.recent_failures if world.deployment else None
+    known |= {each.pod: each for each in earlier or [] if now - each.time < REMEMBERED_FOR}
+    return sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
 
 
 def must_wait(failures: Iterable[Failure], revision: Revision, now: datetime) -> bool:

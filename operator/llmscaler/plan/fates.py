@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from llmscaler.api.sidecar import LINGER_SHARE
-from llmscaler.api.status import Failure
 from llmscaler.plan import elastic
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
@@ -31,7 +30,6 @@ class Leave:
     lingers: bool = False
     # False where an end by force would take a serving engine with it.
     may_force: bool = True
-    failure: Failure | None = None
 
 
 @dataclass(frozen=True)
@@ -65,20 +63,20 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
     uncovered = not fleet.routable and relief != "There"
     cover_is_coming = fleet.capacity_is_coming or relief == "Coming"
     for engine, why in fleet.leaving.items():
-        lingers = uncovered and cover_is_coming and may_linger(engine, now)
-        yield from retired(engine, why, lingers, fleet.failures.get(engine.name))
+        # Its GPUs would be no help to a replacement that waits for a new node.
+        nothing_to_gain = engine.displaced and bool(fleet.staying)
+        worth_waiting = uncovered and (cover_is_coming or nothing_to_gain)
+        yield from retired(engine, why, lingers=worth_waiting and may_linger(engine, now))
 
 
 def _has_resize_to_do(engine: Engine) -> bool:
     if engine.resize:
         return engine.resize.running
-    asked = engine.leader.progress.intent.ranks if engine.leader else None
-    return engine.placement is not None and asked not in (None, engine.size)
+    return engine.placement is not None and engine.asked not in (None, engine.size)
 
 
 def _as_it_is(engine: Engine) -> Iterator[Fate]:
-    assert engine.leader
-    yield _leader_stays(engine, engine.leader.progress.intent.ranks)
+    yield _leader_stays(engine, engine.asked)
     for pod in engine.followers:
         # A shrink that has begun is finished; the drain of a whole engine is taken back.
         leaves = pod.going or (pod.leaving and not _needed(engine, pod))
@@ -86,14 +84,13 @@ def _as_it_is(engine: Engine) -> Iterator[Fate]:
 
 
 def _needed(engine: Engine, pod: Pod) -> bool:
-    asked = engine.leader.progress.intent.ranks if engine.leader else None
-    return any(rank < (asked or engine.size) for rank in engine.ranks_on(pod))
+    return any(rank < (engine.asked or engine.size) for rank in engine.ranks_on(pod))
 
 
 def _resized(engine: Engine, target: int, its_turn: bool, now: datetime) -> Iterator[Fate]:
     assert engine.leader
     members = elastic.membership(engine, target, now)
-    yield _leader_stays(engine, members.ranks if its_turn else engine.leader.progress.intent.ranks)
+    yield _leader_stays(engine, members.ranks if its_turn else engine.asked)
     for pod in engine.followers:
         leaves = pod.going or pod in members.surplus
         yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
@@ -116,9 +113,7 @@ def _follower_leaves(engine: Engine, pod: Pod) -> Leave:
     return Leave(pod, "its engine is shrinking", empty, may_force=False)
 
 
-def retired(
-    engine: Engine, why: str, lingers: bool, failure: Failure | None = None
-) -> Iterator[Leave]:
+def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
     leader, state = engine.leader, engine.state
     if leader is None or leader.ended:
         empty = True
@@ -128,7 +123,7 @@ def retired(
         # Behind a gate that never opened there is no request, whatever a silent sidecar knows.
         empty = leader.gate is None
     if leader:
-        yield Leave(leader, why, empty, lingers, failure=failure)
+        yield Leave(leader, why, empty, lingers)
     for pod in engine.followers:
         # Until the leader is deleted its drain can be taken back, and then it needs its ranks.
         yield Leave(pod, why, empty and (leader is None or leader.going), lingers)

@@ -24,17 +24,16 @@ class Fleet:
     to_start: int = 0
     # The API server refuses our pods, as it does while their namespace is being deleted.
     refused: bool = False
-    # Recent ones, by engine. While they hold replacements back, `backing_off` is set.
-    failures: dict[str, Failure] = field(default_factory=dict)
+    # Recent ones, oldest first. While `backing_off`, no pod is made.
+    failures: list[Failure] = field(default_factory=list)
     backing_off: bool = False
 
     @property
     def capacity_is_coming(self) -> bool:
-        if self.refused:
+        if self.refused or (self.backing_off and self.to_start):
             return False
         return self.to_start > 0 or any(
-            (not engine.routable or engine.size < target)
-            and not any(pod.trouble for pod in engine.pods)
+            (not engine.routable or engine.size < target) and not engine.troubled
             for engine, target in self.staying.items()
         )
 
@@ -66,10 +65,12 @@ def leave_as_it_is(engines: list[Engine]) -> Fleet:
 def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> Fleet:
     leaving = {engine: engine.doom for engine in engines if engine.doom}
     leaving |= failures.given_up(engines, now)
+    recent = failures.recent(world, spec.revision, leaving, now)
     fleet = Fleet(
         leaving=leaving,
         refused=world.pod_rejection is not None,
-        failures=failures.recent(world, leaving, now),
+        failures=recent,
+        backing_off=failures.must_wait(recent, spec.revision, now),
     )
     keepable = sorted((each for each in engines if each not in leaving), key=_worth, reverse=True)
     outdated = [engine for engine in keepable if engine.revision != spec.revision]
@@ -84,13 +85,19 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     shares = sizing.share_out(spec, total, sizes)
     fleet.staying = dict(zip(kept, shares, strict=False))
     fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
-    if fleet.to_start and failures.must_wait(fleet.failures.values(), spec.revision, now):
-        fleet.to_start, fleet.backing_off = 0, True
 
     needed_while_growing = total if fleet.capacity_is_coming else 0
     _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
     _retire(fleet, displaced, total, "its node is going away")
-    _retire(fleet, outdated, _rollout_floor(spec, fleet, shares, now), "the spec has changed")
+    _retire(
+        fleet, outdated, _rollout_floor(world, spec, fleet, shares, now), "the spec has changed"
+    )
+    # Many small old engines can use up the surge without any of them being free to go.
+    at_a_standstill = not (fleet.leaving or fleet.to_start) and all(
+        engine.routable and engine.size == target for engine, target in fleet.staying.items()
+    )
+    if at_a_standstill and len(kept) < count and spec.rollout.max_surge:
+        fleet.to_start = 1
     return fleet
 
 
@@ -122,14 +129,24 @@ def _room(spec: Spec, count: int, kept: list[Engine], engines: list[Engine], now
     return count + spec.rollout.max_surge - len(kept) - old
 
 
-def _rollout_floor(spec: Spec, fleet: Fleet, shares: list[int], now: datetime) -> int:
+def _rollout_floor(world: World, spec: Spec, fleet: Fleet, shares: list[int], now: datetime) -> int:
     """The fewest ranks that must serve during a rollout."""
     total, one_engine = sum(shares), max(shares, default=0)
+    full = _cluster_is_full(fleet, now)
+    if full:
+        total = min(total, _ranks_that_fit(world, now) or total)
     if spec.rollout.max_unavailable is not None:
         return total - spec.rollout.max_unavailable * one_engine
-    if total and (spec.rollout.max_surge == 0 or _cluster_is_full(fleet, now)):
+    if total and (spec.rollout.max_surge == 0 or full):
         return max(total - one_engine, 1)
     return total
+
+
+def _ranks_that_fit(world: World, now: datetime) -> int | None:
+    """On a full cluster. Unknown while a GPU may be on its way from one of our pods to the next."""
+    verdicts = world.deployment.status.gpu_verdicts if world.deployment else []
+    just_freed = any(now - each.time < 3 * SCHEDULING_PATIENCE for each in verdicts)
+    return None if just_freed else sum(pod.revision.ranks_per_pod for pod in world.pods if pod.node)
 
 
 def _cluster_is_full(fleet: Fleet, now: datetime) -> bool:

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.status import Status, Verdict
 from llmscaler.plan.actions import ReadGpus
-from llmscaler.plan.verdict import is_freed
+from llmscaler.plan.verdict import is_covered, is_freed
 from llmscaler.plan.world import World
 
 KEPT_VERDICTS = 20
@@ -35,5 +35,12 @@ def _updated(verdict: Verdict, world: World) -> Verdict:
     if not all(node.exists for _, node in nodes):
         message = f"the node no longer exists; before that, {verdict.message}"
         return verdict.model_copy(update={"leaks": None, "outcome": "NodeGone", "message": message})
-    standing = [leak for leak, node in nodes if not is_freed(leak, node, verdict.time)]
-    return verdict.model_copy(update={"leaks": standing or None})
+    standing = [(leak, node) for leak, node in nodes if not is_freed(leak, node, verdict.time)]
+    visible = [leak for leak, node in standing if not is_covered(leak, verdict.pod, node)]
+    if standing and not visible:
+        # What is in use there now may all be the successor's, which is no leak.
+        message = f"another pod has the GPU now; before that, {verdict.message}"
+        return verdict.model_copy(
+            update={"leaks": None, "outcome": "Unverified", "message": message}
+        )
+    return verdict.model_copy(update={"leaks": visible or None})

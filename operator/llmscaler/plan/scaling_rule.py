@@ -63,7 +63,7 @@ def _noted(
     if need < current and all(low.replicas != need for low in lows):
         if outgrown:
             lows.append(Low(replicas=need, since=outgrown[0].since))
-        elif memory.lows_changed is None or now - memory.lows_changed >= interval:
+        elif memory.lows_checked is None or now - memory.lows_checked >= interval:
             lows.append(Low(replicas=need, since=now))
     return _with(memory, lows, now)
 
@@ -71,4 +71,4 @@ def _noted(
 def _with(memory: AutoscalingStatus, lows: list[Low], now: datetime) -> AutoscalingStatus:
     if lows == memory.lows:
         return memory
-    return memory.model_copy(update={"lows": lows, "lows_changed": now})
+    return memory.model_copy(update={"lows": lows, "lows_checked": now})

@@ -15,11 +15,13 @@ def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Tr
     short_of_pods = fleet.to_start or any(e.planned_size < n for e, n in fleet.staying.items())
     if world.pod_rejection and short_of_pods:
         yield world.pod_rejection.trouble
-    if fleet.backing_off:
-        last = list(fleet.failures.values())[-1]
+    if fleet.backing_off and short_of_pods:
+        last = fleet.failures[-1]
+        message = f"{len(fleet.failures)} pods failed lately; {last.pod}: {last.message}"
+        yield Trouble("ReplacementBackOff", message)
+    if spec.paused and any(pod.state and pod.state.load.queued for pod in world.activators):
         yield Trouble(
-            "ReplacementBackOff",
-            f"{len(fleet.failures)} engines failed lately; {last.pod}: {last.message}",
+            "Paused", "requests are waiting for the model to wake, but spec.paused is set"
         )
     if unresponsive := [engine.name for engine in fleet.kept if engine.unresponsive]:
         message = (
@@ -56,6 +58,8 @@ def _hint(pod: Pod, spec: Spec, fleet: Fleet) -> str:
 def _engine_stalls(engine: Engine, now: datetime) -> Iterator[Trouble]:
     if engine.resize and engine.resize.phase == "Refused":
         yield Trouble("ResizeRefused", f"{engine.name}: {engine.resize.message}")
+    if engine.state and engine.state.placement_problem:
+        yield Trouble("RanksUnknown", f"{engine.name}: {engine.state.placement_problem}")
     timeout = engine.revision.health.startup_timeout_seconds
     for pod in engine.pods:
         waited = now - (pod.gate_changed or pod.created)

@@ -35,7 +35,7 @@ def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datet
         "observed_generation": deployment.generation,
         "selector": f"{names.DEPLOYMENT_LABEL}={world.name}",
         "gpu_verdicts": verdicts,
-        "recent_failures": list(fleet.failures.values()) or None,
+        "recent_failures": fleet.failures or None,
         "autoscaling": scaling.memory if scaling else None,
     }
     if spec := deployment.spec:

@@ -48,6 +48,11 @@ def leave(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
     return _let_go(fate, status, now)
 
 
+def is_done_with(pod: Pod, now: datetime) -> bool:
+    """On a node that never answers, a deleted pod's object stays. It is no longer our concern."""
+    return not pod.finalizer and now - (pod.deadline or now) > KUBELET_ENDS_POD
+
+
 def doing(fate: Leave) -> str:
     """What a leaving pod is waiting for, to follow "<pod> is"."""
     pod = fate.pod
@@ -65,8 +70,7 @@ def _begin(fate: Leave, now: datetime) -> Step:
     if pod.progress.leaving_since:
         return None
     why = "it was deleted" if pod.deleted else fate.why
-    event = Event("Draining", f"{pod.name} is leaving: {why}", warning=fate.failure is not None)
-    return record(pod, event, leaving_since=now, failure=fate.failure)
+    return record(pod, Event("Draining", f"{pod.name} is leaving: {why}"), leaving_since=now)
 
 
 def _stop_routing(fate: Leave, now: datetime) -> Step:

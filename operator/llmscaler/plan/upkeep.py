@@ -70,7 +70,7 @@ def stay(fate: Stay) -> Action | None:
         return intend(pod, draining=False)
     if pod.progress.leaving_since:
         event = Event("DrainTakenBack", f"{pod.name} is needed again")
-        return record(pod, event, leaving_since=None, failure=None)
+        return record(pod, event, leaving_since=None)
     if fate.serves is not None and fate.serves != bool(pod.gate):
         return SetGate(pod, fate.serves, "Serving" if fate.serves else "NotServing")
     if fate.ranks != pod.progress.intent.ranks:

@@ -20,7 +20,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Claim:
+class Share:
     """A device as a pod was given it. A time-sliced GPU is handed out as "<id>::<n>"."""
 
     device: str
@@ -48,8 +48,18 @@ def judge(pod: Pod, now: datetime) -> Verdict | None:
 
 def is_freed(leak: Leak, node: Node, since: datetime) -> bool:
     """Whether a reading from after `since` shows the leak gone."""
-    claim = Claim(leak.device, leak.resource, leak.pod_uid)
-    return _is_fresh(node, since) and _examine(claim, node).outcome == "Released"
+    share = Share(leak.device, leak.resource, leak.pod_uid)
+    return _is_fresh(node, since) and _examine(share, node).outcome == "Released"
+
+
+def is_covered(leak: Leak, leaker: str, node: Node) -> bool:
+    """Whether another pod has the device now, and none of the leak's holders is seen on it."""
+    report = node.reading.report if node.reading else GpuReport()
+    device = next((each for each in report.devices if each.id == leak.device), None)
+    if device is None or device.used_mib is None:
+        return False
+    taken = any(leak.device in each.devices and each.pod != leaker for each in report.allocations)
+    return taken and not any(each.pid in leak.pids for each in device.processes)
 
 
 def _is_fresh(node: Node, since: datetime) -> bool:
@@ -79,7 +89,7 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
     elif _is_fresh(node, stopped_at):
         resource = pod.revision.gpu.resource
         findings = [
-            _unless_handed_on(_examine(Claim(each, resource, pod.uid), node), pod, report)
+            _unless_handed_on(_examine(Share(each, resource, pod.uid), node), pod, report)
             for each in pod.progress.devices
         ]
     else:
@@ -87,24 +97,28 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
     return findings if timed_out or all(each.final for each in findings) else []
 
 
-def _examine(claim: Claim, node: Node) -> Finding:
+def _examine(share: Share, node: Node) -> Finding:
     assert node.reading
     report = node.reading.report
-    device_id, sliced, _ = claim.device.partition("::")
+    device_id, sliced, _ = share.device.partition("::")
     device = next((each for each in report.devices if each.id == device_id), None)
     if device is None or device.used_mib is None:
         cause = (device.error if device else report.error) or "it is missing from the report"
         return Finding("Unverified", f"{device_id} cannot be read: {cause}")
-    if ours := [each for each in device.processes if each.pod_uid == claim.pod_uid]:
-        return _leak(claim, device, ours, report)
+    if ours := [each for each in device.processes if each.pod_uid == share.pod_uid]:
+        return _leak(share, device, ours, report)
     if device.used_mib <= report.idle_mib:
         return Finding("Released", f"{device_id} is free ({device.used_mib} MiB in use)", True)
     if sliced and report.lists_processes:
-        return Finding("Released", f"{device_id} is shared, and runs no process of this pod", True)
+        if device.processes and all(each.pod_uid for each in device.processes):
+            return Finding(
+                "Released", f"{device_id} is shared, and runs no process of this pod", True
+            )
+        return Finding("Unverified", f"{device_id} is shared, and not all its users can be traced")
     if not report.lists_processes and (sliced or device.shared or node.shares_gpus):
         return Finding("Unverified", f"{device_id} is shared, and only its total is reported", True)
     # Memory shared through CUDA IPC outlives the pod's processes, charged to someone else's.
-    return _leak(claim, device, device.processes, report)
+    return _leak(share, device, device.processes, report)
 
 
 def _unless_handed_on(finding: Finding, pod: Pod, report: GpuReport) -> Finding:
@@ -122,7 +136,7 @@ def _unless_handed_on(finding: Finding, pod: Pod, report: GpuReport) -> Finding:
     return finding
 
 
-def _leak(claim: Claim, device: Device, holders: list[GpuProcess], report: GpuReport) -> Finding:
+def _leak(share: Share, device: Device, holders: list[GpuProcess], report: GpuReport) -> Finding:
     assert device.used_mib is not None
     unseen = (
         "no process that is visible"
@@ -131,11 +145,12 @@ def _leak(claim: Claim, device: Device, holders: list[GpuProcess], report: GpuRe
     )
     holder = ", ".join(map(_describe, holders[:5])) or unseen
     leak = Leak(
-        device=claim.device,
-        resource=claim.resource,
+        device=share.device,
+        resource=share.resource,
         used_mib=device.used_mib,
         holder=holder,
-        pod_uid=claim.pod_uid,
+        pids=[each.pid for each in holders],
+        pod_uid=share.pod_uid,
     )
     message = f"{device.id} still has {device.used_mib} MiB in use, held by {holder}"
     return Finding("Leaked", message, leak=leak)

@@ -56,6 +56,8 @@ class Pod:
     trusts_our_key: bool = True
     node: Node | None = None
     ip: str | None = None
+    # For a follower: the address that it joins.
+    leader_ip: str | None = None
     # None until it has been opened once.
     gate: bool | None = None
     gate_changed: datetime | None = None
@@ -89,6 +91,12 @@ class Pod:
     @property
     def leaving(self) -> bool:
         return self.going or self.progress.leaving_since is not None
+
+    @property
+    def failure(self) -> str | None:
+        return (
+            f"the kubelet ended it: {self.end_message}" if self.ended and not self.deleted else None
+        )
 
     @property
     def unschedulable(self) -> bool:

@@ -99,7 +99,12 @@ class Leader(Front):
         if resizer := self._resizer:
             cut = state.cut + resizer.cut
             return state.model_copy(
-                update={"placement": resizer.placement, "resize": resizer.resize, "cut": cut}
+                update={
+                    "placement": resizer.placement,
+                    "placement_problem": resizer.placement_problem,
+                    "resize": resizer.resize,
+                    "cut": cut,
+                }
             )
         return state
 

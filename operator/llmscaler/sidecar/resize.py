@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 
@@ -37,8 +37,10 @@ class Resizer:
     call_seconds: float
 
     placement: Placement | None = None
+    placement_problem: str | None = None
     resize: Resize | None = None
     cut: int = 0
+    _last_sure: float = field(default_factory=time.monotonic)
 
     async def run(self) -> None:
         while True:
@@ -61,6 +63,10 @@ class Resizer:
             if self.placement:
                 log.warning("%s", error)
             self.placement = None
+            if time.monotonic() - self._last_sure > VERIFY_SECONDS:
+                self.placement_problem = str(error)
+        if self.placement or not self.health.serving:
+            self._last_sure, self.placement_problem = time.monotonic(), None
         if self.resize and self.resize.phase == "Refused" and self.resize.target != self.target():
             self.resize = None
 
