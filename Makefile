@@ -27,8 +27,12 @@ lint: $(VENV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-up down: $(VENV)
-	$(BIN)/python -m e2e $@
+# Two nodes, so that the scenarios can run on it too.
+up: $(VENV)
+	$(BIN)/python -m e2e up --nodes 2
+
+down: $(VENV)
+	$(BIN)/python -m e2e down
 
 crds: $(VENV)
 	$(BIN)/llmscaler crd > crds/llmdeployments.yaml

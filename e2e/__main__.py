@@ -1,13 +1,11 @@
 """`python -m e2e`: start, use and remove the local cluster."""
 
 import argparse
-import logging
-import sys
 
 from e2e.cluster import lifecycle, session
 from e2e.cluster.addresses import MAX_NODES
-from e2e.cluster.errors import ClusterError
-from e2e.cluster.interrupts import Interrupted, raise_on_first_signal, uninterrupted
+from e2e.cluster.command import run_and_exit
+from e2e.cluster.interrupts import uninterrupted
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -31,23 +29,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    raise_on_first_signal()
-    try:
-        if arguments.action == "run":
-            return session.run_in_cluster(arguments.command, arguments.nodes)
-        if arguments.action == "up":
-            lifecycle.up(arguments.nodes)
-        else:
-            with uninterrupted():
-                lifecycle.down()
-    except ClusterError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except Interrupted as interruption:
-        return interruption.exit_status
+    if arguments.action == "run":
+        return session.run_in_cluster(arguments.command, arguments.nodes)
+    if arguments.action == "up":
+        lifecycle.up(arguments.nodes)
+    else:
+        with uninterrupted():
+            lifecycle.down()
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_and_exit(main)

@@ -21,7 +21,6 @@ PAUSE_SECONDS = 0.2
 class Reply:
     # Why it is not whole; None if it is.
     fault: str | None
-    first_token_seconds: float | None = None
 
 
 @dataclass
@@ -39,7 +38,7 @@ async def complete(
 ) -> Reply:
     """A reply is whole only with all its tokens and a normal finish_reason: cut ones are 200s."""
     body = {"model": "sim", "prompt": "Hello", "max_tokens": tokens, "stream": stream}
-    began, first, got, finish = time.monotonic(), None, 0, None
+    got, finish = 0, None
     try:
         async with session.post(f"{url}/v1/completions", json=body) as response:
             if response.status != 200:
@@ -47,7 +46,6 @@ async def complete(
             if stream:
                 async for line in response.content:
                     if line.startswith(b"data: {"):
-                        first = first or time.monotonic() - began
                         finish = json.loads(line[6:])["choices"][0]["finish_reason"]
                         got += 1
             else:
@@ -57,10 +55,10 @@ async def complete(
                     whole["choices"][0]["finish_reason"],
                 )
     except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
-        return Reply(f"{type(error).__name__} after {got} of {tokens} tokens: {error}", first)
+        return Reply(f"{type(error).__name__} after {got} of {tokens} tokens: {error}")
     if got != tokens or finish not in ("length", "stop"):
-        return Reply(f"{got} of {tokens} tokens, finish_reason {finish}", first)
-    return Reply(None, first)
+        return Reply(f"{got} of {tokens} tokens, finish_reason {finish}")
+    return Reply(None)
 
 
 def new_session() -> aiohttp.ClientSession:

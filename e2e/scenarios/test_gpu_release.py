@@ -10,6 +10,7 @@ import pytest
 from e2e.harness import operator
 from e2e.harness.kubectl import kubectl
 from e2e.harness.objects import node_tool, on_node
+from e2e.scenarios.nodes import NODE_1, NODE_2
 from e2e.scenarios.steps import device_of, is_ready, serving, stalled
 
 pytestmark = pytest.mark.alone
@@ -72,13 +73,13 @@ async def test_a_successor_waits_for_slow_memory_where_a_plain_deployments_crash
         return {name: pod for name, pod in space.all_pods.items() if name.startswith("plain")}
 
     await space.apply(
-        *(node_tool(f"others-{n}", n, "sleep", "infinity", gpus=15) for n in ("node-1", "node-2"))
+        *(node_tool(f"others-{n}", n, "sleep", "infinity", gpus=15) for n in (NODE_1, NODE_2))
     )
-    await space.apply(plain_deployment("node-1"))
-    await serving(space, podTemplate=on_node("node-2"))
+    await space.apply(plain_deployment(NODE_1))
+    await serving(space, podTemplate=on_node(NODE_2))
     [theirs] = await space.until(lambda: [name for name, pod in plain().items() if is_ready(pod)])
     their_device = await space.kubectl("exec", theirs, "--", "printenv", "NVIDIA_VISIBLE_DEVICES")
-    await share_memory(space, "cache-plain", "node-1", their_device.strip(), 20)
+    await share_memory(space, "cache-plain", NODE_1, their_device.strip(), 20)
     ours, _ = await leak_behind(space, "llm", 20)
 
     await space.kubectl("delete", "pod", ours, theirs, "--wait=false")
@@ -103,8 +104,8 @@ async def test_a_successor_waits_for_slow_memory_where_a_plain_deployments_crash
 async def test_a_leak_is_named_taints_up_to_the_cap_and_clears_by_itself(space):
     gpu = {"release": {"timeoutSeconds": 4, "onLeak": "Taint"}}
     await asyncio.gather(
-        serving(space, name="first", gpu=gpu, podTemplate=on_node("node-1")),
-        serving(space, name="second", gpu=gpu, podTemplate=on_node("node-2")),
+        serving(space, name="first", gpu=gpu, podTemplate=on_node(NODE_1)),
+        serving(space, name="second", gpu=gpu, podTemplate=on_node(NODE_2)),
     )
     (pod, device), _ = await asyncio.gather(
         leak_behind(space, "first"), leak_behind(space, "second")
@@ -122,14 +123,14 @@ async def test_a_leak_is_named_taints_up_to_the_cap_and_clears_by_itself(space):
     )
     released = space.condition("first", "GPUsReleased")
     for account in (first, released["message"], metric):
-        assert all(fact in account for fact in ("node-1", device, "753", holder)), account
+        assert all(fact in account for fact in (NODE_1, device, "753", holder)), account
     assert (released["status"], first.startswith(pod), first.endswith("the node is tainted")) == (
         "False",
         True,
         True,
     )
     assert second.endswith("which is leakTaint.maxNodes")
-    assert await leak_taints() == ["node-1"]
+    assert await leak_taints() == [NODE_1]
     assert is_ready(space.all_pods["cache-first"]), "nothing outside our own pods is killed"
 
     # The taint must lift even though its deployment is gone.
@@ -142,8 +143,8 @@ async def test_a_leak_is_named_taints_up_to_the_cap_and_clears_by_itself(space):
 
 
 async def test_an_engine_on_a_dirty_gpu_is_reported_as_out_of_memory(space):
-    await space.apply(node_tool("others", "node-2", "sleep", "infinity", gpus=15))
-    await serving(space, gpu={"release": {"timeoutSeconds": 1}}, podTemplate=on_node("node-2"))
+    await space.apply(node_tool("others", NODE_2, "sleep", "infinity", gpus=15))
+    await serving(space, gpu={"release": {"timeoutSeconds": 1}}, podTemplate=on_node(NODE_2))
     pod, _ = await leak_behind(space, "llm")
     await space.kubectl("delete", "pod", pod)
     assert "CUDA out of memory" in await stalled(space, "OutOfMemory")
@@ -153,14 +154,14 @@ async def test_an_engine_on_a_dirty_gpu_is_reported_as_out_of_memory(space):
 async def test_without_the_agent_the_exporter_is_found_and_without_that_nothing_is_claimed(
     space, figure
 ):
-    async with operator.upgraded(r"nodeAgent.nodeSelector.kubernetes\.io/hostname=node-1"):
-        await serving(space, podTemplate=on_node("node-2"))
+    async with operator.upgraded(rf"nodeAgent.nodeSelector.kubernetes\.io/hostname={NODE_1}"):
+        await serving(space, podTemplate=on_node(NODE_2))
         await space.scale("llm", 0)
         await space.settled("llm", 0)
         assert "nothing on the node reports its GPUs" in space.events("GPUUnverified")[0]
         assert space.condition("llm", "GPUsReleased")["status"] == "Unknown"
 
-        exporter = node_tool("dcgm", "node-2", "sim-gpu", "export", "node-2")
+        exporter = node_tool("dcgm", NODE_2, "sim-gpu", "export", NODE_2)
         exporter["metadata"]["labels"] = {"app": "nvidia-dcgm-exporter"}
         await space.apply(exporter)
         await space.scale("llm", 1)
@@ -177,13 +178,13 @@ async def test_without_the_agent_the_exporter_is_found_and_without_that_nothing_
 
 
 async def test_a_vanished_node_is_node_gone_and_its_pod_is_replaced(space):
-    await kubectl("cordon", "node-1")
+    await kubectl("cordon", NODE_1)
     try:
         await serving(space)
     finally:
-        await kubectl("uncordon", "node-1")
-    node = json.loads(await kubectl("get", "node", "node-2", "--output=json"))
-    await kubectl("delete", "node", "node-2")
+        await kubectl("uncordon", NODE_1)
+    node = json.loads(await kubectl("get", "node", NODE_2, "--output=json"))
+    await kubectl("delete", "node", NODE_2)
     try:
         await space.until(lambda: space.events("NodeGone"))
         await space.settled("llm", 1)

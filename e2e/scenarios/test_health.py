@@ -11,6 +11,7 @@ from e2e.harness.departures import condition, gate_is_open
 from e2e.harness.load import load
 from e2e.harness.namespace import identity
 from e2e.harness.objects import on_node, simulating
+from e2e.scenarios.nodes import NODE_1
 from e2e.scenarios.steps import faults, open_requests, pod_url, serving, stalled
 
 RANK = "e2e.sim.rank"
@@ -101,7 +102,7 @@ async def test_stalled_names_its_cause(space):
 
 
 async def test_pods_that_the_kubelet_refuses_are_replaced_with_back_off(space):
-    await space.deploy("llm", gpu={"perRank": 17}, podTemplate={"spec": {"nodeName": "node-1"}})
+    await space.deploy("llm", gpu={"perRank": 17}, podTemplate={"spec": {"nodeName": NODE_1}})
     assert "nvidia.com/gpu" in await stalled(space, "ReplacementBackOff")
     await asyncio.sleep(15)
     assert len(space.events("PodCreated")) == 3

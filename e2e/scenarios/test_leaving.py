@@ -11,6 +11,7 @@ from e2e.harness.departures import gate_is_open
 from e2e.harness.kubectl import KubectlError, kubectl
 from e2e.harness.load import load
 from e2e.harness.objects import ELASTIC, simulating
+from e2e.scenarios.nodes import NODE_1, NODE_2
 from e2e.scenarios.steps import faults, is_ready, open_requests, pod_url, serving
 
 SCHEDULABLE = {"unschedulable": None, "taints": None}
@@ -40,7 +41,7 @@ async def set_nodes(spec, *nodes):
 @pytest.fixture
 async def _nodes_restored():
     yield
-    await set_nodes(SCHEDULABLE, "node-1", "node-2")
+    await set_nodes(SCHEDULABLE, NODE_1, NODE_2)
 
 
 @pytest.mark.core
@@ -187,10 +188,10 @@ async def test_when_a_node_is_going_away_the_replacement_starts_first(space):
 @pytest.mark.alone
 @pytest.mark.usefixtures("_nodes_restored")
 async def test_the_budget_does_not_block_a_node_for_good(space):
-    await kubectl("cordon", "node-1")
+    await kubectl("cordon", NODE_1)
     await serving(space, 2, podTemplate=labelled(space), drain={"timeoutSeconds": 10})
     began = time.monotonic()
-    await drain_node(space, "node-2")
+    await drain_node(space, NODE_2)
     assert time.monotonic() - began > 10
     assert len(space.events("GPUReleased")) == 2
 
@@ -206,7 +207,7 @@ async def test_with_the_operator_down_deletion_eviction_and_drain_lose_nothing(s
         }
 
     def one_of(name):
-        return next(n for n, pod in space.pods(name).items() if pod["spec"]["nodeName"] == "node-2")
+        return next(n for n, pod in space.pods(name).items() if pod["spec"]["nodeName"] == NODE_2)
 
     urls = await asyncio.gather(
         serving(space, 2, "deleted", podTemplate=spread("deleted")),
@@ -221,7 +222,7 @@ async def test_with_the_operator_down_deletion_eviction_and_drain_lose_nothing(s
             ]
             await space.kubectl("delete", "pod", victims[0], "--wait=false")
             await space.evict(victims[1])
-            draining = asyncio.create_task(drain_node(space, "node-2"))
+            draining = asyncio.create_task(drain_node(space, NODE_2))
             await space.until(
                 lambda: all(space.all_pods[p]["status"]["phase"] != "Running" for p in victims)
             )

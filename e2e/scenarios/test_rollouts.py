@@ -4,6 +4,7 @@ from e2e.harness import operator
 from e2e.harness.load import load
 from e2e.harness.namespace import identity
 from e2e.harness.objects import ELASTIC, node_tool, on_node, simulating
+from e2e.scenarios.nodes import NODE_2
 from e2e.scenarios.steps import is_ready, serving, stalled
 
 CHANGED = {"args": ["--max-model-len=4096"]}
@@ -64,8 +65,8 @@ async def test_a_bad_revision_leaves_the_old_pods_serving_and_reverting_recovers
 
 @pytest.mark.alone
 async def test_on_a_full_cluster_an_upgrade_restarts_nothing_and_a_rollout_completes(space):
-    await space.apply(node_tool("others", "node-2", "sleep", "infinity", gpus=14))
-    url = await serving(space, 2, podTemplate=on_node("node-2"))
+    await space.apply(node_tool("others", NODE_2, "sleep", "infinity", gpus=14))
+    url = await serving(space, 2, podTemplate=on_node(NODE_2))
     before = {name: identity(pod) for name, pod in space.pods("llm").items()}
     values = ("sidecar.resources.requests.cpu=6m", "engines.vllm.image=localhost/other:1")
     async with load(url) as tally, operator.upgraded(*values):

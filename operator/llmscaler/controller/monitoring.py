@@ -1,7 +1,7 @@
 """The operator's health route and its Prometheus metrics."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
 from aiohttp import hdrs, web
@@ -14,6 +14,7 @@ from llmscaler.controller import leak_record
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.parse import stored_status
 from llmscaler.kube.store import key_of
+from llmscaler.serving import listening
 
 
 @dataclass
@@ -43,8 +44,7 @@ class _Leaks(Collector):
                 yield (entry.namespace, entry.deployment, node["metadata"]["name"]), entry.leak
 
 
-@asynccontextmanager
-async def serving(cache: Cache, port: int | None) -> AsyncIterator[None]:
+def serving(cache: Cache, port: int | None) -> AbstractAsyncContextManager[None]:
     async def health(_: web.Request) -> web.Response:
         return web.Response()
 
@@ -54,11 +54,4 @@ async def serving(cache: Cache, port: int | None) -> AsyncIterator[None]:
 
     app = web.Application()
     app.add_routes([web.get("/healthz", health), web.get("/metrics", metrics)])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
-        if port:
-            await web.TCPSite(runner, port=port).start()
-        yield
-    finally:
-        await runner.cleanup()
+    return listening(app, port) if port else nullcontext()

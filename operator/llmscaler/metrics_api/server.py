@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.metrics_api import routes, tls
+from llmscaler.serving import listening
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +35,11 @@ async def serve(kube: Kube, key: Ed25519PrivateKey, host: str, port: int) -> Non
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         app = web.Application(middlewares=[only_the_front_proxy])
         routes.Routes(kube, session).add_to(app)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
-        await runner.setup()
-        try:
-            await _exchange_trust(kube, front_proxy, certificate)
-            await web.TCPSite(runner, port=port, ssl_context=front_proxy.context).start()
+        await _exchange_trust(kube, front_proxy, certificate)
+        async with listening(app, port, tls=front_proxy.context):
             while True:
                 await asyncio.sleep(REFRESH_SECONDS)
                 await _exchange_trust(kube, front_proxy, certificate)
-        finally:
-            await runner.cleanup()
 
 
 async def _exchange_trust(kube: Kube, front_proxy: tls.FrontProxy, certificate: bytes) -> None:

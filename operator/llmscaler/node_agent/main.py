@@ -11,6 +11,7 @@ from llmscaler.api.gpus import GpuReport
 from llmscaler.api.signing import RefusedError, Verifier
 from llmscaler.node_agent.devices import NvmlError, read_devices
 from llmscaler.node_agent.pod_resources import KubeletError, read_allocations
+from llmscaler.serving import listening
 
 
 async def report(kubelet_socket: str) -> GpuReport:
@@ -40,12 +41,6 @@ def application(verifier: Verifier, kubelet_socket: str) -> web.Application:
 async def main(pod_uid: str, public_key: Path, kubelet_socket: str) -> None:
     sigterm = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sigterm.set)
-    runner = web.AppRunner(
-        application(Verifier(public_key, pod_uid), kubelet_socket), access_log=None
-    )
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, port=names.NODE_AGENT_PORT).start()
+    app = application(Verifier(public_key, pod_uid), kubelet_socket)
+    async with listening(app, names.NODE_AGENT_PORT):
         await sigterm.wait()
-    finally:
-        await runner.cleanup()

@@ -3,8 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import hdrs, web
 from pydantic import ValidationError
@@ -13,6 +12,7 @@ from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.signing import RefusedError, Verifier
+from llmscaler.serving import listening
 from llmscaler.sidecar import metrics
 from llmscaler.sidecar.duty import Duty
 from llmscaler.sidecar.presence import OperatorPresence
@@ -31,8 +31,7 @@ class Control:
         self._verifier = verifier
         self._config = config
 
-    @asynccontextmanager
-    async def listening(self, host: str | None) -> AsyncIterator[None]:
+    def listening(self, host: str | None) -> AbstractAsyncContextManager[None]:
         app = web.Application()
         app.router.add_put(sidecar.INTENT_PATH, self._put_intent)
         app.router.add_get(sidecar.WATCH_PATH, self._watch)
@@ -41,15 +40,7 @@ class Control:
         app.router.add_get(sidecar.STARTED_PATH, self._started)
         app.router.add_get(sidecar.READY_PATH, self._ready)
         app.router.add_get(sidecar.PRE_STOP_PATH, self._pre_stop)
-        runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
-        )
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, host, names.CONTROL_PORT).start()
-            yield
-        finally:
-            await runner.cleanup()
+        return listening(app, names.CONTROL_PORT, host)
 
     def state(self) -> SidecarState:
         return self._duty.state().model_copy(update={"engine_stopped": self.engine_stopped})
