@@ -10,7 +10,8 @@ demo: $(VENV)
 test: lint unit core-scenarios
 
 unit: $(VENV)
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile tests e2e/sim e2e/cluster
+	$(BIN)/python -c 'from e2e.cluster.tools import tools; tools()'
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 core-scenarios: $(VENV)
 	$(BIN)/python -m e2e.scenarios core

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
 from collections.abc import AsyncIterator
 from typing import Any
+
+from e2e.cluster.cache import KUBECONFIG
 
 Json = dict[str, Any]
 
@@ -14,11 +17,18 @@ class KubectlError(Exception):
     """kubectl or Helm exited with an error."""
 
 
+def require_test_cluster() -> None:
+    """Scenarios taint and delete nodes, so they must never meet anyone's own cluster."""
+    if os.environ.get("KUBECONFIG") != str(KUBECONFIG):
+        raise KubectlError("this runs only in the local cluster: use its make target, or e2e/in")
+
+
 async def kubectl(*arguments: str, stdin: str = "") -> str:
     return await tool("kubectl", *arguments, stdin=stdin)
 
 
 async def tool(*command: str, stdin: str = "") -> str:
+    require_test_cluster()
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
     try:

@@ -34,10 +34,15 @@ class Tally:
 
 
 async def complete(
-    session: aiohttp.ClientSession, url: str, tokens: int, *, stream: bool = True
+    session: aiohttp.ClientSession,
+    url: str,
+    tokens: int,
+    *,
+    stream: bool = True,
+    prompt: str = "Hello",
 ) -> Reply:
     """A reply is whole only with all its tokens and a normal finish_reason: cut ones are 200s."""
-    body = {"model": "sim", "prompt": "Hello", "max_tokens": tokens, "stream": stream}
+    body = {"model": "sim", "prompt": prompt, "max_tokens": tokens, "stream": stream}
     got, finish = 0, None
     try:
         async with session.post(f"{url}/v1/completions", json=body) as response:
@@ -69,9 +74,11 @@ def new_session() -> aiohttp.ClientSession:
     )
 
 
-async def complete_once(url: str, tokens: int, *, stream: bool = True) -> Reply:
+async def complete_once(
+    url: str, tokens: int, *, stream: bool = True, prompt: str = "Hello"
+) -> Reply:
     async with new_session() as session:
-        return await complete(session, url, tokens, stream=stream)
+        return await complete(session, url, tokens, stream=stream, prompt=prompt)
 
 
 @asynccontextmanager

@@ -13,6 +13,7 @@ from e2e.harness.kubectl import Json, kubectl, tool
 
 SCOPE = ("--namespace", "llmscaler")
 OPERATOR = "app.kubernetes.io/component=operator"
+PKI = KUBECONFIG.parent / "pki"
 
 
 async def pods() -> list[Json]:
@@ -38,7 +39,7 @@ async def down() -> AsyncIterator[None]:
 async def upgraded(*values: str) -> AsyncIterator[None]:
     """The chart with other values, for the length of the block."""
     chart = str(PROJECT / "charts/llmscaler")
-    settings = (f"--set={value}" for value in values)
+    settings = (f"--set-string={value}" for value in values)
     options = (*SCOPE, "--wait", "--force-conflicts")
     await tool("helm", "upgrade", "llmscaler", chart, "--reuse-values", *settings, *options)
     try:
@@ -58,6 +59,6 @@ def client_tls(certificate: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if certificate:
-        stem = KUBECONFIG.parent / "pki" / certificate
+        stem = PKI / certificate
         context.load_cert_chain(stem.with_suffix(".crt"), stem.with_suffix(".key"))
     return context

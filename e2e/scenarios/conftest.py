@@ -28,7 +28,7 @@ def figure(request):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: part of `make test`")
-    config.addinivalue_line("markers", "alone: changes what the whole cluster shares")
+    config.addinivalue_line("markers", "alone: is timed, or changes what the cluster shares")
 
 
 def pytest_terminal_summary(terminalreporter):

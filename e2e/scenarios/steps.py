@@ -47,9 +47,13 @@ def is_ready(pod: Json) -> bool:
     )
 
 
+def progress_of(pod: Json) -> Json:
+    progress: Json = json.loads(pod["metadata"]["annotations"].get("llmscaler.dev/progress", "{}"))
+    return progress
+
+
 def device_of(pod: Json) -> str:
-    progress = json.loads(pod["metadata"]["annotations"].get("llmscaler.dev/progress", "{}"))
-    return str(progress.get("devices", [""])[0])
+    return str(progress_of(pod).get("devices", [""])[0])
 
 
 async def stalled(space: Namespace, reason: str, name: str = "llm") -> str:

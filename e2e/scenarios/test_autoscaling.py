@@ -32,8 +32,8 @@ async def test_a_stock_hpa_scales_up_and_down(space, mode):
     assert space.departures.out_of_order() == {}
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.core
+@pytest.mark.parametrize("mode", [pytest.param("replicated", marks=pytest.mark.core), "elastic"])
+@pytest.mark.alone
 async def test_a_burst_goes_straight_to_its_size_and_comes_back_down(space, mode, figure):
     fields, least = MODES[mode]
     policy = {
@@ -59,6 +59,7 @@ async def test_a_burst_goes_straight_to_its_size_and_comes_back_down(space, mode
     assert "was enough for 5 s" in space.events("ScaledDown")[-1]
 
 
+@pytest.mark.alone
 async def test_new_pods_get_their_share_of_keep_alive_clients(space, figure):
     await space.deploy("llm")
     await space.settled("llm", 1)
@@ -70,11 +71,15 @@ async def test_new_pods_get_their_share_of_keep_alive_clients(space, figure):
         while max(loads := list((await space.requests_by_pod("llm")).values())) > 2 * 64 / 4:
             assert time.monotonic() - began < 30, loads
             await asyncio.sleep(0.5)
-        figure("seconds from 1 -> 4 until no pod has twice its share", time.monotonic() - began)
+        figure(
+            "seconds from 1 -> 4 until no pod has twice its share", took := time.monotonic() - began
+        )
+        assert took < 30
     assert (tally.faults, sum(loads) > 48) == ([], True)
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.alone
 async def test_it_sleeps_wakes_and_loses_nothing_at_either_hand_over(space, mode, figure):
     fields, least = MODES[mode]
     await space.deploy(
@@ -123,6 +128,7 @@ async def test_the_metrics_api_has_no_value_rather_than_zero(space):
             )
 
 
+@pytest.mark.skipif(not operator.PKI.exists(), reason="needs a native cluster's certificates")
 async def test_every_replica_answers_the_front_proxy_and_nobody_else(space):
     await space.deploy("llm")
     await space.settled("llm", 1)
@@ -142,7 +148,7 @@ async def test_every_replica_answers_the_front_proxy_and_nobody_else(space):
 @pytest.mark.alone
 async def test_the_window_survives_the_operator(space):
     await space.deploy(
-        "llm", replicas=2, autoscaling={"maxReplicas": 4, "stabilizationSeconds": 30}
+        "llm", replicas=2, autoscaling={"maxReplicas": 4, "stabilizationSeconds": 45}
     )
     await space.settled("llm", 2)
     [low] = space.deployments["llm"]["status"]["autoscaling"]["lows"]
@@ -154,3 +160,19 @@ async def test_the_window_survives_the_operator(space):
     }
     assert windows == {low["since"]}
     assert len(space.events("ScaledDown")) == 1
+
+
+@pytest.mark.alone
+async def test_of_two_operators_one_acts_and_the_other_takes_over(space):
+    await space.deploy("llm", autoscaling={"minReplicas": 0, "maxReplicas": 2, "idleSeconds": 3})
+    await space.settled("llm", 0)
+    url = await space.url("llm")
+    holder = await kubectl(
+        *operator.SCOPE, "get", "lease/llmscaler", "-o=jsonpath={.spec.holderIdentity}"
+    )
+    await kubectl(*operator.SCOPE, "delete", "pod", holder.partition("_")[0])
+    await asyncio.sleep(3)
+    assert (await complete_once(url, tokens=2)).fault is None
+    await space.settled("llm", 0)
+    decisions = space.deployments["llm"]["status"]["autoscaling"]["decisions"]
+    assert [each["toReplicas"] for each in decisions] == [0, 1, 0]

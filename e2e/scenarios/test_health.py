@@ -3,12 +3,13 @@
 import asyncio
 import signal
 import time
+from datetime import datetime
 
 import aiohttp
 import pytest
 
 from e2e.harness.departures import condition, gate_is_open
-from e2e.harness.load import load
+from e2e.harness.load import complete_once, load
 from e2e.harness.namespace import identity
 from e2e.harness.objects import on_node, simulating
 from e2e.scenarios.nodes import NODE_1
@@ -19,9 +20,7 @@ RANK = "e2e.sim.rank"
 
 @pytest.mark.parametrize("open_count", [0, 3], ids=["idle", "busy"])
 async def test_a_frozen_engine_leaves_within_30_s_and_is_replaced(space, figure, open_count):
-    await serving(
-        space, 2, autoscaling={"minReplicas": 2, "maxReplicas": 8, "targetConcurrency": 2}
-    )
+    await serving(space, 2)
     frozen, healthy = space.pods("llm")
     doomed = await open_requests(space, frozen, tokens=2000, count=open_count)
     async with load(pod_url(space, healthy), clients=1) as tally:
@@ -39,22 +38,31 @@ async def test_a_frozen_engine_leaves_within_30_s_and_is_replaced(space, figure,
     assert len(space.events("GPUReleased")) == 1
 
 
-async def test_long_prefills_are_not_taken_for_death(space):
-    await serving(space, engine=simulating(prefill_seconds=32))
+async def test_a_long_prefill_that_starves_the_probe_is_not_taken_for_death(space):
+    await serving(
+        space, engine={"args": ["--max-num-seqs=1"], **simulating(prefill_seconds_per_token=0.02)}
+    )
     [(name, pod)] = space.pods("llm").items()
-    assert await faults(await open_requests(space, name, tokens=5)) == []
+    began = time.monotonic()
+    reply = await complete_once(pod_url(space, name), tokens=5, prompt=f"{'x' * 49} " * 2000)
+    assert (reply.fault, time.monotonic() - began > 40) == (None, True)
     assert (identity(space.all_pods[name]), space.events("Draining")) == (identity(pod), [])
 
 
 async def test_a_fault_on_all_pods_at_once_removes_none_and_shrinks_nothing(space):
-    await serving(space, 3, autoscaling={"minReplicas": 3, "maxReplicas": 8})
+    await serving(space, 3)
     pods = list(space.pods("llm"))
     requests = [task for pod in pods for task in await open_requests(space, pod, tokens=200)]
     await asyncio.gather(*(space.signal_process(pod, RANK, signal.SIGSTOP) for pod in pods))
     await space.until(lambda: "3 engines" in space.condition("llm", "Stalled")["message"])
+    await space.change("llm", autoscaling={"maxReplicas": 8, "stabilizationSeconds": 0})
     await asyncio.sleep(10)
     assert all(gate_is_open(space.all_pods[pod]) for pod in pods)
-    assert space.condition("llm", "Autoscaling")["reason"] == "MissingData"
+    assert (space.size("llm"), space.condition("llm", "Autoscaling")["reason"]) == (
+        3,
+        "MissingData",
+    )
+    await space.change("llm", autoscaling=None)
     await asyncio.gather(*(space.signal_process(pod, RANK, signal.SIGCONT) for pod in pods))
     assert await faults(requests) == []
     await space.settled("llm", 3)
@@ -104,5 +112,7 @@ async def test_stalled_names_its_cause(space):
 async def test_pods_that_the_kubelet_refuses_are_replaced_with_back_off(space):
     await space.deploy("llm", gpu={"perRank": 17}, podTemplate={"spec": {"nodeName": NODE_1}})
     assert "nvidia.com/gpu" in await stalled(space, "ReplacementBackOff")
-    await asyncio.sleep(15)
-    assert len(space.events("PodCreated")) == 3
+    await space.until(lambda: len(space.deployments["llm"]["status"]["recentFailures"]) >= 3)
+    failures = space.deployments["llm"]["status"]["recentFailures"]
+    _, second, third = (datetime.fromisoformat(each["time"]) for each in failures[:3])
+    assert (third - second).total_seconds() >= 10

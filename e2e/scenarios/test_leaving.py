@@ -7,18 +7,23 @@ import time
 import pytest
 
 from e2e.harness import operator
-from e2e.harness.departures import gate_is_open
 from e2e.harness.kubectl import KubectlError, kubectl
 from e2e.harness.load import load
 from e2e.harness.objects import ELASTIC, simulating
 from e2e.scenarios.nodes import NODE_1, NODE_2
-from e2e.scenarios.steps import faults, is_ready, open_requests, pod_url, serving
+from e2e.scenarios.steps import faults, is_ready, open_requests, pod_url, progress_of, serving
 
 SCHEDULABLE = {"unschedulable": None, "taints": None}
 
 
 async def gone(space, *pods):
     await space.until(lambda: not set(pods) & set(space.all_pods), f"{pods} to go")
+
+
+async def evict_when_allowed(space, pod):
+    """The budget's status lags behind the pods' readiness."""
+    await space.kubectl("wait", "pdb/llm", "--for=jsonpath={.status.disruptionsAllowed}=1")
+    await space.evict(pod)
 
 
 async def drain_node(space, node, *options):
@@ -61,7 +66,7 @@ async def test_an_eviction_finishes_running_and_queued_requests_and_the_next_one
     first, second = space.pods("llm")
     requests = await open_requests(space, first, tokens=60, count=8)
     async with load(url, clients=2) as tally:
-        await space.evict(first)
+        await evict_when_allowed(space, first)
         with pytest.raises(KubectlError, match="disruption budget"):
             await space.evict(second)
         await gone(space, first)
@@ -73,7 +78,7 @@ async def test_evicting_a_follower_replaces_its_engine_and_loses_nothing(space):
     url = await serving(space, 2, elastic=ELASTIC)
     leader, follower = space.deployments["llm"]["status"]["engines"][0]["pods"]
     async with load(url) as tally:
-        await space.evict(follower)
+        await evict_when_allowed(space, follower)
         await gone(space, leader, follower)
         await space.settled("llm", 2)
     assert (tally.faults, len(space.events("GPUReleased"))) == ([], 2)
@@ -112,13 +117,13 @@ async def test_the_idle_pod_goes_first_and_a_long_reply_outlasts_the_usual_grace
 
 
 async def test_a_drain_ends_at_its_deadline_and_says_what_it_cut_and_why(space):
-    await serving(space, drain={"timeoutSeconds": 6})
+    await serving(space, drain={"timeoutSeconds": 16})
     [pod] = space.pods("llm")
     too_long = await open_requests(space, pod, tokens=2000, count=3)
     await space.scale("llm", 0)
-    await space.until(lambda: not gate_is_open(space.all_pods[pod]))
+    await space.until(lambda: progress_of(space.all_pods[pod])["intent"]["draining"])
     async with load(pod_url(space, pod), clients=1, tokens=[2]) as past_the_service:
-        await asyncio.sleep(4.5)
+        await asyncio.sleep(12)
     assert (len(await faults(too_long)), past_the_service.faults) == (3, [])
     await space.settled("llm", 0)
     assert space.events("RequestsCut") == [

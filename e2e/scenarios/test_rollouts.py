@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+from e2e.cluster.images import build_image, load_image
 from e2e.harness import operator
 from e2e.harness.load import load
 from e2e.harness.namespace import identity
@@ -63,12 +66,23 @@ async def test_a_bad_revision_leaves_the_old_pods_serving_and_reverting_recovers
     assert {name: identity(pod) for name, pod in space.pods("llm").items()} == old
 
 
+@pytest.fixture
+def next_release(tmp_path):
+    """The tag of another image of the operator and the sidecar."""
+    (tmp_path / "Dockerfile").write_text("ARG BASE\nFROM ${BASE}\nENV RELEASE=next\n")
+    image = build_image("llmscaler", {".": tmp_path}, {"BASE": os.environ["LLMSCALER_IMAGE"]})
+    load_image(image)
+    return image.partition(":")[2]
+
+
 @pytest.mark.alone
-async def test_on_a_full_cluster_an_upgrade_restarts_nothing_and_a_rollout_completes(space):
+async def test_on_a_full_cluster_an_upgrade_restarts_nothing_and_a_rollout_completes(
+    space, next_release
+):
     await space.apply(node_tool("others", NODE_2, "sleep", "infinity", gpus=14))
     url = await serving(space, 2, podTemplate=on_node(NODE_2))
     before = {name: identity(pod) for name, pod in space.pods("llm").items()}
-    values = ("sidecar.resources.requests.cpu=6m", "engines.vllm.image=localhost/other:1")
+    values = (f"image.tag={next_release}", "engines.vllm.image=localhost/other:1")
     async with load(url) as tally, operator.upgraded(*values):
         await space.change("llm", rollout={"maxSurge": 2})
         await space.settled("llm", 2)

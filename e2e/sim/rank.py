@@ -41,9 +41,10 @@ def command(spec: RankSpec, devices: list[str]) -> list[str]:
 class Scheduler:
     """Continuous batching: each step gives one token to every running request."""
 
-    def __init__(self, max_num_seqs: int, prefill_seconds: float) -> None:
+    def __init__(self, max_num_seqs: int, settings: Settings) -> None:
         self._max_num_seqs = max_num_seqs
-        self._prefill_seconds = prefill_seconds
+        self._settings = settings
+        self._prompt_tokens: dict[str, int] = {}
         self._waiting: dict[str, int] = {}  # tokens still to make, by request
         self._running: dict[str, int] = {}
         self._first_token_at: dict[str, float] = {}
@@ -51,7 +52,8 @@ class Scheduler:
 
     def handle(self, message: dict[str, Any]) -> None:
         match message:
-            case {"add": request, "max_tokens": max_tokens}:
+            case {"add": request, "max_tokens": max_tokens, "prompt_tokens": prompt_tokens}:
+                self._prompt_tokens[request] = prompt_tokens
                 self._waiting[request] = max_tokens
             case {"cancel": request}:
                 self._forget(request)
@@ -80,9 +82,11 @@ class Scheduler:
     def _admit(self, now: float) -> None:
         for request in list(islice(self._waiting, self._max_num_seqs - len(self._running))):
             self._running[request] = self._waiting.pop(request)
-            self._first_token_at[request] = now + self._prefill_seconds
+            reading = self._prompt_tokens[request] * self._settings.prefill_seconds_per_token
+            self._first_token_at[request] = now + self._settings.prefill_seconds + reading
 
     def _forget(self, request: str) -> None:
+        self._prompt_tokens.pop(request, None)
         self._waiting.pop(request, None)
         self._running.pop(request, None)
         self._first_token_at.pop(request, None)
@@ -141,7 +145,7 @@ def main() -> None:
         send(server, {"rank": spec.rank})
         load(spec, sys.argv[2:], settings)
         send(server, {"loaded": True})
-        generate(server, Scheduler(spec.max_num_seqs, settings.prefill_seconds))
+        generate(server, Scheduler(spec.max_num_seqs, settings))
     except CudaError as error:
         send(server, {"error": str(error)})
         sys.exit(1)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 class Settings(NamedTuple):
     load_seconds: float = 1.0
     prefill_seconds: float = 0.05
+    prefill_seconds_per_token: float = 0.0
     commit_seconds: float = 1.0
     release_seconds: float = 1.0
     hang_on_exit: bool = False

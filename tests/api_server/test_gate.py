@@ -16,19 +16,21 @@ async def test_only_our_condition_is_written_and_none_is_lost(api, kubeconfig, m
     api.run("run", "a", "--image=none")
     async with Kube.connect() as kube:
         means = SimpleNamespace(kube=kube, cache=Cache("llmscaler"))
-        for turn in range(50):
-            theirs = {
-                "status": {
-                    "conditions": [{"type": "Ready", "status": "False", "reason": f"R{turn}"}]
-                }
-            }
-            body = await kube.patch(
-                PODS, await kube.get(PODS, api.namespace, "a"), theirs, "status", STRATEGIC
-            )
+
+        async def set_gate(body, is_open):
             seen = SimpleNamespace(world=world(None), pods={"a": body})
-            assert await Application(means, seen).run(
-                Plan((SetGate(pod("a"), turn % 2 == 0, "Why"),), False)
+            plan = Plan((SetGate(pod("a"), is_open, "Why"),), waiting=False)
+            return await Application(means, seen).run(plan)
+
+        for turn in range(50):
+            before = await kube.get(PODS, api.namespace, "a")
+            ready = {"type": "Ready", "status": "False", "reason": f"R{turn}"}
+            after = await kube.patch(
+                PODS, before, {"status": {"conditions": [ready]}}, "status", STRATEGIC
             )
+            assert not await set_gate(before, turn % 2 == 0)
+            # Without its status, so that theirs survives only if we leave it alone.
+            assert await set_gate({"metadata": after["metadata"]}, turn % 2 == 0)
             conditions = (await kube.get(PODS, api.namespace, "a"))["status"]["conditions"]
             assert {each["type"]: (each["status"], each["reason"]) for each in conditions} == {
                 "Ready": ("False", f"R{turn}"),

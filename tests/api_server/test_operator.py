@@ -46,12 +46,19 @@ def test_finalizers_go_also_when_the_deployment_is_gone(api):
     assert api.pods() == {}
 
 
-def test_a_service_that_is_not_ours_is_reported_and_left_alone(api):
-    api.run("create", "service", "clusterip", "llm", "--tcp=80")
-    theirs = api.get("service", "llm")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Service", ["clusterip", "--tcp=80"]),
+        ("PodDisruptionBudget", ["--selector=a=b", "--min-available=1"]),
+    ],
+)
+def test_a_namesake_that_is_not_ours_is_reported_and_left_alone(api, kind, options):
+    api.run("create", kind.lower(), *options, "llm")
+    theirs = api.get(kind, "llm")
     api.deploy()
-    assert wait_for(lambda: api.holding("Stalled"))["reason"] == "ServiceConflict"
-    assert api.get("service", "llm") == theirs
+    assert wait_for(lambda: api.holding("Stalled"))["reason"] == f"{kind}Conflict"
+    assert api.get(kind, "llm") == theirs
 
 
 def test_a_misspelt_pod_template_is_reported_and_mending_it_recovers(api):

@@ -120,6 +120,9 @@ def test_the_kv_cache_metric_is_read_under_either_name(names, expected):
     )
     assert size(planned) == expected
     assert planned.condition("Autoscaling").status == ("True" if names else "Unknown")
+    idle = [loaded(name, kv_cache=kv_cache) for name in "abc"]
+    shrunk = size(Planned(world(scaled(3, targetKvCachePercent=50), idle, WINDOW_OVER)))
+    assert shrunk == (1 if names else None)
 
 
 def test_gauges_of_removed_ranks_and_garbage_are_ignored():

@@ -59,8 +59,9 @@ def test_if_it_lasts_they_are_replaced_one_at_a_time():
     assert plan([frozen("b", 100), frozen("c", 100), starting("new")]).victims == []
 
 
-def test_a_dead_engines_queue_is_not_demand():
-    planned = plan([frozen("dead", load=500), pod("a")], autoscaling={"maxReplicas": 8})
+@pytest.mark.parametrize("seconds", [12, 21])
+def test_a_stalled_engines_queue_is_not_demand(seconds):
+    planned = plan([frozen("dead", seconds, load=500), pod("a")], autoscaling={"maxReplicas": 8})
     assert planned.all(Scale) == []
 
 

@@ -115,7 +115,7 @@ class Engine:
         rank = self._pick_rank(rank_number)
         request = uuid.uuid4().hex
         generation = rank.generations[request] = Generation(prompt_tokens, max_tokens)
-        rank.link.send(add=request, max_tokens=max_tokens)
+        rank.link.send(add=request, max_tokens=max_tokens, prompt_tokens=prompt_tokens)
         try:
             while not isinstance(output := await generation.outputs.get(), ApiError):
                 yield output

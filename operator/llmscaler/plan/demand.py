@@ -60,8 +60,8 @@ def _may_have_requests(engine: Engine) -> bool:
 
 
 def _concurrency(engines: list[Engine], held: int, target: int) -> Signal:
-    # What piles up on a frozen engine is no measure of demand.
-    silent = [each for each in engines if each.state is None or each.unresponsive]
+    # What piles up on an engine that shows no progress is no measure of demand.
+    silent = [each for each in engines if each.state is None or each.state.stalled_since]
     requests = held + sum(e.state.load.requests for e in engines if e.state and e not in silent)
     reason = f"{requests} requests in flight, for a target of {target} per rank"
     missing = f"no word from {', '.join(each.name for each in silent[:3])}" if silent else None
@@ -73,7 +73,7 @@ def _concurrency(engines: list[Engine], held: int, target: int) -> Signal:
 def _kv_cache(engines: list[Engine], target_percent: int) -> Signal:
     used, unknown = 0.0, []
     for engine in engines:
-        if engine.state is None or not engine.state.serving or engine.unresponsive:
+        if engine.state is None or not engine.state.serving or engine.state.stalled_since:
             continue
         load = engine.state.load
         if load.kv_cache is None:

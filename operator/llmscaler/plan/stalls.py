@@ -6,10 +6,28 @@ from datetime import datetime, timedelta
 from llmscaler.api.spec import Spec
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import SCHEDULING_PATIENCE, Fleet
-from llmscaler.plan.world import Pod, Trouble, World
+from llmscaler.plan.world import Trouble, World
+
+_ALLOW_DOWNTIME = "; to stop an old engine first, set rollout.maxUnavailable to 1"
 
 
 def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Trouble]:
+    """The most telling first."""
+    yield from _not_created(world, spec, fleet)
+    if count := sum(engine.unresponsive for engine in fleet.kept):
+        message = f"{count} engines show no progress at once; they are replaced one at a time"
+        yield Trouble("EnginesUnresponsive", message)
+    yield from _troubled_pods(world, spec, fleet, now)
+    for engine in fleet.staying:
+        yield from _engine_stalls(engine, now)
+    if spec.paused:
+        if any(pod.state and pod.state.load.queued for pod in world.activators):
+            yield Trouble("Paused", "requests wait for the model to wake, but spec.paused is set")
+    elif fleet.standing_in and not (fleet.staying or fleet.leaving or fleet.to_start):
+        yield Trouble("RolloutBlocked", f"rollout.maxSurge is 0{_ALLOW_DOWNTIME}")
+
+
+def _not_created(world: World, spec: Spec, fleet: Fleet) -> Iterator[Trouble]:
     if world.service_rejection and world.service_port != spec.service.port:
         yield world.service_rejection.trouble
     short_of_pods = fleet.to_start or any(e.planned_size < n for e, n in fleet.staying.items())
@@ -19,53 +37,34 @@ def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Tr
         last = fleet.failures[-1]
         message = f"{len(fleet.failures)} pods failed lately; {last.pod}: {last.message}"
         yield Trouble("ReplacementBackOff", message)
-    if spec.paused and any(pod.state and pod.state.load.queued for pod in world.activators):
-        yield Trouble(
-            "Paused", "requests are waiting for the model to wake, but spec.paused is set"
-        )
-    if unresponsive := [engine.name for engine in fleet.kept if engine.unresponsive]:
-        message = (
-            f"{len(unresponsive)} engines show no progress at once; they are replaced one at a time"
-        )
-        yield Trouble("EnginesUnresponsive", message)
+    if world.budget_rejection and world.min_available is None:
+        yield world.budget_rejection.trouble
+
+
+def _troubled_pods(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Trouble]:
     gpus_are_coming_back = any(pod.leaving and pod.node for pod in world.pods)
-    for engine in fleet.staying:
-        for pod in engine.pods:
-            early = gpus_are_coming_back or now - pod.created < SCHEDULING_PATIENCE
-            if pod.trouble and not pod.leaving and not (pod.unschedulable and early):
-                yield Trouble(
-                    pod.trouble.reason,
-                    f"{pod.name}: {pod.trouble.message}{_hint(pod, spec, fleet)}",
-                )
-        yield from _engine_stalls(engine, now)
-    waits_for_nothing = not (fleet.staying or fleet.leaving or fleet.to_start or spec.paused)
-    if fleet.standing_in and waits_for_nothing:
-        yield Trouble("RolloutBlocked", f"rollout.maxSurge is 0{_ALLOW_DOWNTIME}")
-
-
-_ALLOW_DOWNTIME = "; to stop an old engine first, set rollout.maxUnavailable to 1"
-
-
-def _hint(pod: Pod, spec: Spec, fleet: Fleet) -> str:
     rolling = any(engine.revision != spec.revision for engine in fleet.standing_in)
-    return (
-        _ALLOW_DOWNTIME
-        if rolling and pod.unschedulable and not spec.rollout.max_unavailable
-        else ""
-    )
+    hint = _ALLOW_DOWNTIME if rolling and not spec.rollout.max_unavailable else ""
+    for pod in (pod for engine in fleet.staying for pod in engine.pods):
+        if pod.trouble is None or pod.leaving:
+            continue
+        message = f"{pod.name}: {pod.trouble.message}"
+        if not pod.unschedulable:
+            yield Trouble(pod.trouble.reason, message)
+        elif not gpus_are_coming_back and now - pod.created >= SCHEDULING_PATIENCE:
+            yield Trouble(pod.trouble.reason, message + hint)
 
 
 def _engine_stalls(engine: Engine, now: datetime) -> Iterator[Trouble]:
+    state = engine.state
     if engine.resize and engine.resize.phase == "Refused":
         yield Trouble("ResizeRefused", f"{engine.name}: {engine.resize.message}")
-    if engine.state and engine.state.placement_problem:
-        yield Trouble("RanksUnknown", f"{engine.name}: {engine.state.placement_problem}")
+    if state and state.placement_problem:
+        yield Trouble("RanksUnknown", f"{engine.name}: {state.placement_problem}")
     timeout = engine.revision.health.startup_timeout_seconds
+    problem = state.problem if state else "its sidecar is silent"
     for pod in engine.pods:
         waited = now - (pod.gate_changed or pod.created)
         if not pod.gate and not pod.leaving and waited > timedelta(seconds=timeout):
-            problem = engine.state.problem if engine.state else "its sidecar is silent"
-            cause = problem or (
-                "the engine has not opened its port" if pod.leads else "it has no rank"
-            )
+            cause = problem or ("its port is not open" if pod.leads else "it has no rank")
             yield Trouble("StartupTimeout", f"{pod.name} is not serving after {timeout} s: {cause}")

@@ -1,0 +1,57 @@
+"""Which source a node gets."""
+
+import asyncio
+
+import httpx
+import pytest
+
+from llmscaler.api.signing import Signer
+from llmscaler.controller.cache import Cache
+from llmscaler.controller.evidence import Evidence
+from llmscaler.gpu.settings import EvidenceSettings
+
+NVIDIA = "nvidia.com/gpu"
+
+
+def running(node, namespace="llmscaler", **labels):
+    metadata = {
+        "namespace": namespace,
+        "name": node,
+        "uid": node,
+        "resourceVersion": "1",
+        "labels": labels,
+    }
+    status = {
+        "phase": "Running",
+        "podIP": "127.0.0.1",
+        "conditions": [{"type": "Ready", "status": "True"}],
+    }
+    return {"metadata": metadata, "spec": {"nodeName": node}, "status": status}
+
+
+class ExportersOnAAndB:
+    async def list(self, kind, namespace, selector):
+        return [running("a"), running("b")], 1
+
+
+@pytest.mark.parametrize(
+    ("prometheus", "last_resort"), [(None, "NoneType"), (object(), "ExporterInPrometheus")]
+)
+async def test_each_node_gets_its_best_source_and_a_failing_agent_is_passed_over(
+    prometheus, last_resort
+):
+    cache, agent = Cache("llmscaler"), {"app.kubernetes.io/component": "node-agent"}
+    cache.pods.put(running("a", **agent))
+    cache.pods.put(running("c", namespace="tenant", **agent))
+    no_driver = httpx.MockTransport(lambda _: httpx.Response(200, json={"error": "no driver"}))
+
+    def source(node, resource=NVIDIA):
+        return type(evidence.source(node, resource)).__name__
+
+    async with httpx.AsyncClient(transport=no_driver) as client, asyncio.TaskGroup() as tasks:
+        evidence = Evidence(EvidenceSettings(), cache, client, prometheus, Signer(), tasks)
+        await evidence.discover(ExportersOnAAndB())
+        assert [source(node) for node in "abc"] == ["NodeAgent", "ExporterPod", last_resort]
+        assert source("a", "amd.com/gpu") == "NoneType"
+        evidence.refresh("a", NVIDIA)
+    assert source("a") == "ExporterPod"
