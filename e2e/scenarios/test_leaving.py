@@ -86,7 +86,12 @@ async def test_evicting_a_follower_replaces_its_engine_and_loses_nothing(space):
 
 @pytest.mark.parametrize("what", ["background", "foreground", "namespace"])
 async def test_on_deletion_open_requests_finish_and_everything_goes(space, what):
-    url = await serving(space, 2, **({} if what == "background" else {"elastic": ELASTIC}))
+    # The namespace controller sleeps for half of the pods' grace period between its passes.
+    brief = {
+        "drain": {"timeoutSeconds": 25, "stopSeconds": 10},
+        "gpu": {"release": {"timeoutSeconds": 5}},
+    }
+    url = await serving(space, 2, **brief, **({} if what == "background" else {"elastic": ELASTIC}))
     async with load(url, tokens=[200]) as tally:
         await asyncio.sleep(1)
         if what == "namespace":
@@ -95,11 +100,10 @@ async def test_on_deletion_open_requests_finish_and_everything_goes(space, what)
             await space.kubectl("delete", "llm", "llm", f"--cascade={what}", "--wait=false")
     assert (tally.sent, tally.faults) == (6, [])
     await space.until(lambda: not space.all_pods and not space.deployments)
-    async with asyncio.timeout(60):
+    async with asyncio.timeout(150):
         while await space.kubectl("get", "services,poddisruptionbudgets,secrets", "--output=name"):
             await asyncio.sleep(0.5)
     if what == "namespace":
-        # The namespace controller backs off for up to a minute before each of its passes.
         await kubectl("wait", "--for=delete", "namespace", space.name, "--timeout=180s")
 
 
@@ -164,6 +168,18 @@ async def test_an_engine_that_ignores_sigterm_does_not_cost_the_grace_period(
     figure("seconds until the pod is gone", took := time.monotonic() - began)
     assert at_least <= took < at_least + 25
     assert len(space.events("GPUReleased")) == 1
+
+
+async def test_a_pod_goes_at_once_at_whatever_moment_of_its_start_it_is_deleted(space):
+    await space.deploy("llm", engine=simulating(load_seconds=600))
+    deleted = []
+    for delay in (0, 0.4, 0.8, 1.2, 1.6, 2, 2.5, 3, 3.5):
+        [pod] = await space.until(lambda: set(space.pods("llm")) - set(deleted))
+        await asyncio.sleep(delay)
+        await space.kubectl("delete", "pod", pod, "--wait=false")
+        deleted.append(pod)
+    await space.until(lambda: not set(deleted) & set(space.all_pods), seconds=60)
+    assert space.events("GPULeaked") == []
 
 
 @pytest.mark.alone

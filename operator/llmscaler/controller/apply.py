@@ -30,23 +30,15 @@ class Application:
 
     async def run(self, plan: do.Plan) -> bool:
         """Whether every action succeeded."""
-        succeeded = True
+        succeeded, subject = True, f"{self.seen.world.namespace}/{self.seen.world.name}"
         for action in plan.actions:
             try:
                 await self._act(action)
             except (KubeError, SidecarError) as error:
                 succeeded = False
                 routine = isinstance(error, KubeError) and error.stale
-                log.log(
-                    logging.DEBUG if routine else logging.WARNING,
-                    "%s/%s: %s failed: %s",
-                    *(
-                        self.seen.world.namespace,
-                        self.seen.world.name,
-                        type(action).__name__,
-                        error,
-                    ),
-                )
+                level = logging.DEBUG if routine else logging.WARNING
+                log.log(level, "%s: %s failed: %s", subject, type(action).__name__, error)
         return succeeded
 
     async def _act(self, action: do.Action) -> None:  # noqa: C901 (one flat case per action)

@@ -32,6 +32,8 @@ def pod(member: Member, settings: PodSettings) -> Json:
             "volumes": [sidecar_container.KEY_VOLUME],
             "readinessGates": [{"conditionType": names.GATE}],
             "terminationGracePeriodSeconds": revision.drain.timeout_seconds + GRACE_MARGIN_SECONDS,
+            # As PID 1 it would drop a SIGTERM that came while it was starting.
+            "shareProcessNamespace": True,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
         },

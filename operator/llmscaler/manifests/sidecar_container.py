@@ -14,6 +14,8 @@ LAUNCHER_PATH = "/llmscaler/launcher.py"
 KEY_MOUNT = {"name": "llmscaler-key", "mountPath": "/etc/llmscaler", "readOnly": True}
 PUBLIC_KEY_PATH = "/etc/llmscaler/public.pem"
 
+AWAIT_START = ["python", "-m", "llmscaler.sidecar.await_start"]
+
 SHARED_VOLUME = {"name": SHARED_MOUNT["name"], "emptyDir": {}}
 # Through an annotation, so that the operator can replace the key of a running pod.
 KEY_VOLUME = {
@@ -61,6 +63,7 @@ def essentials(member: Member, engine_env: list[Json]) -> Json:
         "restartPolicy": "Always",
         "env": [*identity_env(config(member)), *_secrets_env(member, engine_env)],
         "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
+        "lifecycle": {"preStop": {"exec": {"command": AWAIT_START}}},
         **listening(),
     }
 

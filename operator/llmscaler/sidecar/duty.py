@@ -6,6 +6,10 @@ from typing import Protocol
 from llmscaler.api.sidecar import Intent, SidecarState
 from llmscaler.sidecar.metrics import Readings
 
+# An engine that does not work yet may have only just been started. Its launcher, as PID 1, would
+# drop a SIGTERM that came before Python had loaded it.
+LAUNCHER_START_SECONDS = 2
+
 
 class Duty(Protocol):
     def running(self) -> AbstractAsyncContextManager[None]: ...

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
+from llmscaler.sidecar.duty import LAUNCHER_START_SECONDS
 from llmscaler.sidecar.metrics import Readings
 
 log = logging.getLogger(__name__)
@@ -43,21 +44,32 @@ class Follower:
         """Losing one rank kills the whole engine, so a pod that holds one drains all of it."""
         self._terminating = True
         async with httpx.AsyncClient(base_url=self._leader_url, trust_env=False) as leader:
-            try:
-                if self._may_hold_a_rank(await self._state_of(leader)):
-                    log.info("this pod holds a rank: draining the whole engine")
-                    await leader.get(
-                        sidecar.PRE_STOP_PATH,
-                        headers={sidecar.HOOK_HEADER: self._config.hook_token},
-                        timeout=self._config.drain.timeout_seconds + 1,
-                    )
-            except (httpx.HTTPError, ValidationError) as error:
-                log.info("no leader to wait for: %r", error)
+            state = await self._state_of(leader)
+            if state and self._may_hold_a_rank(state):
+                await self._drain_engine(leader)
+        if not (state and state.placement and self._pod_ip in state.placement.node_ips):
+            await asyncio.sleep(LAUNCHER_START_SECONDS)
 
-    async def _state_of(self, leader: httpx.AsyncClient) -> SidecarState:
+    async def _drain_engine(self, leader: httpx.AsyncClient) -> None:
+        log.info("this pod holds a rank: draining the whole engine")
+        try:
+            await leader.get(
+                sidecar.PRE_STOP_PATH,
+                headers={sidecar.HOOK_HEADER: self._config.hook_token},
+                timeout=self._config.drain.timeout_seconds + 1,
+            )
+        except httpx.HTTPError as error:
+            log.info("the leader has gone: %r", error)
+
+    async def _state_of(self, leader: httpx.AsyncClient) -> SidecarState | None:
         """Draining the engine cannot be taken back, so one failed look at Ray must not cause it."""
         for _ in range(PLACEMENT_ATTEMPTS):
-            state = SidecarState.model_validate_json((await leader.get(sidecar.STATE_PATH)).content)
+            try:
+                reply = await leader.get(sidecar.STATE_PATH)
+                state = SidecarState.model_validate_json(reply.content)
+            except (httpx.HTTPError, ValidationError) as error:
+                log.info("no leader to wait for: %r", error)
+                return None
             if state.placement or not state.serving:
                 break
             await asyncio.sleep(1)

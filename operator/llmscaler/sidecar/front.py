@@ -1,11 +1,13 @@
 """A pod that takes requests: how it drains, on the operator's word or on the kubelet's."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 
 from llmscaler.api.sidecar import LINGER_SHARE, Intent, SidecarState
 from llmscaler.api.spec import Drain as DrainSpec
 from llmscaler.sidecar.drain import Drain
+from llmscaler.sidecar.duty import LAUNCHER_START_SECONDS
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.waiting import until
@@ -54,6 +56,8 @@ class Front:
     async def pre_stop(self) -> None:
         self._terminating = True
         self._drain.set(draining=True)
+        if not self._serving():
+            await asyncio.sleep(LAUNCHER_START_SECONDS)
         await until(self._drained)
         self._cut = self._cut or self.traffic.requests
         log.info("drained; %d requests cut", self._cut)

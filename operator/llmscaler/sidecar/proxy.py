@@ -80,12 +80,12 @@ class Proxy:
         )
 
     @asynccontextmanager
-    async def listening(self, host: str | None, port: int) -> AsyncIterator[int]:
+    async def listening(self, host: str | None, port: int) -> AsyncIterator[None]:
         runner = web.ServerRunner(self._server, shutdown_timeout=0.1)
         await runner.setup()
         try:
             await web.TCPSite(runner, host, port, backlog=2048).start()
-            yield runner.addresses[0][1]
+            yield
         finally:
             await runner.cleanup()
             await self._session.close()
