@@ -34,8 +34,6 @@ def api(kubeconfig):
 def operator(kubeconfig, tmp_path_factory):
     """The real command, with the chart's settings and no more than its service account's rights."""
     admin, folder = Api(kubeconfig, "llmscaler"), tmp_path_factory.mktemp("operator")
-    settings = yaml.safe_load(admin.get("configmap", "llmscaler")["data"]["settings.yaml"])
-    (folder / "settings.yaml").write_text(json.dumps({**settings, "healthPort": None}))
     config = yaml.safe_load(kubeconfig.read_text())
     config["users"][0]["user"] = {"token": admin.run("create", "token", "llmscaler").strip()}
     (folder / "kubeconfig").write_text(json.dumps(config))

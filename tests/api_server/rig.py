@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+import yaml
+
 from e2e.cluster.tools import tools
 
 ROOT = Path(__file__).parents[2]
@@ -55,7 +57,12 @@ class Operator:
     def __init__(self, folder):
         self.folder = folder
 
-    def start(self):
+    def start(self, *values):
+        options = [f"--set={value}" for value in values] + ["--show-only=templates/operator.yaml"]
+        helm = [tools() / "helm", "template", "llmscaler", CHART, "--namespace=llmscaler", *options]
+        config_map = next(yaml.safe_load_all(subprocess.check_output(helm)))
+        settings = yaml.safe_load(config_map["data"]["settings.yaml"])
+        (self.folder / "settings.yaml").write_text(json.dumps({**settings, "healthPort": None}))
         command = [Path(sys.executable).with_name("llmscaler"), "operator"]
         env = {k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_")}
         self.process = subprocess.Popen(

@@ -6,6 +6,7 @@ import pytest
 
 from tests.api_server.rig import Api, RefusedError, wait_for
 from tests.builders import check_status
+from tests.prometheus import prometheus_server
 
 pytestmark = pytest.mark.usefixtures("operator")
 
@@ -78,6 +79,23 @@ def test_a_query_with_no_prometheus_is_reported_and_bounds_still_hold(api):
     status = api.get("llm", "llm")["status"]
     assert "prometheus.url is not set" in status["conditions"][-1]["message"]
     assert [each["toReplicas"] for each in status["autoscaling"]["decisions"]] == [2]
+
+
+async def test_a_query_to_the_charts_prometheus_sets_the_size_until_that_dies(
+    api, operator, tmp_path
+):
+    def autoscaling():
+        return api.get("llm", "llm")["status"]["conditions"][-1]
+
+    operator.stop()
+    async with prometheus_server(tmp_path) as url:
+        operator.start(f"prometheus.url={url}")
+        queries = [{"query": "vector(35)", "target": 10}]
+        api.deploy(autoscaling={"maxReplicas": 8, "stabilizationSeconds": 0, "queries": queries})
+        pods_when(api, 4)
+        assert autoscaling()["reason"] == "Active"
+    wait_for(lambda: "Prometheus did not answer" in autoscaling()["message"])
+    assert api.get("llm", "llm")["spec"]["replicas"] == 4
 
 
 def test_it_stops_cleanly_and_catches_up_on_what_it_missed(api, operator):

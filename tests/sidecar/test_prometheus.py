@@ -1,10 +1,7 @@
 """A real Prometheus scrapes real sidecars, and answers the examples' queries and ours."""
 
 import asyncio
-import json
 import re
-import socket
-import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -13,33 +10,20 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from e2e.cluster.tools import tools
 from llmscaler.controller.queries import Queries, answer
 from llmscaler.gpu.prometheus import ExporterInPrometheus
 from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.promql import Prometheus, PrometheusSettings
+from tests.prometheus import free_address, prometheus_server
 from tests.sidecar.rig import eventually
 
 EXAMPLES = Path(__file__).parents[2] / "examples/autoscaling"
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 @asynccontextmanager
 async def scraping(folder, targets):
-    job = {"job_name": "s", "scrape_interval": "1s", "static_configs": targets}
-    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-    address = free_address()
-    command = [tools() / "prometheus", f"--web.listen-address={address}", "--log.level=error"]
-    process = await asyncio.create_subprocess_exec(*command, cwd=folder, stdout=subprocess.DEVNULL)
-    try:
-        yield Prometheus(PrometheusSettings(url=f"http://{address}"))
-    finally:
-        process.kill()
-        await process.wait()
+    async with prometheus_server(folder, targets) as url:
+        yield Prometheus(PrometheusSettings(url=url))
 
 
 @pytest.fixture

@@ -1,0 +1,28 @@
+"""A real Prometheus on loopback."""
+
+import asyncio
+import json
+import socket
+import subprocess
+from contextlib import asynccontextmanager
+
+from e2e.cluster.tools import tools
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def prometheus_server(folder, targets=()):
+    job = {"job_name": "s", "scrape_interval": "1s", "static_configs": targets}
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address = free_address()
+    command = [tools() / "prometheus", f"--web.listen-address={address}", "--log.level=error"]
+    process = await asyncio.create_subprocess_exec(*command, cwd=folder, stdout=subprocess.DEVNULL)
+    try:
+        yield f"http://{address}"
+    finally:
+        process.kill()
+        await process.wait()
