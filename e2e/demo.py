@@ -113,7 +113,7 @@ class Demo:
             self.say(f"[bold]{CLIENTS + 2} more clients arrive[/]")
             async with self.clients(name, CLIENTS + 2):
                 await self.reach(f"HPA {name} {least} → {most}", name, most)
-            self.say("[bold]they leave[/]")
+                self.say("[bold]they finish their requests and leave[/]")
             await self.reach(f"HPA {name} {most} → {least}", name, least)
 
     def table(self) -> Table:
