@@ -82,6 +82,7 @@ async def test_a_successor_waits_for_slow_memory_where_a_plain_deployments_crash
     await share_memory(space, "cache-plain", NODE_1, their_device.strip(), 20)
     ours, _ = await leak_behind(space, "llm", 20)
 
+    deleted = time.monotonic()
     await space.kubectl("delete", "pod", ours, theirs, "--wait=false")
     await space.until(lambda: space.events("EngineStopped"))
     stopped = time.monotonic()
@@ -92,10 +93,10 @@ async def test_a_successor_waits_for_slow_memory_where_a_plain_deployments_crash
             if name != ours and pod["spec"].get("nodeName")
         ]
     )
-    figure(
-        "seconds for which the successor was kept off the GPU", waited := time.monotonic() - stopped
-    )
-    assert (len(space.events("GPUReleased")), waited > 15) == (1, True)
+    figure("seconds for which the successor was kept off the GPU", time.monotonic() - stopped)
+    # From the deletion, which is certain to come before the engine's exit. Its event may be late.
+    assert time.monotonic() - deleted > 20
+    assert len(space.events("GPUReleased")) == 1
     await space.settled("llm", 1)
     assert restarts(space.pods("llm").values()) == 0
     assert restarts(plain().values()) > 0

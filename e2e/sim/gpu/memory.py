@@ -15,6 +15,7 @@ DEFAULT_STATE_DIR = Path("/run/sim-gpu")
 TOTAL_MIB = 81920
 RESERVED_MIB = 512
 IDLE_MIB = 3
+OWNER_BYTE, SHARER_BYTE = 0, 1
 
 
 class CudaError(Exception):
@@ -60,7 +61,7 @@ def allocate(device: str, mib: int) -> None:
             )
         held = os.open(folder / f"{mib}-{uuid.uuid4().hex}", os.O_RDWR | os.O_CREAT)
         os.fchmod(held, 0o644)
-        fcntl.lockf(held, fcntl.LOCK_EX)
+        fcntl.lockf(held, fcntl.LOCK_EX, 1, OWNER_BYTE)
     finally:
         os.close(guard)
 
@@ -75,8 +76,11 @@ def inherit(device: str) -> int:
     if allocation is None:
         raise CudaError(f"CUDA error: invalid resource handle ({device} is idle)")
     held = os.open(allocation, os.O_RDWR)
+    # Taken while the owner lives. A lock that is only waited for passes on once the waiter runs,
+    # and until then the memory would read as free.
+    fcntl.lockf(held, fcntl.LOCK_EX, 1, SHARER_BYTE)
     print(f"sharing {allocation.name} on {device}", flush=True)
-    fcntl.lockf(held, fcntl.LOCK_EX)
+    fcntl.lockf(held, fcntl.LOCK_EX, 1, OWNER_BYTE)
     return int(allocation.name.partition("-")[0])
 
 

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -62,6 +63,21 @@ def test_memory_is_freed_only_by_death(new_pod, nvml):
         pod.kill()
         assert used_mib(device) == memory.IDLE_MIB
         assert pynvml.nvmlDeviceGetComputeRunningProcesses(device) == []
+
+
+def test_shared_memory_never_reads_as_free_between_its_owner_and_its_heir(new_pod, nvml):
+    pod = new_pod()
+    owner = hold(pod, 4000)
+    heir = pod.start(f"sim-gpu inherit {pod.devices[0]} 60", stdout=subprocess.PIPE)
+    with heir.stdout, nvml(pod.devices[0]) as device:
+        assert heir.stdout.readline().startswith("sharing")
+        assert [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(device)] == [owner.pid]
+        heir.send_signal(signal.SIGSTOP)  # as on a busy machine
+        os.waitpid(heir.pid, os.WUNTRACED)
+        owner.kill()
+        owner.wait()
+        assert used_mib(device) == 4000 + memory.IDLE_MIB
+        assert [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(device)] == [heir.pid]
 
 
 def test_a_process_in_another_pid_namespace_counts_but_is_not_listed(new_pod, library):
