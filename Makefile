@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 
-.PHONY: demo test lint unit core-scenarios scenarios e2e-real up down crds
+.PHONY: demo test lint unit core-scenarios scenarios e2e-real soak bench dist up down crds
 
 demo: $(VENV)
 	$(BIN)/python -m e2e run -- $(BIN)/python -m e2e.demo

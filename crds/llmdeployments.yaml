@@ -239,7 +239,7 @@ spec:
                     type: integer
                   ranksPerPod:
                     default: 1
-                    description: How many ranks share a pod.
+                    description: How many ranks a pod has GPUs for.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -247,8 +247,11 @@ spec:
                 x-kubernetes-validations:
                 - message: minRanksPerEngine must not be above maxRanksPerEngine
                   rule: self.minRanksPerEngine <= self.maxRanksPerEngine
-                - message: minRanksPerEngine and maxRanksPerEngine must be multiples of ranksPerPod
-                  rule: self.minRanksPerEngine % self.ranksPerPod == 0 && self.maxRanksPerEngine % self.ranksPerPod
+                - message: ranksPerPod must not be above maxRanksPerEngine
+                  rule: self.ranksPerPod <= self.maxRanksPerEngine
+                - message: 'an engine starts in one pod or in full ones: make minRanksPerEngine smaller
+                    than ranksPerPod, or a multiple of it'
+                  rule: self.minRanksPerEngine < self.ranksPerPod || self.minRanksPerEngine % self.ranksPerPod
                     == 0
                 description: Makes ranks members of one engine that is resized in place. Needs a mixture-of-experts
                   model.
@@ -409,6 +412,10 @@ spec:
                   maxSurge: 1
               service:
                 properties:
+                  enabled:
+                    default: true
+                    description: Whether to make a Service. Without one, bring your own or name `routers`.
+                    type: boolean
                   port:
                     default: 8000
                     description: The Service's port.
@@ -418,7 +425,65 @@ spec:
                 type: object
                 description: The Service in front of the engines.
                 default:
+                  enabled: true
                   port: 8000
+              routers:
+                items:
+                  properties:
+                    type:
+                      description: The vllm-ascend load-balance proxy, or the SGLang router.
+                      enum:
+                      - ascend
+                      - sglang
+                      type: string
+                    service:
+                      description: A Service in the same namespace. Each pod that it selects is given
+                        the members.
+                      maxLength: 63
+                      pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    port:
+                      maximum: 65535
+                      minimum: 1
+                      type: integer
+                      description: The Service's port, if it has several.
+                    role:
+                      default: regular
+                      description: What the router uses these pods for.
+                      enum:
+                      - prefill
+                      - decode
+                      - regular
+                      type: string
+                  required:
+                  - type
+                  - service
+                  type: object
+                  x-kubernetes-validations:
+                  - message: 'the ascend proxy has no regular members: set role to prefill or decode'
+                    rule: self.type != 'ascend' || self.role != 'regular'
+                maxItems: 8
+                type: array
+                description: Routers that are told of each pod once it serves, and again before it drains.
+              networkPolicy:
+                properties:
+                  enabled:
+                    default: false
+                    description: Closes every port to other deployments' pods, except those for requests
+                      and for scrapes.
+                    type: boolean
+                  clients:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: 'Who may send requests, as in a NetworkPolicy''s `from`. Unset: anyone.'
+                type: object
+                description: A NetworkPolicy over the pods.
+                default:
+                  enabled: false
               paused:
                 default: false
                 description: Stops scaling and rollouts. Pods that are deleted still drain and release
@@ -430,6 +495,11 @@ spec:
             x-kubernetes-validations:
             - message: 'an elastic engine takes engine.tensorParallel GPUs per rank: remove gpu.perRank'
               rule: '!has(self.elastic) || !has(self.gpu.perRank) || self.gpu.perRank == self.engine.tensorParallel'
+            - message: 'only vllm and dynamo can be resized in place: remove elastic'
+              rule: '!has(self.elastic) || self.engine.type in [''vllm'', ''dynamo'']'
+            - message: 'a router with no members cannot wake the model: raise autoscaling.minReplicas'
+              rule: '!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || !has(self.routers)
+                || self.routers.size() == 0'
           status:
             description: The observed state.
             properties:
@@ -498,6 +568,97 @@ spec:
                   - updated
                   type: object
                 type: array
+              leaving:
+                items:
+                  properties:
+                    pod:
+                      description: A pod that is leaving.
+                      type: string
+                    phase:
+                      description: How far it has got.
+                      enum:
+                      - Starting
+                      - Serving
+                      - Resizing
+                      - Draining
+                      - Stopping
+                      - Releasing
+                      type: string
+                    blockedBy:
+                      description: What it is waiting for.
+                      type: string
+                    deadline:
+                      format: date-time
+                      type: string
+                      description: When the wait ends at the latest.
+                    remedy:
+                      description: What can be done about it.
+                      type: string
+                  required:
+                  - pod
+                  - phase
+                  - blockedBy
+                  - remedy
+                  type: object
+                type: array
+                description: Why each pod that is leaving is still there.
+              routers:
+                items:
+                  properties:
+                    router:
+                      properties:
+                        type:
+                          description: The vllm-ascend load-balance proxy, or the SGLang router.
+                          enum:
+                          - ascend
+                          - sglang
+                          type: string
+                        service:
+                          description: A Service in the same namespace. Each pod that it selects is given
+                            the members.
+                          maxLength: 63
+                          pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        port:
+                          maximum: 65535
+                          minimum: 1
+                          type: integer
+                          description: The Service's port, if it has several.
+                        role:
+                          default: regular
+                          description: What the router uses these pods for.
+                          enum:
+                          - prefill
+                          - decode
+                          - regular
+                          type: string
+                      required:
+                      - type
+                      - service
+                      type: object
+                      x-kubernetes-validations:
+                      - message: 'the ascend proxy has no regular members: set role to prefill or decode'
+                        rule: self.type != 'ascend' || self.role != 'regular'
+                      description: A router that has, or should have, pods of this deployment.
+                    members:
+                      description: The addresses that llmscaler answers for. Any other member is left
+                        alone.
+                      items:
+                        type: string
+                      type: array
+                    isolated:
+                      description: Those that the router no longer uses and cannot be given back.
+                      items:
+                        type: string
+                      type: array
+                    problem:
+                      type: string
+                      description: Why its members cannot be read or changed.
+                  required:
+                  - router
+                  type: object
+                type: array
+                description: The members of each router.
               autoscaling:
                 properties:
                   lows:

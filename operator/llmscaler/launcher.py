@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.metadata
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -123,6 +125,23 @@ def gpus_in_ray(dashboard: str) -> float:
         return 0
 
 
+def is_older(package: str, release: str) -> bool:
+    """False where the installed release is unknown, as that of a build from untagged source is."""
+    try:
+        found = re.match(r"(\d+)\.(\d+)\.\d", importlib.metadata.version(package))
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return bool(found and [*map(int, found.groups())] < [*map(int, release.split("."))])
+
+
+def understood(command: list[str], newer_flags: dict[str, list[str]]) -> list[str]:
+    """The operator cannot know which release an image holds."""
+    unknown = {flag for flag, since in newer_flags.items() if is_older(*since)}
+    if unknown:
+        log(f"this release is too old for {', '.join(sorted(unknown))}; going without")
+    return [word for word in command if word.partition("=")[0] not in unknown]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Start an engine, and end it on time.")
     parser.add_argument("--stop-seconds", type=float, required=True)
@@ -131,6 +150,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--first", type=json.loads, help="a command to run to its end, as JSON")
     parser.add_argument("--ray-dashboard")
     parser.add_argument("--await-gpus", type=int, help="wait until Ray has this many GPUs")
+    parser.add_argument("--newer-flags", type=json.loads, default={}, help="flag: [package, since]")
     parser.add_argument("command", nargs="+")
     return parser.parse_args()
 
@@ -146,7 +166,7 @@ def run(options: argparse.Namespace, children: Children) -> int:
             lambda: gpus_in_ray(options.ray_dashboard) >= options.await_gpus,
             f"{options.await_gpus} GPUs to join Ray",
         )
-    engine = children.start(options.command)
+    engine = children.start(understood(options.command, options.newer_flags))
     try:
         return children.wait(engine)
     except StoppedError:

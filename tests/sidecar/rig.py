@@ -34,7 +34,7 @@ class Engine:
     def __init__(self):
         self.works, self.gate_shut, self.size, self.gpus = True, False, 2, 4
         self.finish, self.prepared, self.committed = (asyncio.Event() for _ in range(3))
-        self.thawed, self.tokens = asyncio.Event(), None
+        self.thawed, self.tokens, self.probes = asyncio.Event(), None, 0
         self.thawed.set()
         self.routes = {
             "/metrics": self.metrics,
@@ -66,7 +66,11 @@ class Engine:
         return web.Response(text=waiting + 'vllm:kv_cache_usage_perc{engine="0"} 0.25\n')
 
     async def complete(self, _):
-        await self.thawed.wait()
+        self.probes += 1
+        try:
+            await self.thawed.wait()
+        finally:
+            self.probes -= 1
         if not self.works:
             return web.json_response({"error": "dead"}, status=500)
         return web.json_response({"choices": [{"finish_reason": "length"}]})

@@ -80,10 +80,10 @@ async def test_an_engine_that_closes_its_port_stops_serving_and_clients_are_told
 async def test_the_queue_is_bounded_in_count_bytes_and_time():
     valve = Valve([], max_seconds=0.1, max_requests=1, max_bytes=10)
     deadline = asyncio.get_running_loop().time() + 0.1
-    first = asyncio.create_task(valve.next_origin(deadline))
+    first = asyncio.create_task(valve.next_route("/", deadline, may_detour=True))
     await asyncio.sleep(0)
     with pytest.raises(OverflowedError, match="too many requests"):
-        await valve.next_origin(deadline)
+        await valve.next_route("/", deadline, may_detour=True)
     with pytest.raises(OverflowedError, match="waited"):
         await first
     for _ in range(2):

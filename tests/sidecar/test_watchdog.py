@@ -6,6 +6,7 @@ from itertools import count, repeat
 import pytest
 
 from llmscaler.sidecar import gauges, watchdog
+from tests.sidecar.rig import eventually
 
 TICK = 0.05
 # Twice as long as an engine with a short prompt is given.
@@ -91,3 +92,10 @@ async def test_what_the_api_process_answers_alone_does_not_hide_a_frozen_core(si
         while not (await sidecar.state()).unresponsive:
             assert (await sidecar.echo())[0] == 200
             await asyncio.sleep(TICK / 5)
+
+
+async def test_no_probe_is_left_open_to_hold_up_the_engines_exit(sidecar):
+    sidecar.engine.thawed.clear()
+    await eventually(lambda: sidecar.engine.probes)
+    assert await sidecar.pre_stop() == 200
+    await eventually(lambda: not sidecar.engine.probes, seconds=5)

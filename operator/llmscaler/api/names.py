@@ -22,6 +22,13 @@ PROGRESS_ANNOTATION = f"{GROUP}/progress"
 LEADER_IP_ANNOTATION = f"{GROUP}/leader-ip"
 PUBLIC_KEY_ANNOTATION = f"{GROUP}/public-key"
 
+# Why a leaving pod is still there: `api.explanation`, as YAML.
+EXPLANATION_ANNOTATION = f"{GROUP}/explanation"
+# Set to "true" on a pod by a user, it lets the pod go without waiting for its GPUs.
+SKIP_HOLD_ANNOTATION = f"{GROUP}/skip-hold"
+# Set in a podTemplate, where any change replaces the pods.
+RESTARTED_AT_ANNOTATION = f"{GROUP}/restarted-at"
+
 LEAKS_ANNOTATION = f"{GROUP}/gpu-leaks"
 LEAK_TAINT = f"{GROUP}/gpu-leak"
 

@@ -6,7 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from llmscaler.api.base import Model
-from llmscaler.api.spec import Drain, EngineType, Health
+from llmscaler.api.engine import EngineType
+from llmscaler.api.spec import Drain, Elastic, Health
 
 CONFIG_ENV = "LLMSCALER_CONFIG"
 API_KEY_ENV = "LLMSCALER_ENGINE_API_KEY"
@@ -41,6 +42,9 @@ class SidecarConfig(Model):
     public_key_path: str
     # Set on the leader of an elastic engine.
     gpus_per_elastic_rank: int | None = None
+    elastic: Elastic | None = None
+    # What in the engine's flags and variables bears on a resize. Only its back end reads them.
+    resize_settings: dict[str, str] | None = None
     # Set on its followers.
     leader_ip: str | None = None
     # Set on an activator, which answers for the model list while the model sleeps.

@@ -1,79 +1,20 @@
 """What a user asks for. The CRD's schema, defaults and rules are generated from these models."""
 
 from functools import cached_property
-from typing import Annotated, Literal
+from math import ceil
+from typing import Literal
 
 from pydantic import ConfigDict, Field
 
 from llmscaler.api.base import Json, Model, rules
+from llmscaler.api.engine import Engine
+from llmscaler.api.router import Router
 
 MAX_RANKS = 1024
 DAY = 86_400
 
-EngineType = Literal["vllm"]
 Probe = Literal["generate", "embed", "rerank", "http"]
 OnLeak = Literal["Report", "Taint"]
-Word = Annotated[str, Field(max_length=4096)]
-Quantities = dict[str, int | str]
-
-_OUR_FLAGS = (
-    "^(-tp|-dp|--(host|port|uds|tensor.parallel.size|data.parallel.size(.local)?"
-    "|api.server.count|elastic.ep.max.dp.size))(=|$)"
-)
-
-
-class SecretKeyRef(Model):
-    name: str = Field(min_length=1)
-    """A Secret in the same namespace."""
-    key: str = Field(min_length=1)
-    """The key in that Secret."""
-
-
-class EnvVar(Model):
-    name: str = Field(min_length=1)
-    """The variable's name."""
-    value: str | None = None
-    """Its value."""
-    value_from: Json | None = None
-    """Where its value comes from, as in a container."""
-
-
-class Resources(Model):
-    requests: Quantities | None = None
-    """As in a container."""
-    limits: Quantities | None = None
-    """As in a container. The GPU limit is added from `gpu`."""
-
-
-class Engine(Model):
-    type: EngineType = "vllm"
-    """The inference server."""
-    image: str | None = Field(None, min_length=1)
-    """The engine's image. The default is set in the chart. `elastic` needs Ray in it."""
-    command: list[Word] | None = Field(None, min_length=1, max_length=64)
-    """Replaces `vllm serve`. The model and the flags follow it."""
-    args: list[Word] | None = Field(
-        None,
-        max_length=128,
-        json_schema_extra=rules(
-            (
-                f"self.all(arg, !arg.matches('{_OUR_FLAGS}'))",
-                "llmscaler sets the host, port and parallel sizes: remove that flag, and use "
-                "engine.tensorParallel, replicas, elastic or service.port",
-            )
-        ),
-    )
-    """Further flags for the engine, one word per item."""
-    env: list[EnvVar] | None = None
-    """Further environment variables for the engine."""
-    resources: Resources | None = None
-    """CPU and memory of the engine's container."""
-    tensor_parallel: int = Field(1, ge=1, le=64)
-    """How many GPUs one rank is split over."""
-    hf_token_secret_ref: SecretKeyRef | None = None
-    """A Hugging Face token, for gated models."""
-    api_key_secret_ref: SecretKeyRef | None = None
-    """The API key that the engine demands of clients."""
 
 
 class Cache(Model):
@@ -105,9 +46,14 @@ class Elastic(Model):
                 "minRanksPerEngine must not be above maxRanksPerEngine",
             ),
             (
-                "self.minRanksPerEngine % self.ranksPerPod == 0"
-                " && self.maxRanksPerEngine % self.ranksPerPod == 0",
-                "minRanksPerEngine and maxRanksPerEngine must be multiples of ranksPerPod",
+                "self.ranksPerPod <= self.maxRanksPerEngine",
+                "ranksPerPod must not be above maxRanksPerEngine",
+            ),
+            (
+                "self.minRanksPerEngine < self.ranksPerPod"
+                " || self.minRanksPerEngine % self.ranksPerPod == 0",
+                "an engine starts in one pod or in full ones: make minRanksPerEngine smaller "
+                "than ranksPerPod, or a multiple of it",
             ),
         )
     )
@@ -117,7 +63,7 @@ class Elastic(Model):
     max_ranks_per_engine: int = Field(8, ge=2, le=MAX_RANKS)
     """The size past which a further engine starts."""
     ranks_per_pod: int = Field(1, ge=1, le=64)
-    """How many ranks share a pod."""
+    """How many ranks a pod has GPUs for."""
 
 
 class Drain(Model):
@@ -192,8 +138,17 @@ class Autoscaling(Model):
 
 
 class Service(Model):
+    enabled: bool = True
+    """Whether to make a Service. Without one, bring your own or name `routers`."""
     port: int = Field(8000, ge=1, le=65535)
     """The Service's port."""
+
+
+class NetworkPolicy(Model):
+    enabled: bool = False
+    """Closes every port to other deployments' pods, except those for requests and for scrapes."""
+    clients: list[Json] | None = Field(None, min_length=1, max_length=32)
+    """Who may send requests, as in a NetworkPolicy's `from`. Unset: anyone."""
 
 
 class Revision(Model):
@@ -238,6 +193,9 @@ class Revision(Model):
     def gpus_per_pod(self) -> int:
         return self.gpus_per_rank * self.ranks_per_pod
 
+    def pods_for(self, ranks: int) -> int:
+        return ceil(ranks / self.ranks_per_pod)
+
     @property
     def min_ranks(self) -> int:
         return self.elastic.min_ranks_per_engine if self.elastic else 1
@@ -256,7 +214,16 @@ class Spec(Revision):
                 "!has(self.elastic) || !has(self.gpu.perRank)"
                 " || self.gpu.perRank == self.engine.tensorParallel",
                 "an elastic engine takes engine.tensorParallel GPUs per rank: remove gpu.perRank",
-            )
+            ),
+            (
+                "!has(self.elastic) || self.engine.type in ['vllm', 'dynamo']",
+                "only vllm and dynamo can be resized in place: remove elastic",
+            ),
+            (
+                "!has(self.autoscaling) || self.autoscaling.minReplicas > 0"
+                " || !has(self.routers) || self.routers.size() == 0",
+                "a router with no members cannot wake the model: raise autoscaling.minReplicas",
+            ),
         )
     )
 
@@ -269,6 +236,10 @@ class Spec(Revision):
     """How pods are replaced when the spec changes, counted in engines."""
     service: Service = Field(default_factory=Service)
     """The Service in front of the engines."""
+    routers: list[Router] | None = Field(None, max_length=8)
+    """Routers that are told of each pod once it serves, and again before it drains."""
+    network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
+    """A NetworkPolicy over the pods."""
     paused: bool = False
     """Stops scaling and rollouts. Pods that are deleted still drain and release their GPUs."""
 

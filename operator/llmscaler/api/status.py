@@ -6,10 +6,11 @@ from typing import Literal
 from pydantic import Field
 
 from llmscaler.api.base import Model
+from llmscaler.api.explanation import Explanation, Phase
+from llmscaler.api.router import Router
 
 Truth = Literal["True", "False", "Unknown"]
 Outcome = Literal["Released", "Leaked", "Unverified", "NodeGone"]
-Phase = Literal["Starting", "Serving", "Resizing", "Draining", "Stopping", "Releasing"]
 
 
 class Condition(Model):
@@ -85,6 +86,17 @@ class EngineStatus(Model):
     """Whether it was made from the current spec."""
 
 
+class RouterStatus(Model):
+    router: Router
+    """A router that has, or should have, pods of this deployment."""
+    members: list[str] = Field(default_factory=list)
+    """The addresses that llmscaler answers for. Any other member is left alone."""
+    isolated: list[str] = Field(default_factory=list)
+    """Those that the router no longer uses and cannot be given back."""
+    problem: str | None = None
+    """Why its members cannot be read or changed."""
+
+
 class Decision(Model):
     time: datetime
     """When the size was changed."""
@@ -131,6 +143,10 @@ class Status(Model):
     """The model's address in the cluster."""
     engines: list[EngineStatus] = Field(default_factory=list)
     """Each engine."""
+    leaving: list[Explanation] | None = None
+    """Why each pod that is leaving is still there."""
+    routers: list[RouterStatus] | None = None
+    """The members of each router."""
     autoscaling: AutoscalingStatus | None = None
     """What `spec.autoscaling` has decided, and why."""
     gpu_verdicts: list[Verdict] = Field(default_factory=list)

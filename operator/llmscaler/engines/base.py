@@ -1,6 +1,7 @@
 """What llmscaler needs to know about an inference server."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,6 +19,31 @@ class EngineError(Exception):
 
 class ResizeRefusedError(EngineError):
     """The engine rejected a size and is unchanged."""
+
+
+class ResizeBusyError(EngineError):
+    """An earlier resize is still running, and this call did nothing."""
+
+
+@dataclass(frozen=True)
+class Steering:
+    """How a request is sent to a rank of our choice."""
+
+    header: str
+    paths: re.Pattern[str]
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a running engine resizes. The defaults suit any: it is emptied first."""
+
+    # Why it must not be resized at all.
+    refusal: str | None = None
+    # It serves until the commit, and then turns requests away so that they can be sent again.
+    serves_while_preparing: bool = False
+    # Requests on the ranks that stay outlive the commit, and do not delay it.
+    keeps_requests: bool = False
+    steering: Steering | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +65,8 @@ class Engine(Protocol):
     unguarded_paths: re.Pattern[str]
     # Also reachable, but neither demand nor a reason to delay a drain.
     passive_paths: re.Pattern[str]
+    # Inference paths that take a WebSocket.
+    socket_paths: re.Pattern[str]
 
     def command(self, revision: Revision) -> list[str]:
         """The command that serves the model on loopback."""
@@ -51,8 +79,19 @@ class Engine(Protocol):
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         """Read the engine's /metrics page."""
 
-    async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
-        """Change the data-parallel size, and return when that is done."""
-
     def turned_away_by_resize(self, body: bytes) -> bool:
         """Whether this 503 means that the request was not started and may be sent again."""
+
+
+class ElasticEngine(Engine, Protocol):
+    # Flags that older releases refuse: the package and the release that brought each.
+    newer_flags: Mapping[str, tuple[str, str]]
+
+    def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+        """What `manner` needs to know of how the engine was started."""
+
+    async def manner(self, client: httpx.AsyncClient, settings: Mapping[str, str]) -> Manner:
+        """Ask an engine at rest how it resizes."""
+
+    async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
+        """Change the data-parallel size, and return when that is done."""

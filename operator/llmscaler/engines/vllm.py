@@ -1,15 +1,30 @@
 """vLLM, replicated or with elastic expert parallelism on Ray."""
 
 import re
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from types import MappingProxyType
 
 import httpx
 
 from llmscaler.api import names
-from llmscaler.api.spec import Elastic, Revision
-from llmscaler.engines.base import POD_IP, EngineError, Gauges, ResizeRefusedError
+from llmscaler.api.spec import DAY, Elastic, Revision
+from llmscaler.engines.base import (
+    POD_IP,
+    EngineError,
+    Gauges,
+    Manner,
+    ResizeBusyError,
+    ResizeRefusedError,
+    Steering,
+)
+from llmscaler.engines.flags import flag_value
 from llmscaler.exposition import samples
+
+_RANK_HEADER = "X-data-parallel-rank"
+_OWN_DRAIN_ENV = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
+_V2_RUNNER_ENV = "VLLM_USE_V2_MODEL_RUNNER"
+_BACKEND_FLAG = "--all2all-backend"
 
 
 class Vllm:
@@ -25,6 +40,14 @@ class Vllm:
     )
     unguarded_paths = re.compile(r"/(rerank|score|classify|pooling)")
     passive_paths = re.compile(r"/v1/models|/(health|ping|version|metrics)")
+    socket_paths = re.compile(r"/v1/realtime")
+    newer_flags: Mapping[str, tuple[str, str]] = MappingProxyType(
+        {
+            "--enable-elastic-ep": ("vllm", "0.17"),
+            "--eplb-config.use_async": ("vllm", "0.17"),
+            "--elastic-ep-max-dp-size": ("vllm", "0.30"),
+        }
+    )
 
     def command(self, revision: Revision) -> list[str]:
         engine = revision.engine
@@ -43,11 +66,7 @@ class Vllm:
         return {"VLLM_HOST_IP": POD_IP} if revision.elastic else {}
 
     def served_model(self, revision: Revision) -> str:
-        words = [word for arg in revision.engine.args or [] for word in arg.split("=", 1)]
-        for flag, value in pairwise(words):
-            if flag.replace("_", "-") == "--served-model-name":
-                return value
-        return revision.model
+        return flag_value(revision.engine.args or [], "--served-model-name") or revision.model
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         def read(name: str) -> list[float]:
@@ -69,10 +88,23 @@ class Vllm:
             tokens=sum(tokens) if tokens else None,
         )
 
+    def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+        found = {name: env.get(name) for name in (_OWN_DRAIN_ENV, _V2_RUNNER_ENV)}
+        found[_BACKEND_FLAG] = flag_value(args, _BACKEND_FLAG)
+        return {name: value for name, value in found.items() if value is not None}
+
+    async def manner(self, client: httpx.AsyncClient, settings: Mapping[str, str]) -> Manner:
+        reply = (await client.get("/version")).raise_for_status()
+        found = re.search(r'"version":\s*"(\d+)\.(\d+)\.\d', reply.text)
+        # A build from untagged source calls itself 0.1.dev1234, and may be anything.
+        return _manner((int(found[1]), int(found[2])), settings) if found else Manner()
+
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
-        reply = await client.post(
-            "/scale_elastic_ep", json={"new_data_parallel_size": ranks}, timeout=None
-        )
+        # The engine's own drain must never time out, as that wedges it. The deadline is ours.
+        body = {"new_data_parallel_size": ranks, "drain_timeout": DAY}
+        reply = await client.post("/scale_elastic_ep", json=body, timeout=None)
+        if self.turned_away_by_resize(reply.content):
+            raise ResizeBusyError("the engine is still scaling")
         if reply.is_success:
             return
         failure = (
@@ -84,6 +116,23 @@ class Vllm:
         return b"The model is currently scaling" in body
 
 
+def _manner(release: tuple[int, int], settings: Mapping[str, str]) -> Manner:
+    if release < (0, 10):
+        return Manner(
+            refusal=f"vLLM {release[0]}.{release[1]} cannot be resized: use 0.10 or later"
+        )
+    drains_by_itself = release < (0, 17) or settings.get(_OWN_DRAIN_ENV, "0") != "0"
+    v2_runner = release >= (0, 35) or (release >= (0, 32) and settings.get(_V2_RUNNER_ENV) != "0")
+    # It then waits for the ranks that stay to finish, with every new request turned away.
+    finishes_first = v2_runner and settings.get(_BACKEND_FLAG) != "nixl_ep"
+    responses = "|/v1/responses" if release >= (0, 33) else ""
+    return Manner(
+        serves_while_preparing=release >= (0, 27),
+        keeps_requests=not (drains_by_itself or finishes_first),
+        steering=Steering(_RANK_HEADER, re.compile(f"/v1/(chat/)?completions{responses}")),
+    )
+
+
 def _elastic_flags(elastic: Elastic, args: list[str]) -> list[str]:
     # vLLM lets a dotted flag replace a whole configuration that was given as JSON.
     own_eplb_config = any(re.match(r"--eplb.config(=|$)", arg) for arg in args)
@@ -91,7 +140,7 @@ def _elastic_flags(elastic: Elastic, args: list[str]) -> list[str]:
         "--data-parallel-backend=ray",
         # With no redundant experts, an engine cannot shrink below the size it started at.
         f"--data-parallel-size={elastic.min_ranks_per_engine}",
-        f"--data-parallel-size-local={elastic.ranks_per_pod}",
+        f"--data-parallel-size-local={min(elastic.ranks_per_pod, elastic.min_ranks_per_engine)}",
         f"--data-parallel-address={POD_IP}",
         "--api-server-count=1",
         "--enable-expert-parallel",

@@ -4,7 +4,7 @@ import json
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.engines import ENGINES, ray
+from llmscaler.engines import ELASTIC_ENGINES, ENGINES, ray
 from llmscaler.engines.base import POD_IP
 from llmscaler.manifests import env, ray_token, sidecar_container
 from llmscaler.manifests.member import Member
@@ -59,6 +59,7 @@ def _launcher_arguments(member: Member) -> list[str]:
             f"--first={json.dumps(ray.head_command(revision.gpus_per_pod))}",
             f"--ray-dashboard={ray.DASHBOARD_URL}",
             f"--await-gpus={revision.min_ranks * revision.gpus_per_rank}",
+            f"--newer-flags={json.dumps(dict(ELASTIC_ENGINES[revision.engine.type].newer_flags))}",
         ]
     return [*options, "--", *ENGINES[revision.engine.type].command(revision)]
 

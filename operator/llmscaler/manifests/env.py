@@ -1,7 +1,7 @@
 """Entries of a container's `env`."""
 
 from llmscaler.api.base import Json
-from llmscaler.api.spec import SecretKeyRef
+from llmscaler.api.engine import SecretKeyRef
 
 
 def plain(values: dict[str, str]) -> list[Json]:

@@ -1,7 +1,7 @@
 """The Secret that keeps other pods out of a deployment's Ray clusters."""
 
 from llmscaler.api.base import Json
-from llmscaler.api.spec import SecretKeyRef
+from llmscaler.api.engine import SecretKeyRef
 from llmscaler.manifests.owner import Owner
 
 

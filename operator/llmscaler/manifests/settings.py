@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from llmscaler.api.base import Json, Model
-from llmscaler.api.spec import EngineType
+from llmscaler.api.engine import EngineType
 
 
 class PodSettings(Model):

@@ -4,7 +4,7 @@ from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.gpus import MAX_AGE_SECONDS
 from llmscaler.api.sidecar import SidecarConfig
-from llmscaler.engines import ENGINES, ray
+from llmscaler.engines import ELASTIC_ENGINES, ENGINES, ray
 from llmscaler.manifests import env, ray_token
 from llmscaler.manifests.member import Member
 from llmscaler.manifests.settings import PodSettings
@@ -61,7 +61,7 @@ def essentials(member: Member, engine_env: list[Json]) -> Json:
         "command": ["llmscaler", "sidecar"],
         "args": None,
         "restartPolicy": "Always",
-        "env": [*identity_env(config(member)), *_secrets_env(member, engine_env)],
+        "env": [*identity_env(_own_config(member, engine_env)), *_secrets_env(member, engine_env)],
         "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
         "lifecycle": {"preStop": {"exec": {"command": AWAIT_START}}},
         **listening(),
@@ -107,8 +107,23 @@ def config(member: Member) -> SidecarConfig:
         hook_token=member.hook_token,
         launcher_path=LAUNCHER_PATH,
         public_key_path=PUBLIC_KEY_PATH,
-        gpus_per_elastic_rank=revision.gpus_per_rank if revision.elastic and member.leads else None,
         leader_ip=member.leader_ip,
+    )
+
+
+def _own_config(member: Member, engine_env: list[Json]) -> SidecarConfig:
+    revision = member.revision
+    if not (revision.elastic and member.leads):
+        return config(member)
+    # A value that comes from a Secret or a ConfigMap is unknown here.
+    values = {str(each.get("name")): str(each.get("value", "")) for each in engine_env}
+    engine = ELASTIC_ENGINES[revision.engine.type]
+    return config(member).model_copy(
+        update={
+            "gpus_per_elastic_rank": revision.gpus_per_rank,
+            "elastic": revision.elastic,
+            "resize_settings": engine.resize_settings(revision.engine.args or [], values),
+        }
     )
 
 

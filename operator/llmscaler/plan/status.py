@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from llmscaler.api import names
+from llmscaler.api.explanation import Phase
 from llmscaler.api.spec import Spec
-from llmscaler.api.status import EngineStatus, Phase, Status
+from llmscaler.api.status import EngineStatus, Status
 from llmscaler.plan import conditions, leaks, sizing
 from llmscaler.plan.activation import Activation
 from llmscaler.plan.autoscaler import Scaling

@@ -1,5 +1,6 @@
 """The duty of a pod whose engine takes requests: a replica, or an elastic engine's leader."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -8,7 +9,7 @@ import httpx
 
 from llmscaler.api import names
 from llmscaler.api.sidecar import SidecarConfig, SidecarState
-from llmscaler.engines import ENGINES
+from llmscaler.engines import ELASTIC_ENGINES, ENGINES
 from llmscaler.sidecar.front import Front
 from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
@@ -33,6 +34,7 @@ class Leader(Front):
         self, config: SidecarConfig, pod: Surroundings, operator: OperatorPresence
     ) -> None:
         self._pod = pod
+        self._let_go = asyncio.Event()
         self._client = _local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS)
         self._dashboard = _local_client(pod.dashboard_url, pod.ray_token, DASHBOARD_TIMEOUT_SECONDS)
         self._health = EngineHealth(self._client, config.health.probe)
@@ -51,7 +53,7 @@ class Leader(Front):
         self._resizer: Resizer | None = None
         if config.gpus_per_elastic_rank:
             self._resizer = Resizer(
-                engine=self._engine,
+                engine=ELASTIC_ENGINES[config.engine],
                 client=self._client,
                 dashboard=self._dashboard,
                 health=self._health,
@@ -70,20 +72,29 @@ class Leader(Front):
         if resizer:
             role = replace(role, on_turned_away=resizer.on_turned_away)
         proxy = Proxy(self._engine, self.traffic, self._valve, role)
+        async with (
+            self._client,
+            self._dashboard,
+            proxy.listening(self._pod.listen_on, names.PROXY_PORT),
+            in_background(self._attend()),
+        ):
+            yield
+
+    async def pre_stop(self) -> None:
+        await super().pre_stop()
+        # An engine that gets SIGTERM with a probe of ours open freezes it, and waits for us.
+        self._let_go.set()
+
+    async def _attend(self) -> None:
         jobs = [
             self._health.run(),
             self._gauges.run(self._health, self._ranks),
             self._watchdog.run(),
         ]
-        if resizer:
-            jobs.append(resizer.run())
-        async with (
-            self._client,
-            self._dashboard,
-            proxy.listening(self._pod.listen_on, names.PROXY_PORT),
-            in_background(*jobs),
-        ):
-            yield
+        if self._resizer:
+            jobs.append(self._resizer.run())
+        async with in_background(*jobs):
+            await self._let_go.wait()
 
     def state(self) -> SidecarState:
         state, gauges = super().state(), self._gauges.latest

@@ -16,7 +16,7 @@ from llmscaler.engines.base import Engine
 from llmscaler.sidecar.ageing import AgeingServer
 from llmscaler.sidecar.bodies import Body, read_body
 from llmscaler.sidecar.traffic import Traffic
-from llmscaler.sidecar.valve import OverflowedError, Valve
+from llmscaler.sidecar.valve import DETOUR_HEADER, OverflowedError, Route, Valve
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ class Proxy:
         """Past the queue: a gateway whose health check hung in it would mark the model down."""
         deadline = self._deadline()
         while origin := self._valve.any_origin():
-            if answer := await self._attempt(request, origin, None, deadline):
+            if answer := await self._attempt(request, Route(origin), None, deadline):
                 return await self._relay(request, *answer)
             await asyncio.sleep(RESEND_SECONDS)
         assert self._role.stand_in
@@ -135,26 +135,33 @@ class Proxy:
         with ExitStack() as kept:
             body = await read_body(request, self._valve, kept)
             size = len(body) if isinstance(body, bytes) else request.content_length
+            path, may_detour = request.rel_url.raw_path, DETOUR_HEADER not in request.headers
             while True:
-                origin = await self._valve.next_origin(deadline)
+                route = await self._valve.next_route(path, deadline, may_detour=may_detour)
                 # No await between the two: whoever shuts the valve then sees an exact count.
-                with self._traffic.forwarding(size or 0):
-                    if answer := await self._attempt(request, origin, body, deadline):
+                with (
+                    self._traffic.detouring()
+                    if route.detour
+                    else self._traffic.forwarding(size or 0, route.rank)
+                ):
+                    if answer := await self._attempt(request, route, body, deadline):
                         body = None
                         kept.close()
-                        return await self._relay(request, *answer, is_work=answer[0].ok)
-                self._role.on_turned_away()
+                        is_work = answer[0].ok and not route.detour
+                        return await self._relay(request, *answer, is_work=is_work)
+                if not route.detour:
+                    self._role.on_turned_away()
                 await asyncio.sleep(RESEND_SECONDS)
 
     async def _attempt(
-        self, request: web.BaseRequest, origin: str, body: Body, deadline: float
+        self, request: web.BaseRequest, route: Route, body: Body, deadline: float
     ) -> tuple[aiohttp.ClientResponse, bytes] | None:
         """The reply and what has been read of it, or None if the request should be sent again."""
         may_retry = asyncio.get_running_loop().time() < deadline
         try:
-            reply = await self._send(request, origin, body)
+            reply = await self._send(request, route, body)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            if may_retry and self._role.upstreams_come_and_go:
+            if may_retry and (route.detour or self._role.upstreams_come_and_go):
                 return None
             raise
         if reply.status != web.HTTPServiceUnavailable.status_code:
@@ -169,14 +176,15 @@ class Proxy:
         return asyncio.get_running_loop().time() + self._valve.max_seconds
 
     async def _send(
-        self, request: web.BaseRequest, origin: str, body: Body
+        self, request: web.BaseRequest, route: Route, body: Body
     ) -> aiohttp.ClientResponse:
         headers = _end_to_end(request.headers)
+        headers.update(route.headers)
         if body is None:
             headers.popall(hdrs.CONTENT_LENGTH, None)
         return await self._session.request(
             request.method,
-            URL(origin + request.rel_url.raw_path_qs, encoded=True),
+            URL(route.origin + request.rel_url.raw_path_qs, encoded=True),
             headers=headers,
             data=body,
             allow_redirects=False,

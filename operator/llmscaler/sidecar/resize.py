@@ -11,7 +11,7 @@ import httpx
 
 from llmscaler.api.sidecar import Placement, Resize
 from llmscaler.engines import ray
-from llmscaler.engines.base import Engine, EngineError, ResizeRefusedError
+from llmscaler.engines.base import ElasticEngine, EngineError, ResizeRefusedError
 from llmscaler.sidecar.health import EngineHealth, ProbeTimeoutError
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import Valve
@@ -25,7 +25,7 @@ VERIFY_SECONDS = 30
 
 @dataclass
 class Resizer:
-    engine: Engine
+    engine: ElasticEngine
     client: httpx.AsyncClient
     dashboard: httpx.AsyncClient
     health: EngineHealth

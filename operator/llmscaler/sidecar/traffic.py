@@ -21,6 +21,10 @@ class Traffic:
         self.requests = 0
         # The part of that which the engine has.
         self.in_flight = 0
+        # Those by the rank that they were steered to. None is wherever the engine put them.
+        self.by_rank: Counter[int | None] = Counter()
+        # The part that another engine has, and counts as its own load.
+        self.detoured = 0
         self.last_arrival = self.last_active = time.monotonic()
         self._last_active_date = datetime.now(UTC)
         # Signs of life: pieces of successful replies that have come back from the engine.
@@ -34,7 +38,7 @@ class Traffic:
 
     @property
     def load(self) -> Load:
-        queued = self.requests - self.in_flight
+        queued = self.requests - self.in_flight - self.detoured
         return Load(in_flight=self.in_flight, queued=queued, last_active=self._last_active_date)
 
     @contextmanager
@@ -48,13 +52,23 @@ class Traffic:
             self.last_active, self._last_active_date = time.monotonic(), datetime.now(UTC)
 
     @contextmanager
-    def forwarding(self, body_size: int) -> Iterator[None]:
+    def detouring(self) -> Iterator[None]:
+        self.detoured += 1
+        try:
+            yield
+        finally:
+            self.detoured -= 1
+
+    @contextmanager
+    def forwarding(self, body_size: int, rank: int | None) -> Iterator[None]:
         self.in_flight += 1
+        self.by_rank[rank] += 1
         self.body_sizes[body_size] += 1
         try:
             yield
         finally:
             self.in_flight -= 1
+            self.by_rank[rank] -= 1
             self.body_sizes[body_size] -= 1
             if not self.body_sizes[body_size]:
                 del self.body_sizes[body_size]

@@ -1,12 +1,43 @@
-"""Queues requests while there is nowhere to send them, bounded in count, bytes and time."""
+"""Decides where each request goes, and queues it while there is nowhere.
+
+The queue is bounded in count, bytes and time.
+"""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from llmscaler.engines.base import Steering
+
+# Marks a request that a paused engine has passed on, so that it is not passed back.
+DETOUR_HEADER = "X-Llmscaler-Detour"
+# The rank of a request that came during a steered shrink, on a path that cannot be steered.
+UNSTEERABLE = -1
 
 
 class OverflowedError(Exception):
     """A request cannot be held any longer, or at all."""
+
+
+@dataclass(frozen=True)
+class Route:
+    origin: str
+    # They replace the client's own.
+    headers: Mapping[str, str] = field(default_factory=dict)
+    rank: int | None = None
+    # To another engine of the deployment.
+    detour: bool = False
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """Keeps new requests to the lowest ranks."""
+
+    steering: Steering
+    ranks: int
+    # Requests that cannot be steered are kept back too.
+    strict: bool = False
 
 
 class Valve:
@@ -23,34 +54,74 @@ class Valve:
         self._max_requests = max_requests
         self._free_bytes = max_bytes
         self._waiting = 0
-        self._turn = 0
-        self._open = asyncio.Event()
+        self._turn = self._steered = self._detoured = 0
+        self._peers: Sequence[str] = ()
+        self._narrowing: Narrowing | None = None
+        self._changed = asyncio.Event()
         self.route_to(origins)
 
     @property
     def is_open(self) -> bool:
-        return self._open.is_set()
+        return self._open
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._peers)
 
     def route_to(self, origins: Sequence[str]) -> None:
-        self._origins = origins
-        if origins:
-            self.open()
-        else:
-            self.shut()
+        self._origins, self._open = origins, bool(origins)
+        self._wake()
+
+    def detour_to(self, peers: Sequence[str]) -> None:
+        """Where requests go, rather than wait, while the valve is shut."""
+        self._peers = peers
+        self._wake()
+
+    def narrow(self, narrowing: Narrowing | None) -> None:
+        self._narrowing = narrowing
+        self._wake()
 
     def open(self) -> None:
-        self._open.set()
+        self._open = True
+        self._wake()
 
     def shut(self) -> None:
-        self._open.clear()
+        self._open = False
 
-    async def next_origin(self, deadline: float) -> str:
-        """Where to send a request. `deadline` is on the event loop's clock."""
-        if not self._open.is_set():
-            await self._wait(deadline)
-        origin = self.any_origin()
-        assert origin
-        return origin
+    def route(self, path: str, *, may_detour: bool) -> Route | None:
+        """Where a request can go right now."""
+        narrowing = self._narrowing
+        if self._open and (origin := self.any_origin()):
+            if narrowing is None:
+                return Route(origin)
+            if narrowing.steering.paths.fullmatch(path):
+                self._steered += 1
+                rank = self._steered % narrowing.ranks
+                return Route(origin, {narrowing.steering.header: str(rank)}, rank)
+            if not narrowing.strict:
+                return Route(origin, rank=UNSTEERABLE)
+        if not (may_detour and self._peers):
+            return None
+        self._detoured += 1
+        peer = self._peers[self._detoured % len(self._peers)]
+        return Route(peer, {DETOUR_HEADER: "1"}, detour=True)
+
+    async def next_route(self, path: str, deadline: float, *, may_detour: bool) -> Route:
+        """`deadline` is on the event loop's clock."""
+        if route := self.route(path, may_detour=may_detour):
+            return route
+        if self._waiting >= self._max_requests:
+            raise OverflowedError("too many requests are waiting")
+        self._waiting += 1
+        try:
+            async with asyncio.timeout_at(deadline):
+                while not (route := self.route(path, may_detour=may_detour)):
+                    await self._changed.wait()
+                return route
+        except TimeoutError:
+            raise OverflowedError(f"waited {self.max_seconds:g} s") from None
+        finally:
+            self._waiting -= 1
 
     def any_origin(self) -> str | None:
         self._turn += 1
@@ -67,16 +138,6 @@ class Valve:
         finally:
             self._free_bytes += size
 
-    async def _wait(self, deadline: float) -> None:
-        if self._waiting >= self._max_requests:
-            raise OverflowedError("too many requests are waiting")
-        self._waiting += 1
-        try:
-            async with asyncio.timeout_at(deadline):
-                # It may have shut again between the wake-up call and our turn to run.
-                while not self._open.is_set():
-                    await self._open.wait()
-        except TimeoutError:
-            raise OverflowedError(f"waited {self.max_seconds:g} s") from None
-        finally:
-            self._waiting -= 1
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

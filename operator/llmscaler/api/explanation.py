@@ -1,0 +1,21 @@
+"""Why a pod that is leaving is still there."""
+
+from datetime import datetime
+from typing import Literal
+
+from llmscaler.api.base import Model
+
+Phase = Literal["Starting", "Serving", "Resizing", "Draining", "Stopping", "Releasing"]
+
+
+class Explanation(Model):
+    pod: str
+    """A pod that is leaving."""
+    phase: Phase
+    """How far it has got."""
+    blocked_by: str
+    """What it is waiting for."""
+    deadline: datetime | None = None
+    """When the wait ends at the latest."""
+    remedy: str
+    """What can be done about it."""
