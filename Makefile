@@ -22,6 +22,16 @@ scenarios: $(VENV)
 e2e-real: $(VENV)
 	$(BIN)/python -m e2e.real
 
+soak: $(VENV)
+	$(BIN)/python -m tests.simulation
+	$(BIN)/python -m e2e.soak
+
+bench: $(VENV)
+	$(BIN)/python -m e2e.bench
+
+dist: $(VENV)
+	$(BIN)/python -m e2e.dist
+
 lint: $(VENV)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -141,4 +141,4 @@ def test_an_api_key_in_the_template_reaches_the_probe():
 
 def test_a_users_eplb_config_is_not_replaced_by_ours():
     _, engine, _ = build(spec(elastic=ELASTIC, engine={"args": ["--eplb-config", "{}"]}))
-    assert [word for word in engine["command"] if "eplb-config" in word] == ["--eplb-config"]
+    assert [word for word in engine["command"] if word.startswith("--eplb")] == ["--eplb-config"]

@@ -26,6 +26,7 @@ class Cache:
         self.pods = Store(self._group_of_pod)
         self.services = Store()
         self.budgets = Store()
+        self.policies = Store()
         self.nodes = Store(leak_record.is_tainted)
         self.hpas = Store(_target_of)
         self.stores = {
@@ -33,10 +34,11 @@ class Cache:
             kinds.PODS: self.pods,
             kinds.SERVICES: self.services,
             kinds.BUDGETS: self.budgets,
+            kinds.POLICIES: self.policies,
             kinds.NODES: self.nodes,
             kinds.HPAS: self.hpas,
         }
-        for store in (self.deployments, self.services, self.budgets):
+        for store in (self.deployments, self.services, self.budgets, self.policies):
             store.on_change = self._namesake_changed
         self.pods.on_change = self._pod_changed
         self.nodes.on_change = self._node_changed
