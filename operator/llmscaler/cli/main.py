@@ -1,11 +1,12 @@
 """The `llmscaler` command. Each subcommand imports only what it needs: sidecars must start fast."""
 
-import logging
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+
+from llmscaler.cli.options import Context, Everywhere, Kubeconfig, Namespace, Timeout
+from llmscaler.cli.running import as_service, on_cluster
 
 app = typer.Typer(
     help="Scales LLM deployments on Kubernetes without losing a request.",
@@ -30,7 +31,7 @@ def operator(
         settings = Settings.load(config)
     except SettingsError as error:
         raise typer.BadParameter(str(error), param_hint="--config") from error
-    _run(main(settings))
+    as_service(lambda: main(settings))
 
 
 @app.command()
@@ -38,7 +39,7 @@ def sidecar() -> None:
     """Proxy, drain and resize the engine beside it. The operator configures this."""
     from llmscaler.sidecar.main import main
 
-    _run(main())
+    as_service(main)
 
 
 @app.command()
@@ -58,7 +59,7 @@ def node_agent(
     """Report which GPUs each pod on this node has, and what is on them."""
     from llmscaler.node_agent.main import main
 
-    _run(main(pod_uid, public_key, kubelet_socket))
+    as_service(lambda: main(pod_uid, public_key, kubelet_socket))
 
 
 @app.command()
@@ -69,9 +70,33 @@ def crd() -> None:
     typer.echo(render(), nl=False)
 
 
-def _run(main: Coroutine[Any, Any, None]) -> None:
-    import uvloop
+@app.command()
+def cleanup(
+    namespace: Namespace = None,
+    everywhere: Everywhere = False,
+    after_operator: Annotated[
+        str | None,
+        typer.Option(metavar="NAMESPACE", help="First wait until no operator runs there."),
+    ] = None,
+    release: Annotated[
+        str | None, typer.Option(help="Wait only for the operator of this Helm release.")
+    ] = None,
+    timeout: Timeout = 120,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Remove our finalizers and taints, once the operator is gone. Models go on serving."""
+    from llmscaler.cli.cleanup import cleanup
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("httpx").setLevel(logging.WARNING)
-    uvloop.run(main)
+    on_cluster(
+        kubeconfig,
+        context,
+        lambda kube: cleanup(
+            kube,
+            None if everywhere else namespace or kube.namespace,
+            typer.echo,
+            after_operator,
+            release,
+            timeout,
+        ),
+    )

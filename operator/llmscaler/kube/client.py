@@ -1,19 +1,24 @@
 """Requests to the API server. The client library's models cost five times as much as dicts."""
 
+import asyncio
 import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from pathlib import Path
 
 import aiohttp
+import yaml
 from kubernetes.aio import client, config
 
 from llmscaler.api.base import Json
+from llmscaler.kube.access import Access
 from llmscaler.kube.kinds import Kind
 
 TIMEOUT_SECONDS = 10
 PAGE_SIZE = 500
+OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
@@ -33,21 +38,39 @@ class KubeError(Exception):
 
 
 class Kube:
-    def __init__(self, api: client.ApiClient) -> None:
+    def __init__(self, api: client.ApiClient, access: Access, namespace: str) -> None:
         self._api = api
+        self._access = access
+        # The context's, for a command that names none.
+        self.namespace = namespace
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls) -> AsyncIterator["Kube"]:
-        settings = client.Configuration()
-        if "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(settings)
-        else:
-            await config.load_kube_config(
-                os.environ.get("KUBECONFIG"), client_configuration=settings
-            )
+    async def connect(cls, access: Access | None = None) -> AsyncIterator["Kube"]:
+        access, settings = access or Access(), client.Configuration()
+        namespace = await _log_in(access, settings)
         async with client.ApiClient(settings) as api:
-            yield cls(api)
+            yield cls(api, access, namespace)
+
+    async def credentials(self) -> Json:
+        """Fresh ones, for a client of another library to reach the same cluster."""
+        settings = self._api.configuration
+        await _log_in(self._access, settings)
+        scheme, _, token = settings.api_key.get("BearerToken", "").partition(" ")
+        return {
+            "server": settings.host,
+            "proxy_url": settings.proxy,
+            "ca_path": settings.ssl_ca_cert,
+            "insecure": not settings.verify_ssl,
+            "certificate_path": settings.cert_file,
+            "private_key_path": settings.key_file,
+            "scheme": scheme or None,
+            "token": token.strip() or None,
+        }
+
+    async def read(self, path: str) -> Json:
+        """For what is not an object: the version, or a pod's page through the proxy."""
+        return await self._request("GET", path)
 
     async def get(self, kind: Kind, namespace: str | None, name: str) -> Json:
         return await self._request("GET", kind.path(namespace, name))
@@ -82,6 +105,12 @@ class Kube:
         body = {**patch, "metadata": {**patch.get("metadata", {}), **lock}}
         return await self._request("PATCH", _path_of(kind, seen, subresource), body, style)
 
+    async def amend(
+        self, kind: Kind, seen: Json, patch: Json, subresource: str = "", style: str = MERGE
+    ) -> Json:
+        """A patch that is right whatever else has changed."""
+        return await self._request("PATCH", _path_of(kind, seen, subresource), patch, style)
+
     async def delete(self, kind: Kind, seen: Json) -> Json:
         """Fails as stale unless the object is still as it was seen."""
         lock = {field: seen["metadata"][field] for field in ("uid", "resourceVersion")}
@@ -94,6 +123,18 @@ class Kube:
         body: Json | None = None,
         content_type: str = "application/json",
         query: Json | None = None,
+    ) -> Json:
+        try:
+            return await self._send(method, path, body, content_type, query)
+        except KubeError as error:
+            if error.status != HTTPStatus.UNAUTHORIZED:
+                raise
+        # The library never renews a token that a kubeconfig's plugin gave it.
+        await _log_in(self._access, self._api.configuration)
+        return await self._send(method, path, body, content_type, query)
+
+    async def _send(
+        self, method: str, path: str, body: Json | None, content_type: str, query: Json | None
     ) -> Json:
         _, url, headers, _, _ = await self._api.param_serialize(
             method,
@@ -108,7 +149,8 @@ class Kube:
             )
             content = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise KubeError(f"{method} {path} got no answer: {error!r}") from error
+            cause = str(error) or f"none within {TIMEOUT_SECONDS} s"
+            raise KubeError(f"{method} {path} got no answer: {cause}") from error
         try:
             answer: Json = json.loads(content)
         except ValueError:
@@ -116,6 +158,27 @@ class Kube:
         if reply.status >= HTTPStatus.BAD_REQUEST:
             raise KubeError(answer.get("message", reply.reason), reply.status)
         return answer
+
+
+async def _log_in(access: Access, settings: client.Configuration) -> str:
+    """Fills in the settings, and returns the default namespace."""
+    try:
+        if access.in_cluster:
+            config.load_incluster_config(settings)
+            return (await asyncio.to_thread(OWN_NAMESPACE.read_text)).strip()
+        if not (files := access.files()):
+            raise KubeError(f"there is no kubeconfig at {access.paths}")
+        if not (context := access.context_name()):
+            raise KubeError(f"{access.paths} has no current context: name one with --context")
+        loader = await config.load_kube_config(
+            os.pathsep.join(map(str, files)), context, settings, persist_config=False
+        )
+    except (yaml.YAMLError, AttributeError, LookupError, TypeError) as error:
+        # Their text could quote a credential.
+        raise KubeError(f"{access.paths} is not a kubeconfig") from error
+    except (config.ConfigException, OSError) as error:
+        raise KubeError(f"cannot log in: {error}") from error
+    return str(loader.current_context["context"].get("namespace") or "default")
 
 
 def _path_of(kind: Kind, body: Json, subresource: str = "") -> str:

@@ -1,0 +1,120 @@
+"""Removes what only a running operator would remove: its finalizers and its taints."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.cli.errors import CommandError
+from llmscaler.controller import leak_record
+from llmscaler.kube.client import STRATEGIC, Kube, KubeError
+from llmscaler.kube.kinds import NODES, PODS
+
+LOOK_EVERY_SECONDS = 0.5
+ATTEMPTS = 5
+
+Say = Callable[[str], None]
+
+
+async def cleanup(
+    kube: Kube,
+    namespace: str | None,
+    say: Say,
+    after_operator: str | None = None,
+    release: str | None = None,
+    seconds: int = 0,
+) -> None:
+    """Does all that it can before it reports what it could not."""
+    problems = []
+    if after_operator:
+        problems += await _await_operator(kube, after_operator, release, seconds)
+    problems += await _free_pods(kube, namespace, say)
+    problems += await _free_nodes(kube, namespace, say)
+    if problems:
+        raise CommandError("\n".join(problems))
+
+
+async def _await_operator(
+    kube: Kube, namespace: str, release: str | None, seconds: int
+) -> list[str]:
+    selector = f"{names.COMPONENT_LABEL}=operator"
+    if release:
+        selector += f",app.kubernetes.io/instance={release}"
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            pods, _ = await kube.list(PODS, namespace, selector)
+        except KubeError as error:
+            problem = f"cannot tell whether the operator has stopped: {error}"
+        else:
+            if not (running := [pod["metadata"]["name"] for pod in pods if _may_run(pod)]):
+                return []
+            problem = (
+                f"the operator still runs after {seconds} s ({', '.join(running)}) and may undo "
+                "this: run it again once the operator has stopped"
+            )
+        if time.monotonic() >= deadline:
+            return [problem]
+        await asyncio.sleep(LOOK_EVERY_SECONDS)
+
+
+def _may_run(pod: Json) -> bool:
+    # On a node that has gone, a pod outlasts its grace period for good.
+    deadline = pod["metadata"].get("deletionTimestamp")
+    overdue = deadline and datetime.fromisoformat(deadline) < datetime.now(UTC)
+    return not overdue and pod["status"].get("phase") not in ("Succeeded", "Failed")
+
+
+async def _free_pods(kube: Kube, namespace: str | None, say: Say) -> list[str]:
+    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}}
+    pods, _ = await kube.list(PODS, namespace)
+    held = [pod for pod in pods if names.FINALIZER in pod["metadata"].get("finalizers", [])]
+    problems = []
+    for pod in held:
+        name = "{namespace}/{name}".format_map(pod["metadata"])
+        try:
+            await kube.amend(PODS, pod, patch, style=STRATEGIC)
+            say(f"pod {name}: finalizer removed")
+        except KubeError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                problems.append(f"pod {name} keeps its finalizer: {error}")
+    if not held:
+        say("no pod has our finalizer")
+    return problems
+
+
+async def _free_nodes(kube: Kube, namespace: str | None, say: Say) -> list[str]:
+    for _ in range(ATTEMPTS):
+        try:
+            nodes, _ = await kube.list(NODES)
+        except KubeError as error:
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+            say("nodes were not looked at: this account may not list them")
+            return []
+        problems = []
+        for node in nodes:
+            name = node["metadata"]["name"]
+            try:
+                if done := await _free_node(kube, node, namespace):
+                    say(f"node {name}: {done}")
+            except KubeError as error:
+                problems.append(f"node {name} keeps its taint: {error}")
+        # A kubelet's report may have come between the list and the patch.
+        if not problems:
+            break
+    return problems
+
+
+async def _free_node(kube: Kube, node: Json, namespace: str | None) -> str | None:
+    entries = leak_record.read(node)
+    kept = [each for each in entries if namespace and each.namespace != namespace]
+    annotated = names.LEAKS_ANNOTATION in node["metadata"].get("annotations", {})
+    marked = annotated or leak_record.is_tainted(node)
+    if not marked or (namespace and kept == entries):
+        return None
+    await kube.patch(NODES, node, leak_record.patch(node, kept))
+    return "taint kept for leaks of other namespaces" if kept else "taint removed"

@@ -1,0 +1,46 @@
+"""The real command, run as a user runs it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+LLMSCALER = Path(sys.executable).with_name("llmscaler")
+
+
+def environment(**extra):
+    return {k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_")} | extra
+
+
+def start(api, *arguments, kubeconfig=None):
+    scope = ("--kubeconfig", kubeconfig or api.kubeconfig, "--namespace", api.namespace)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([LLMSCALER, *arguments, *scope], env=environment(), text=True, **pipes)
+
+
+def finish(process, code=0):
+    try:
+        output, _ = process.communicate(timeout=120)
+    finally:
+        process.kill()
+    assert process.returncode == code, output
+    return output
+
+
+def run(api, *arguments, code=0, kubeconfig=None):
+    return finish(start(api, *arguments, kubeconfig=kubeconfig), code)
+
+
+def account(api, folder, verbs, resources):
+    """A kubeconfig with only these rights, and only in the test's namespace."""
+    api.run("create", "serviceaccount", "user")
+    api.run("create", "role", "user", f"--verb={verbs}", f"--resource={resources}")
+    subject = f"--serviceaccount={api.namespace}:user"
+    api.run("create", "rolebinding", "user", "--role=user", subject)
+    config = yaml.safe_load(api.kubeconfig.read_text())
+    config["users"][0]["user"] = {"token": api.run("create", "token", "user").strip()}
+    (folder / "kubeconfig").write_text(json.dumps(config))
+    return folder / "kubeconfig"
