@@ -63,10 +63,14 @@ class Children:
         if taken and taken.si_signo != signal.SIGCHLD:
             raise StoppedError
 
-    def wait(self, pid: int) -> int:
-        while pid not in self._statuses:
+    def wait(self, *pids: int) -> int:
+        """The exit status of the first of these to end."""
+        while not (ended := [pid for pid in pids if self.has_ended(pid)]):
             self.pause(60)
-        return self._statuses[pid]
+        return self._statuses[ended[0]]
+
+    def has_ended(self, pid: int) -> bool:
+        return pid in self._statuses
 
     def until(self, condition: Callable[[], bool], what: str) -> None:
         log(f"waiting for {what}")
@@ -148,6 +152,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--serves-on", help="the address that the engine opens once it is loaded")
     parser.add_argument("--await-address", help="wait until this address accepts connections")
     parser.add_argument("--first", type=json.loads, help="a command to run to its end, as JSON")
+    parser.add_argument("--beside", type=json.loads, help="a frontend to run as well, as JSON")
     parser.add_argument("--ray-dashboard")
     parser.add_argument("--await-gpus", type=int, help="wait until Ray has this many GPUs")
     parser.add_argument("--newer-flags", type=json.loads, default={}, help="flag: [package, since]")
@@ -167,13 +172,19 @@ def run(options: argparse.Namespace, children: Children) -> int:
             f"{options.await_gpus} GPUs to join Ray",
         )
     engine = children.start(understood(options.command, options.newer_flags))
+    beside = [children.start(options.beside)] if options.beside else []
     try:
-        return children.wait(engine)
+        code = children.wait(engine, *beside)
     except StoppedError:
         # An engine that is still loading has nothing to finish, and may ignore the signal.
         if not options.serves_on or accepts(options.serves_on):
             children.stop(engine, options.stop_seconds)
         raise
+    if children.has_ended(engine):
+        return code
+    children.stop(engine, options.stop_seconds)
+    log(f"the frontend exited with status {code}")
+    return code or 1
 
 
 def main() -> int:

@@ -70,10 +70,14 @@ spec:
                 properties:
                   type:
                     default: vllm
-                    description: The inference server.
-                    type: string
+                    description: 'The inference server. `custom` is any that speaks OpenAI''s API: it
+                      must listen on $(LLMSCALER_HOST) and $(LLMSCALER_PORT), and finds the model in $(LLMSCALER_MODEL).'
                     enum:
                     - vllm
+                    - sglang
+                    - dynamo
+                    - custom
+                    type: string
                   image:
                     minLength: 1
                     type: string
@@ -86,7 +90,8 @@ spec:
                     maxItems: 64
                     minItems: 1
                     type: array
-                    description: Replaces `vllm serve`. The model and the flags follow it.
+                    description: Replaces `vllm serve`, `sglang serve` or `python3 -m dynamo.vllm`; the
+                      model and the flags follow it. For `custom` it replaces the image's entrypoint.
                   args:
                     items:
                       maxLength: 4096
@@ -94,10 +99,6 @@ spec:
                     maxItems: 128
                     type: array
                     description: Further flags for the engine, one word per item.
-                    x-kubernetes-validations:
-                    - message: 'llmscaler sets the host, port and parallel sizes: remove that flag, and
-                        use engine.tensorParallel, replicas, elastic or service.port'
-                      rule: self.all(arg, !arg.matches('^(-tp|-dp|--(host|port|uds|tensor.parallel.size|data.parallel.size(.local)?|api.server.count|elastic.ep.max.dp.size))(=|$)'))
                   env:
                     items:
                       properties:
@@ -166,8 +167,28 @@ spec:
                     - name
                     - key
                     type: object
-                    description: The API key that the engine demands of clients.
+                    description: The API key that clients must send.
                 type: object
+                x-kubernetes-validations:
+                - message: 'engine.image: a custom engine has no default image, so name yours'
+                  rule: self.type != 'custom' || has(self.image)
+                - message: 'engine.args: llmscaler sets the host and the port: remove that flag, and use
+                    service.port'
+                  rule: '!(self.type in [''vllm'', ''sglang'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
+                    !arg.matches(''^(--(host|port|uds|grpc.mode|http.host|http.port))(=|$)''))'
+                - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
+                    engine.tensorParallel or replicas or elastic'
+                  rule: '!(self.type in [''vllm'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
+                    !arg.matches(''^(-tp|-dp|-dpl|-asc|--(tensor.parallel.size|data.parallel.size(.local)?|api.server.count|elastic.ep.max.dp.size))(=|$)''))'
+                - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
+                    engine.tensorParallel or replicas'
+                  rule: '!(self.type in [''sglang'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--((tp|dp)(.size)?|(tensor|data).parallel.size))(=|$)''))'
+                - message: 'engine.args: llmscaler sets the model: remove that flag'
+                  rule: '!(self.type in [''sglang'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
+                    !arg.matches(''^(--model(.path)?)(=|$)''))'
+                - message: 'engine.args: llmscaler sets how the frontend reaches its worker: remove that
+                    flag'
+                  rule: '!(self.type in [''dynamo'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--(discovery.backend|(request|response|event).plane))(=|$)''))'
                 description: The inference server and how it is started.
                 default:
                   type: vllm

@@ -2,17 +2,49 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from llmscaler.api.base import Json, Model, rules
 
-EngineType = Literal["vllm"]
+EngineType = Literal["vllm", "sglang", "dynamo", "custom"]
 Word = Annotated[str, Field(max_length=4096)]
 Quantities = dict[str, int | str]
 
-_OUR_FLAGS = (
-    "^(-tp|-dp|--(host|port|uds|tensor.parallel.size|data.parallel.size(.local)?"
-    "|api.server.count|elastic.ep.max.dp.size))(=|$)"
+
+def _without_flags(types: list[EngineType], flags: str, fix: str) -> tuple[str, str]:
+    """The API server prices a rule by its pattern's length, and refuses one much over 180."""
+    pattern = f"^({flags})(=|$)"
+    return (
+        f"!(self.type in {types}) || !has(self.args)"
+        f" || self.args.all(arg, !arg.matches('{pattern}'))",
+        f"engine.args: llmscaler sets {fix}",
+    )
+
+
+_PARALLEL = "the parallel sizes: remove that flag, and use engine.tensorParallel or replicas"
+_RULES = rules(
+    (
+        "self.type != 'custom' || has(self.image)",
+        "engine.image: a custom engine has no default image, so name yours",
+    ),
+    _without_flags(
+        ["vllm", "sglang", "dynamo"],
+        "--(host|port|uds|grpc.mode|http.host|http.port)",
+        "the host and the port: remove that flag, and use service.port",
+    ),
+    _without_flags(
+        ["vllm", "dynamo"],
+        "-tp|-dp|-dpl|-asc|--(tensor.parallel.size|data.parallel.size(.local)?"
+        "|api.server.count|elastic.ep.max.dp.size)",
+        f"{_PARALLEL} or elastic",
+    ),
+    _without_flags(["sglang"], "--((tp|dp)(.size)?|(tensor|data).parallel.size)", _PARALLEL),
+    _without_flags(["sglang", "dynamo"], "--model(.path)?", "the model: remove that flag"),
+    _without_flags(
+        ["dynamo"],
+        "--(discovery.backend|(request|response|event).plane)",
+        "how the frontend reaches its worker: remove that flag",
+    ),
 )
 
 
@@ -40,23 +72,17 @@ class Resources(Model):
 
 
 class Engine(Model):
+    model_config = ConfigDict(json_schema_extra=_RULES)
+
     type: EngineType = "vllm"
-    """The inference server."""
+    """The inference server. `custom` is any that speaks OpenAI's API: it must listen on
+    $(LLMSCALER_HOST) and $(LLMSCALER_PORT), and finds the model in $(LLMSCALER_MODEL)."""
     image: str | None = Field(None, min_length=1)
     """The engine's image. The default is set in the chart. `elastic` needs Ray in it."""
     command: list[Word] | None = Field(None, min_length=1, max_length=64)
-    """Replaces `vllm serve`. The model and the flags follow it."""
-    args: list[Word] | None = Field(
-        None,
-        max_length=128,
-        json_schema_extra=rules(
-            (
-                f"self.all(arg, !arg.matches('{_OUR_FLAGS}'))",
-                "llmscaler sets the host, port and parallel sizes: remove that flag, and use "
-                "engine.tensorParallel, replicas, elastic or service.port",
-            )
-        ),
-    )
+    """Replaces `vllm serve`, `sglang serve` or `python3 -m dynamo.vllm`; the model and the flags
+    follow it. For `custom` it replaces the image's entrypoint."""
+    args: list[Word] | None = Field(None, max_length=128)
     """Further flags for the engine, one word per item."""
     env: list[EnvVar] | None = None
     """Further environment variables for the engine."""
@@ -67,4 +93,4 @@ class Engine(Model):
     hf_token_secret_ref: SecretKeyRef | None = None
     """A Hugging Face token, for gated models."""
     api_key_secret_ref: SecretKeyRef | None = None
-    """The API key that the engine demands of clients."""
+    """The API key that clients must send."""

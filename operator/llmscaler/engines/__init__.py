@@ -2,7 +2,10 @@
 
 from llmscaler.api.engine import EngineType
 from llmscaler.engines.base import ElasticEngine, Engine
+from llmscaler.engines.custom import Custom
+from llmscaler.engines.dynamo import Dynamo
+from llmscaler.engines.sglang import Sglang
 from llmscaler.engines.vllm import Vllm
 
-ELASTIC_ENGINES: dict[EngineType, ElasticEngine] = {"vllm": Vllm()}
-ENGINES: dict[EngineType, Engine] = {**ELASTIC_ENGINES}
+ELASTIC_ENGINES: dict[EngineType, ElasticEngine] = {"vllm": Vllm(), "dynamo": Dynamo()}
+ENGINES: dict[EngineType, Engine] = {**ELASTIC_ENGINES, "sglang": Sglang(), "custom": Custom()}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import httpx
 
@@ -11,6 +11,9 @@ from llmscaler.api.spec import Revision
 
 # The kubelet expands this in commands and variables.
 POD_IP = "$(POD_IP)"
+# Holds the API key where an engine reads none from a variable, and the proxy checks it instead.
+PROXY_KEY_ENV = "LLMSCALER_API_KEY"
+NO_PATHS = re.compile(r"(?!)")
 
 
 class EngineError(Exception):
@@ -69,7 +72,10 @@ class Engine(Protocol):
     socket_paths: re.Pattern[str]
 
     def command(self, revision: Revision) -> list[str]:
-        """The command that serves the model on loopback."""
+        """The command that serves the model on loopback.
+
+        Empty if the image may lack Python: it then runs as the spec says, with no launcher.
+        """
 
     def env(self, revision: Revision) -> dict[str, str]: ...
 
@@ -81,6 +87,15 @@ class Engine(Protocol):
 
     def turned_away_by_resize(self, body: bytes) -> bool:
         """Whether this 503 means that the request was not started and may be sent again."""
+
+
+@runtime_checkable
+class Fronted(Protocol):
+    """An engine whose HTTP server is a process apart from the worker that runs the model."""
+
+    frontend_command: Sequence[str]
+
+    def worker_url(self, frontend: httpx.URL, path: str) -> httpx.URL: ...
 
 
 class ElasticEngine(Engine, Protocol):

@@ -16,12 +16,16 @@ _REQUESTS: dict[Probe, tuple[str, Json, str]] = {
 
 async def probe(client: httpx.AsyncClient, kind: Probe) -> None:
     if kind == "http":
-        _check(await client.get("/health"))
+        # Dynamo's frontend calls itself healthy with no worker.
+        if b'"instances":[]' in _check(await client.get("/health")).content:
+            raise EngineError("the engine has no worker yet")
         return
     path, body, field = _REQUESTS[kind]
     try:
         # The served name need not be spec.model: the user's flags can change it.
-        model = _check(await client.get("/v1/models")).json()["data"][0]["id"]
+        if not (models := _check(await client.get("/v1/models")).json()["data"]):
+            raise EngineError("the engine lists no model yet")
+        model = models[0]["id"]
         result = _check(await client.post(path, json={"model": model, **body})).json()[field][0]
         finish_reason = result.get("finish_reason")
     except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -5,7 +5,7 @@ import json
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES, ray
-from llmscaler.engines.base import POD_IP
+from llmscaler.engines.base import POD_IP, Fronted
 from llmscaler.manifests import env, ray_token, sidecar_container
 from llmscaler.manifests.member import Member
 from llmscaler.manifests.merge import merge
@@ -40,13 +40,21 @@ def essentials(member: Member) -> Json:
     return {
         **({} if member.leads else dict.fromkeys(meant_for_the_engine)),
         "name": names.ENGINE_CONTAINER,
-        "command": ["python3", sidecar_container.LAUNCHER_PATH, *_launcher_arguments(member)],
+        **_start(member),
         "volumeMounts": [{**sidecar_container.SHARED_MOUNT, "readOnly": True}],
         "lifecycle": {"preStop": sidecar_container.pre_stop_hook(member)},
     }
 
 
-def _launcher_arguments(member: Member) -> list[str]:
+def _start(member: Member) -> Json:
+    engine = member.revision.engine
+    if command := ENGINES[engine.type].command(member.revision):
+        arguments = _launcher_arguments(member, command)
+        return {"command": ["python3", sidecar_container.LAUNCHER_PATH, *arguments]}
+    return engine.model_dump(include={"command", "args"}, exclude_none=True)
+
+
+def _launcher_arguments(member: Member, command: list[str]) -> list[str]:
     revision = member.revision
     options = [f"--stop-seconds={revision.drain.stop_seconds}"]
     if member.leader_ip:
@@ -61,7 +69,9 @@ def _launcher_arguments(member: Member) -> list[str]:
             f"--await-gpus={revision.min_ranks * revision.gpus_per_rank}",
             f"--newer-flags={json.dumps(dict(ELASTIC_ENGINES[revision.engine.type].newer_flags))}",
         ]
-    return [*options, "--", *ENGINES[revision.engine.type].command(revision)]
+    if isinstance(engine := ENGINES[revision.engine.type], Fronted):
+        options.append(f"--beside={json.dumps(engine.frontend_command)}")
+    return [*options, "--", *command]
 
 
 def _env(member: Member) -> list[Json]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import httpx
 
-from llmscaler.engines.base import Engine, Gauges
+from llmscaler.engines.base import Engine, Fronted, Gauges
 from llmscaler.sidecar.health import EngineHealth
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import Valve
@@ -21,6 +21,9 @@ class GaugeReader:
         self.latest = Gauges()
         self._engine = engine
         self._client = client
+        self._url = client.base_url.join("/metrics")
+        if isinstance(engine, Fronted):
+            self._url = engine.worker_url(client.base_url, "/metrics")
         self._traffic = traffic
         self._valve = valve
 
@@ -35,7 +38,7 @@ class GaugeReader:
 
     async def _read(self, ranks: int | None) -> None:
         try:
-            reply = await self._client.get("/metrics", timeout=TIMEOUT_SECONDS)
+            reply = await self._client.get(self._url, timeout=TIMEOUT_SECONDS)
             self.latest = self._engine.gauges(reply.raise_for_status().text, ranks)
         except httpx.HTTPError:
             # The page is 503 during a resize, when the load stands still anyway.

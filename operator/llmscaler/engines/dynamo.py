@@ -1,0 +1,182 @@
+"""NVIDIA Dynamo: its frontend and one vLLM worker in each pod, which find each other by file."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.api.spec import Revision
+from llmscaler.engines.base import (
+    NO_PATHS,
+    PROXY_KEY_ENV,
+    EngineError,
+    Gauges,
+    Manner,
+    ResizeBusyError,
+    ResizeRefusedError,
+)
+from llmscaler.engines.vllm import Vllm
+
+WORKER_PORT = names.ENGINE_PORT + 1
+
+_VLLM = Vllm()
+# The worker takes the flags of vLLM's engine, but not those of its HTTP server.
+_SERVER_FLAGS = ("--host=", "--port=", "--api-server-count=")
+# From 1.3, and in 1.1 and 1.2.
+_SCALE_PATHS = ("/engine/control/scale_elastic_ep", "/engine/scale_elastic_ep")
+_CAPACITY_PATH = "/engine/control/ep_capacity"
+_NO_ROUTE = "this Dynamo worker has no scale route: use its vLLM worker, 1.1 or later"
+# What is checked before the engine is touched. Before 1.6 a resize that broke half way is
+# reported in the same form, with whatever text its exception had.
+_REFUSAL = re.compile(
+    r"new_data_parallel_size must be|elastic EP scaling is not (enabled|supported)"
+    r"|minimum is \d|--elastic-ep-max-dp-size is \d"
+)
+
+
+class _Outcome(BaseModel):
+    status: str
+    message: str = ""
+
+
+class _Node(BaseModel):
+    available_gpus: float
+
+
+class _Capacity(_Outcome):
+    data_parallel_size: int
+    tensor_parallel_size: int
+    # Null without Ray, or while it does not answer.
+    used_gpus: float | None = None
+    nodes: list[_Node] | None = None
+
+
+class Dynamo:
+    default_image = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.6.1"
+    api_key_env = PROXY_KEY_ENV
+    inference_paths = re.compile(
+        r"/v1/(completions|chat/completions|embeddings|responses|messages(/count_tokens)?)"
+    )
+    unguarded_paths = inference_paths
+    passive_paths = re.compile(r"/v1/models|/(health|live|metrics)")
+    socket_paths = NO_PATHS
+    newer_flags = _VLLM.newer_flags
+    frontend_command: Sequence[str] = (
+        *("python3", "-m", "dynamo.frontend"),
+        *("--http-host=127.0.0.1", f"--http-port={names.ENGINE_PORT}"),
+    )
+
+    def command(self, revision: Revision) -> list[str]:
+        worker = revision.engine.command or ["python3", "-m", "dynamo.vllm"]
+        engine = revision.engine.model_copy(update={"command": [*worker, "--model"]})
+        words = _VLLM.command(revision.model_copy(update={"engine": engine}))
+        return [word for word in words if not word.startswith(_SERVER_FLAGS)]
+
+    def env(self, revision: Revision) -> dict[str, str]:
+        return _VLLM.env(revision) | {
+            "DYN_DISCOVERY_BACKEND": "file",
+            # Not on a volume: a restarted frontend must not find the worker that died.
+            "DYN_FILE_KV": "/tmp/dynamo-discovery",
+            "DYN_REQUEST_PLANE": "tcp",
+            "DYN_EVENT_PLANE": "zmq",
+            "DYN_TCP_RPC_HOST": "127.0.0.1",
+            "DYN_TCP_RESPONSE_STREAM_HOST": "lo",
+            "DYN_EVENT_PLANE_HOST": "127.0.0.1",
+            "DYN_SYSTEM_HOST": "127.0.0.1",
+            "DYN_SYSTEM_PORT": str(WORKER_PORT),
+            # SIGTERM comes after the drain, so there is nothing to wait for.
+            "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0",
+        }
+
+    def worker_url(self, frontend: httpx.URL, path: str) -> httpx.URL:
+        return frontend.copy_with(port=WORKER_PORT, path=path)
+
+    def served_model(self, revision: Revision) -> str:
+        return _VLLM.served_model(revision).partition(",")[0]
+
+    def gauges(self, metrics: str, ranks: int | None) -> Gauges:
+        return _VLLM.gauges(metrics, ranks)
+
+    def turned_away_by_resize(self, body: bytes) -> bool:
+        return False
+
+    def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+        return {}
+
+    async def manner(self, client: httpx.AsyncClient, settings: Mapping[str, str]) -> Manner:
+        # With no size in it, the call only shows whether the route exists.
+        if await self._post(client, _SCALE_PATHS, {}) is None:
+            return Manner(refusal=_NO_ROUTE)
+        # Nothing in Dynamo holds requests back from a commit, so none may be open during one.
+        return Manner()
+
+    async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
+        if before := await self._capacity(client):
+            _check_room(before, ranks)
+        reply = await self._post(client, _SCALE_PATHS, {"new_data_parallel_size": ranks}, None)
+        if reply is None:
+            raise ResizeRefusedError(_NO_ROUTE)
+        _check_outcome(reply)
+        if (after := await self._capacity(client)) and after.data_parallel_size != ranks:
+            raise EngineError(f"Dynamo claims {ranks} ranks, but has {after.data_parallel_size}")
+
+    async def _capacity(self, client: httpx.AsyncClient) -> _Capacity | None:
+        """None before 1.5."""
+        reply = await self._post(client, [_CAPACITY_PATH], {})
+        try:
+            return _Capacity.model_validate_json(reply.content) if reply else None
+        except ValidationError as error:
+            raise EngineError(f"{_CAPACITY_PATH} gave a reply that we cannot read") from error
+
+    async def _post(
+        self,
+        client: httpx.AsyncClient,
+        paths: Sequence[str],
+        body: Json,
+        seconds: float | None = 30,
+    ) -> httpx.Response | None:
+        """The reply from the first of these routes that the worker has."""
+        for path in paths:
+            url = self.worker_url(client.base_url, path)
+            try:
+                reply = await client.post(url, json=body, timeout=seconds)
+            except httpx.HTTPError as error:
+                # From 1.6 the worker exits when a resize fails.
+                raise EngineError(f"Dynamo's worker did not answer {path}: {error!r}") from error
+            if reply.is_success:
+                return reply
+            if reply.status_code != httpx.codes.NOT_FOUND:
+                raise EngineError(f"{path} answered {reply.status_code}: {reply.text[:300]}")
+        return None
+
+
+def _check_room(capacity: _Capacity, ranks: int) -> None:
+    """A growth with too few GPUs hangs, and then ends the worker."""
+    size, per_rank = capacity.data_parallel_size, capacity.tensor_parallel_size
+    if ranks <= size:
+        return
+    if capacity.status != "ok":
+        raise ResizeBusyError(f"Dynamo cannot tell its free GPUs: {capacity.message}")
+    # All GPUs of a rank must be on one node.
+    room = sum(int(node.available_gpus // per_rank) for node in capacity.nodes or [])
+    if size + room >= ranks:
+        return
+    if (capacity.used_gpus or 0) > size * per_rank:
+        raise ResizeBusyError("an earlier resize still holds GPUs")
+    raise ResizeRefusedError(f"Dynamo sees GPUs for {size + room} ranks, not for {ranks}")
+
+
+def _check_outcome(reply: httpx.Response) -> None:
+    try:
+        outcome = _Outcome.model_validate_json(reply.content)
+    except ValidationError as error:
+        raise EngineError(f"Dynamo answered a resize with {reply.text[:300]!r}") from error
+    if outcome.status == "ok":
+        return
+    if "already in progress" in outcome.message:
+        raise ResizeBusyError("the engine is still scaling")
+    failure = ResizeRefusedError if _REFUSAL.search(outcome.message) else EngineError
+    raise failure(f"Dynamo did not resize: {outcome.message[:300]}")

@@ -1,0 +1,68 @@
+"""SGLang, replicated."""
+
+import re
+from statistics import fmean
+
+from llmscaler.api import names
+from llmscaler.api.spec import Revision
+from llmscaler.engines.base import NO_PATHS, PROXY_KEY_ENV, Gauges
+from llmscaler.engines.flags import flag_value
+from llmscaler.exposition import samples
+
+
+class Sglang:
+    default_image = "lmsysorg/sglang:v1.0.1"
+    # Its own key is a flag, which would show in the list of processes.
+    api_key_env = PROXY_KEY_ENV
+    inference_paths = re.compile(
+        r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
+        r"|responses(/[\w-]+(/cancel)?)?|audio/transcriptions|rerank|score)"
+        r"|(/v1)?/(tokenize|detokenize|classify)|/(generate|encode)",
+        re.ASCII,
+    )
+    unguarded_paths = inference_paths
+    # With what the SGLang router asks of a worker, but for /server_info, which lists every flag.
+    passive_paths = re.compile(
+        r"/v1/(models|loads)|/(health|health_generate|ready|metrics|(get_)?model_info|get_load)"
+    )
+    socket_paths = NO_PATHS
+
+    def command(self, revision: Revision) -> list[str]:
+        engine = revision.engine
+        return [
+            *(engine.command or ["sglang", "serve"]),
+            f"--model-path={revision.model}",
+            "--host=127.0.0.1",
+            f"--port={names.ENGINE_PORT}",
+            f"--tp-size={engine.tensor_parallel}",
+            "--enable-metrics",
+            *(engine.args or []),
+        ]
+
+    def env(self, revision: Revision) -> dict[str, str]:
+        return {}
+
+    def served_model(self, revision: Revision) -> str:
+        return flag_value(revision.engine.args or [], "--served-model-name") or revision.model
+
+    def gauges(self, metrics: str, ranks: int | None) -> Gauges:
+        def read(name: str) -> list[float]:
+            # Every shard of a scheduler can be made to report the same queue.
+            by_scheduler = {
+                each.labels.get("dp_rank"): each.value
+                for each in samples(metrics, name)
+                if not each.labels.get("priority")
+            }
+            return list(by_scheduler.values())
+
+        waiting, kv_cache = read("sglang:num_queue_reqs"), read("sglang:token_usage")
+        # Its other token counters move only when a request ends.
+        tokens = [each.value for each in samples(metrics, "sglang:realtime_tokens_total")]
+        return Gauges(
+            waiting=int(sum(waiting)) if waiting else None,
+            kv_cache=fmean(kv_cache) if kv_cache else None,
+            tokens=sum(tokens) if tokens else None,
+        )
+
+    def turned_away_by_resize(self, body: bytes) -> bool:
+        return False

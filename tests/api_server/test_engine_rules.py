@@ -1,0 +1,52 @@
+"""What the API server refuses of `spec.engine`, for each engine's own flags."""
+
+import pytest
+
+from tests.api_server.rig import RefusedError
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "words"),
+    [
+        ("vllm", ["--host=0.0.0.0"], "the host and the port"),
+        ("vllm", ["-tp", "2"], "use engine.tensorParallel"),
+        ("vllm", ["--data_parallel_size_local", "2"], "use engine.tensorParallel"),
+        ("sglang", ["--port", "1"], "the host and the port"),
+        ("sglang", ["--tp", "2"], "use engine.tensorParallel"),
+        ("sglang", ["--dp_size=2"], "use engine.tensorParallel"),
+        ("sglang", ["--tensor-parallel-size", "2"], "use engine.tensorParallel"),
+        ("sglang", ["--model-path=other"], "the model"),
+        ("dynamo", ["--http-port=1"], "the host and the port"),
+        ("dynamo", ["--elastic_ep_max_dp_size=2"], "use engine.tensorParallel"),
+        ("dynamo", ["--discovery-backend", "etcd"], "how the frontend reaches its worker"),
+    ],
+)
+def test_a_flag_that_fights_the_operator_is_refused(api, kind, args, words):
+    with pytest.raises(RefusedError, match=f"engine.args: llmscaler sets .*{words}"):
+        api.deploy(engine={"type": kind, "args": args})
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"type": "vllm", "args": ["--model-impl=vllm", "--data-parallel-rpc-port=1"]},
+        {"type": "sglang", "args": ["--attn-dp-size=2", "--nccl-port", "1", "--ep-size=2"]},
+        {"type": "dynamo", "args": ["--served-model-name", "port"]},
+        {"type": "custom", "image": "mine", "args": ["--port=$(LLMSCALER_PORT)", "-tp", "2"]},
+    ],
+)
+def test_other_flags_are_accepted(api, engine):
+    assert api.deploy(engine=engine)["spec"]["engine"]["args"] == engine["args"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"engine": {"type": "tgi"}}, 'spec.engine.type: .*"vllm", "sglang", "dynamo", "custom"'),
+        ({"engine": {"type": "custom"}}, "engine.image: a custom engine has no default image"),
+        ({"engine": {"type": "sglang"}, "elastic": {}}, "remove elastic"),
+    ],
+)
+def test_an_engine_that_cannot_run_is_refused(api, fields, words):
+    with pytest.raises(RefusedError, match=words):
+        api.deploy(**fields)
