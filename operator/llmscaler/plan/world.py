@@ -104,6 +104,34 @@ class Pod:
 
 
 @dataclass(frozen=True)
+class Roster:
+    """Who belongs in a router, as "host:port". Any other member is someone else's."""
+
+    wanted: frozenset[str] = frozenset()
+    unwanted: frozenset[str] = frozenset()
+    # What the status remembers of `RouterView.isolated`.
+    isolated: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class RouterView:
+    """What the pods of one router have of our members."""
+
+    # The last that was handed over.
+    roster: Roster | None = None
+    # Every pod of the router that runs has been read.
+    known: bool = False
+    listed: frozenset[str] = frozenset()
+    # May be sent requests: listed and not isolated, or added and not listed yet.
+    in_use: frozenset[str] = frozenset()
+    # Wanted, but not yet used by every pod of the router.
+    missing: frozenset[str] = frozenset()
+    # Removed but still listed, by a router that cannot take a removal back.
+    isolated: frozenset[str] = frozenset()
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
 class Rejection:
     """The API server's refusal of something that we tried to create."""
 
