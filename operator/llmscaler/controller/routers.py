@@ -1,0 +1,134 @@
+"""Keeps each deployment's pods on its routers' lists, beside the loop."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import httpx
+
+from llmscaler.api.router import Router
+from llmscaler.controller import router_pods
+from llmscaler.controller.router_pods import NoRouterError, RouterPod
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.store import Key
+from llmscaler.plan.world import Roster, RouterView
+from llmscaler.routers import ROUTERS
+from llmscaler.routers.endpoint import Endpoint
+from llmscaler.routers.process import RouterProcess
+
+INTERVAL_SECONDS = 2.0
+
+
+@dataclass
+class _Link:
+    roster: Roster | None = None
+    # None until the router's pods have been looked for.
+    processes: dict[RouterPod, RouterProcess] | None = None
+    # Whether the last look for them got an answer.
+    current: bool = False
+    problem: str | None = None
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    task: asyncio.Task[None] = field(init=False)
+
+    def members(self) -> tuple[Set[str], Set[str]]:
+        assert self.roster
+        return self.roster.wanted, self.roster.unwanted
+
+    def view(self) -> RouterView:
+        """Made on demand, so it never lags behind a request that has been sent."""
+        if self.roster is None:
+            return RouterView()
+        if self.processes is None:
+            return RouterView(self.roster, isolated=self.roster.isolated, problem=self.problem)
+        wanted = self.roster.wanted
+        ours = wanted | self.roster.unwanted
+        ledgers = [process.ledger for process in self.processes.values()]
+        problems = (
+            f"pod {pod.name} {process.problem}"
+            for pod, process in self.processes.items()
+            if process.problem
+        )
+        return RouterView(
+            self.roster,
+            known=self.current and all(process.known for process in self.processes.values()),
+            listed=ours & _union(each.listed for each in ledgers),
+            in_use=ours & _union(each.in_use for each in ledgers),
+            missing=_union(wanted - each.usable for each in ledgers),
+            isolated=ours & _union(each.isolated for each in ledgers),
+            problem=self.problem or next(problems, None),
+        )
+
+
+class Routers:
+    def __init__(
+        self,
+        kube: Kube,
+        client: httpx.AsyncClient,
+        tasks: asyncio.TaskGroup,
+        on_change: Callable[[Key], None],
+    ) -> None:
+        self._kube = kube
+        self._client = client
+        self._tasks = tasks
+        self._on_change = on_change
+        self._links: dict[Key, dict[Router, _Link]] = {}
+
+    def follow(self, key: Key, routers: Iterable[Router]) -> dict[Router, RouterView]:
+        """Follow exactly these. None is contacted before it has been given a roster."""
+        named = dict.fromkeys(routers)
+        links = self._links.pop(key, {})
+        for router in links.keys() - named.keys():
+            links.pop(router).task.cancel()
+        for router in named.keys() - links.keys():
+            link = links[router] = _Link()
+            link.task = self._tasks.create_task(self._keep_reconciling(key, router, link))
+        if links:
+            self._links[key] = links
+        return {router: links[router].view() for router in named}
+
+    def set_members(self, key: Key, router: Router, roster: Roster) -> None:
+        link = self._links[key][router]
+        if roster != link.roster:
+            link.roster = roster
+            link.wake.set()
+
+    async def _keep_reconciling(self, key: Key, router: Router, link: _Link) -> None:
+        await link.wake.wait()
+        reported = None
+        while True:
+            link.wake.clear()
+            await self._find_processes(key, router, link)
+            # An address from an earlier look may be another pod's by now.
+            if link.current and link.processes:
+                await asyncio.gather(
+                    *(process.reconcile(link.members) for process in link.processes.values())
+                )
+            if (view := link.view()) != reported:
+                reported = view
+                self._on_change(key)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(INTERVAL_SECONDS):
+                    await link.wake.wait()
+
+    async def _find_processes(self, key: Key, router: Router, link: _Link) -> None:
+        namespace, _ = key
+        try:
+            pods, link.problem = await router_pods.find(self._kube, namespace, router), None
+        except NoRouterError as error:
+            pods, link.problem = [], f"the Service {router.service} {error}"
+        except KubeError as error:
+            link.current, link.problem = False, f"its pods cannot be found: {error}"
+            return
+        assert link.roster
+        api, isolated, before = ROUTERS[router.type], link.roster.isolated, link.processes or {}
+        link.current = True
+        link.processes = {
+            pod: before.get(pod)
+            or RouterProcess(api, Endpoint(self._client, pod.address), router.role, isolated)
+            for pod in pods
+        }
+
+
+def _union(sets: Iterable[Set[str]]) -> frozenset[str]:
+    return frozenset().union(*sets)

@@ -1,0 +1,63 @@
+"""Requests to one router process. It is a user's pod, so nothing that it says is trusted."""
+
+import asyncio
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from llmscaler.api.base import Json
+
+# For the whole exchange: httpx's own timeouts start anew with each byte.
+DEADLINE_SECONDS = 5
+MAX_REPLY_BYTES = 4 << 20
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+
+class RouterError(Exception):
+    """The router did not do what was asked. This reaches the status, so it quotes no reply."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    client: httpx.AsyncClient
+    address: str
+
+    async def call(
+        self, method: str, path: str, shape: type[Reply], body: Json | None = None
+    ) -> Reply:
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                return shape.model_validate_json(await self._fetch(method, path, body))
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+            raise RouterError(f"did not answer: {type(error).__name__}") from error
+        except ValidationError:
+            raise RouterError(f"answered {method} {path} unlike a router of this type") from None
+
+    async def _fetch(self, method: str, path: str, body: Json | None) -> bytearray:
+        async with self.client.stream(
+            method,
+            f"http://{self.address}{path}",
+            json=body,
+            # A compressed reply could unpack to any size.
+            headers={"Accept-Encoding": "identity"},
+            follow_redirects=False,
+        ) as reply:
+            status = reply.status_code
+            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                raise RouterError(f"demands a key ({status}), and llmscaler can send none", status)
+            if not reply.is_success:
+                raise RouterError(f"answered {method} {path} with {status}", status)
+            content = bytearray()
+            async for chunk in reply.aiter_raw():
+                content += chunk
+                if len(content) > MAX_REPLY_BYTES:
+                    raise RouterError(f"answered {method} {path} at too great a length")
+            return content

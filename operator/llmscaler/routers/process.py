@@ -1,0 +1,79 @@
+"""Keeps the members of one router process as they should be."""
+
+import time
+from collections.abc import Callable, Set
+
+from llmscaler.api.router import RouterRole
+from llmscaler.routers.base import RouterApi
+from llmscaler.routers.endpoint import Endpoint, RouterError
+from llmscaler.routers.ledger import Ledger, changes
+
+
+class RouterProcess:
+    def __init__(
+        self, api: RouterApi, endpoint: Endpoint, role: RouterRole, isolated: Set[str]
+    ) -> None:
+        self._api = api
+        self._endpoint = endpoint
+        self._role = role
+        self.ledger = Ledger(isolated=set(isolated))
+        # Whether the last attempt to read its list succeeded.
+        self.known = False
+        self.problem: str | None = None
+
+    async def reconcile(self, members: Callable[[], tuple[Set[str], Set[str]]]) -> None:
+        """`members` gives the wanted and the unwanted, which may change during any call."""
+        try:
+            await self._read()
+            wanted, _ = members()
+            # Each once at most, so that a router which ignores us is not asked without pause.
+            tried: set[str] = set()
+            while True:
+                to_add, to_remove = changes(self.ledger, *members())
+                member = next((each for each in to_add + to_remove if each not in tried), None)
+                if member is None:
+                    break
+                tried.add(member)
+                await (self._add(member) if member in to_add else self._remove(member))
+            self.problem = self._complaint(wanted)
+        except RouterError as error:
+            self.problem = str(error)
+
+    async def _read(self) -> None:
+        try:
+            listed = await self._api.members(self._endpoint, self._role)
+        except RouterError:
+            self.known = False
+            # It may be restarting, and would then forget them.
+            self.ledger.accepted.clear()
+            raise
+        self.ledger.note_list(listed, time.monotonic())
+        self.known = True
+
+    async def _add(self, member: str) -> None:
+        # First, so that the pod does not drain while this request is on its way.
+        self.ledger.expected[member] = time.monotonic() + self._api.add_seconds
+        await self._api.add(self._endpoint, self._role, member)
+        self.ledger.accepted.add(member)
+
+    async def _remove(self, member: str) -> None:
+        try:
+            gone = await self._api.remove(self._endpoint, self._role, member)
+        except RouterError:
+            if self._api.removal_is_final:
+                self.ledger.isolated.add(member)
+            raise
+        if gone:
+            self.ledger.note_list(self.ledger.listed - {member}, time.monotonic())
+        elif self._api.removal_is_final:
+            self.ledger.isolated.add(member)
+            self.ledger.shunned.add(member)
+
+    def _complaint(self, wanted: Set[str]) -> str | None:
+        self.ledger.overdue &= wanted
+        if not self.ledger.overdue:
+            return None
+        return (
+            f"accepted {min(self.ledger.overdue)} but has not listed it:"
+            " can it reach the pod, and has it the engine's API key?"
+        )
