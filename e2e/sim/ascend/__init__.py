@@ -1,0 +1,1 @@
+"""A stand-in for vllm-ascend's load-balance proxy, with its traps."""
