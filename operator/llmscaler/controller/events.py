@@ -2,21 +2,17 @@
 
 import logging
 import secrets
-from datetime import UTC, datetime
 from http import HTTPStatus
 
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import EVENTS
+from llmscaler.kube.times import timestamp as timestamp
 from llmscaler.manifests.owner import Owner
 from llmscaler.plan.actions import Event
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE = 1024
-
-
-def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 async def publish(kube: Kube, owner: Owner, event: Event, once_for: str | None = None) -> None:

@@ -1,7 +1,6 @@
 """custom.metrics.k8s.io/v1beta2. It asks the sidecars directly, so any replica can answer."""
 
 import asyncio
-from datetime import UTC, datetime
 from http import HTTPStatus
 
 import aiohttp
@@ -14,6 +13,7 @@ from llmscaler.api.base import Json
 from llmscaler.api.sidecar import SidecarState
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import PODS
+from llmscaler.kube.times import timestamp
 from llmscaler.metrics_api import values
 from llmscaler.metrics_api.values import METRICS, Leader, Metric, MissingError
 
@@ -137,7 +137,7 @@ def _reply(
         {
             "describedObject": {**about, "name": name},
             "metric": {"name": request.match_info["metric"]},
-            "timestamp": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "timestamp": timestamp(),
             "value": f"{round(value * 1000)}m",
         }
         for name, value in by_name.items()
