@@ -1,16 +1,13 @@
 """A real etcd and kube-apiserver, with the chart's CRD and RBAC, and no kubelet."""
 
-import json
-import os
 import secrets
-import subprocess
 
 import pytest
-import yaml
 
 from e2e.cluster.api_server import api_server
-from e2e.cluster.tools import tools
-from tests.api_server.rig import CHART, Api, Operator
+from llmscaler.kube.access import Access
+from llmscaler.kube.client import Kube
+from tests.api_server.rig import CHART, Api, Operator, helm
 
 
 @pytest.fixture(scope="session")
@@ -18,8 +15,8 @@ def kubeconfig(tmp_path_factory):
     with api_server(tmp_path_factory.mktemp("api-server")) as path:
         admin = Api(path, "llmscaler")
         admin.run("create", "namespace", "llmscaler")
-        helm = [tools() / "helm", "install", "llmscaler", CHART, "--namespace=llmscaler"]
-        subprocess.run(helm, env=os.environ | {"KUBECONFIG": str(path)}, check=True)
+        helm("install", "llmscaler", CHART, "--namespace=llmscaler", f"--kubeconfig={path}")
+        admin.run("wait", "crd", "--all", "--for=condition=Established")
         yield path
 
 
@@ -32,12 +29,13 @@ def api(kubeconfig):
 
 @pytest.fixture(scope="module")
 def operator(kubeconfig, tmp_path_factory):
-    """The real command, with the chart's settings and no more than its service account's rights."""
-    admin, folder = Api(kubeconfig, "llmscaler"), tmp_path_factory.mktemp("operator")
-    config = yaml.safe_load(kubeconfig.read_text())
-    config["users"][0]["user"] = {"token": admin.run("create", "token", "llmscaler").strip()}
-    (folder / "kubeconfig").write_text(json.dumps(config))
-    process = Operator(folder)
+    process = Operator(kubeconfig, tmp_path_factory.mktemp("operator"))
     process.start()
     yield process
     process.stop()
+
+
+@pytest.fixture
+async def kube(kubeconfig):
+    async with Kube.connect(Access(str(kubeconfig))) as client:
+        yield client

@@ -53,16 +53,42 @@ class Api:
         return next((c for c in conditions if c["type"] == kind and c["status"] == "True"), None)
 
 
-class Operator:
-    def __init__(self, folder):
-        self.folder = folder
+def helm(*arguments, program=None):
+    result = subprocess.run(
+        [program or tools() / "helm", *arguments], capture_output=True, text=True
+    )
+    if result.returncode:
+        raise RefusedError(result.stderr or result.stdout)
+    return result.stdout
 
-    def start(self, *values):
-        options = [f"--set={value}" for value in values] + ["--show-only=templates/operator.yaml"]
-        helm = [tools() / "helm", "template", "llmscaler", CHART, "--namespace=llmscaler", *options]
-        config_map = next(yaml.safe_load_all(subprocess.check_output(helm)))
-        settings = yaml.safe_load(config_map["data"]["settings.yaml"])
-        (self.folder / "settings.yaml").write_text(json.dumps({**settings, "healthPort": None}))
+
+def rendered(*options, namespace="llmscaler"):
+    text = helm("template", "llmscaler", CHART, f"--namespace={namespace}", *options)
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each
+    }
+
+
+def settings_of(objects):
+    return yaml.safe_load(objects["ConfigMap", "llmscaler"]["data"]["settings.yaml"])
+
+
+class Operator:
+    """The real command, with the chart's settings and no more than its service account's rights."""
+
+    def __init__(self, kubeconfig, folder, namespace="llmscaler", server=None):
+        self.folder, self.namespace = folder, namespace
+        self.token = Api(kubeconfig, namespace).run("create", "token", "llmscaler").strip()
+        config = yaml.safe_load(kubeconfig.read_text())
+        config["users"][0]["user"] = {"token": self.token}
+        if server:
+            config["clusters"][0]["cluster"]["server"] = server
+        (folder / "kubeconfig").write_text(json.dumps(config))
+
+    def start(self, *values, port=None):
+        options = [f"--set={value}" for value in values]
+        settings = settings_of(rendered(*options, namespace=self.namespace))
+        (self.folder / "settings.yaml").write_text(json.dumps({**settings, "healthPort": port}))
         command = [Path(sys.executable).with_name("llmscaler"), "operator"]
         env = {k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_")}
         self.process = subprocess.Popen(

@@ -1,41 +1,103 @@
+"""The Lease, in one process and with short terms. e2e/scenarios/test_takeover.py has real ones."""
+
 import asyncio
+import time
 
 import pytest
 
 from llmscaler.kube import lease as lease_module
-from llmscaler.kube.client import Kube
+from llmscaler.kube.access import Access
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.kinds import CONFIG_MAPS, LEASES
 from llmscaler.kube.lease import Lease
+from llmscaler.kube.term import Term
+from llmscaler.sidecar.waiting import until
+from tests.api_server.webhook import slow_webhook
 
 
 @pytest.fixture(autouse=True)
-def _short_terms(monkeypatch, kubeconfig):
-    monkeypatch.setenv("KUBECONFIG", str(kubeconfig))
-    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    for name, seconds in {
-        "DURATION": 3,
-        "RENEW_WITHIN": 2,
-        "RENEW_EVERY": 0.1,
-        "LOOK_EVERY": 0.1,
-    }.items():
+def _short_terms(monkeypatch):
+    terms = {"DURATION": 3, "RENEW_WITHIN": 2, "RENEW_EVERY": 0.1, "LOOK_EVERY": 0.1}
+    for name, seconds in terms.items():
         monkeypatch.setattr(lease_module, f"{name}_SECONDS", seconds)
 
 
-async def test_a_leader_whose_requests_hang_stops_before_a_standby_starts(api):
+def note(api):
+    return {"metadata": {"namespace": api.namespace, "name": "note"}}
+
+
+async def holder(kube, api):
+    return (await kube.get(LEASES, api.namespace, "lease"))["spec"].get("holderIdentity")
+
+
+async def test_a_standby_waits_for_a_leader_that_hangs_also_if_the_lease_is_deleted(api, kube):
     story, leading = [], asyncio.Event()
 
-    async def first(kube):
+    async def first(client):
         with pytest.raises(TimeoutError):
-            async with Lease(kube, api.namespace, "lease", "first").held():
+            async with Lease(client, api.namespace, "lease", "first").held(client):
+                client.get = lambda *_: asyncio.sleep(3600)
                 leading.set()
-                kube.get = lambda *_: asyncio.sleep(3600)
-                await asyncio.sleep(3600)
-        story.append("first stopped")
+                try:
+                    await asyncio.sleep(3600)
+                finally:
+                    story.append("first stopped")
+                    del client.get
 
-    async def second(kube):
+    async def get_and_delete_once(*what):
+        del kube.get
+        await kube.delete(LEASES, seen := await kube.get(*what))
+        return seen
+
+    async def second():
         await leading.wait()
-        async with Lease(kube, api.namespace, "lease", "second").held():
+        kube.get = get_and_delete_once
+        async with Lease(kube, api.namespace, "lease", "second").held(kube):
             story.append("second leads")
 
-    async with Kube.connect() as one, Kube.connect() as other:
-        await asyncio.gather(first(one), second(other))
+    async with Kube.connect(Access(str(api.kubeconfig))) as client:
+        await asyncio.gather(first(client), second())
     assert story == ["first stopped", "second leads"]
+
+
+async def test_nothing_is_sent_after_the_term_although_no_timer_has_fired(api, kube):
+    with pytest.raises(KubeError, match="no longer leads"):
+        await Term(kube, time.monotonic()).create(CONFIG_MAPS, note(api))
+    assert api.get("configmap", "note") == {}
+
+
+async def test_the_api_server_gives_up_a_write_when_the_term_ends(api, kube):
+    async with slow_webhook(kube, api) as webhook:
+        with pytest.raises(KubeError) as failure:
+            await Term(kube, time.monotonic() + 0.5).create(CONFIG_MAPS, note(api))
+        assert failure.value.status in (500, 504)
+        await until(lambda: not webhook.waiting)
+    assert api.get("configmap", "note") == {}
+
+
+@pytest.mark.parametrize(("answered", "left_to"), [(True, None), (False, "first")])
+async def test_the_lease_is_given_up_only_once_every_write_is_answered(
+    api, kube, monkeypatch, answered, left_to
+):
+    monkeypatch.setattr(lease_module, "RENEW_WITHIN_SECONDS", 30)
+    monkeypatch.setattr(lease_module, "ATTEMPT_SECONDS", 30 if answered else 1)
+    stopped = asyncio.Event()
+
+    async def lead():
+        async with Lease(kube, api.namespace, "lease", "first").held(kube) as term:
+            try:
+                await term.create(CONFIG_MAPS, note(api))
+            finally:
+                stopped.set()
+
+    async with slow_webhook(kube, api) as webhook:
+        leader = asyncio.create_task(lead())
+        await until(lambda: webhook.waiting)
+        leader.cancel()
+        await stopped.wait()
+        assert await holder(kube, api) == "first"
+        if answered:
+            webhook.admit.set()
+        await asyncio.wait([leader])
+    assert await holder(kube, api) == left_to
+    assert bool(api.get("configmap", "note")) == answered

@@ -9,6 +9,7 @@ from llmscaler.api.base import Json
 from llmscaler.controller import leak_record
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.kinds import Kind
 from llmscaler.kube.pods import is_ready
 from llmscaler.kube.store import Key, Store, key_of
 
@@ -19,8 +20,10 @@ RETRY_SECONDS = 2
 
 
 class Cache:
-    def __init__(self, own_namespace: str) -> None:
+    def __init__(self, own_namespace: str, watched_namespace: str | None = None) -> None:
         self.on_change: Callable[[Key], None] = lambda key: None
+        self.on_pod_update: Callable[[Key, Json, Json], None] = lambda key, old, new: None
+        self.watched_namespace = watched_namespace
         self._own_namespace = own_namespace
         self.deployments = Store()
         self.pods = Store(self._group_of_pod)
@@ -53,6 +56,9 @@ class Cache:
         agents = self.pods.group(_agents_on(node))
         return max(agents, key=is_ready, default=None)
 
+    def node_agents(self) -> list[Json]:
+        return list(filter(self._is_agent, self.pods.all()))
+
     def tainted_nodes(self) -> list[Json]:
         return self.nodes.group(True)
 
@@ -61,23 +67,34 @@ class Cache:
         for key in {key for pod in pods if (key := _deployment_of(pod))}:
             self.on_change(key)
 
+    def sources(self, kind: Kind) -> list[tuple[Kind, str | None]]:
+        """What feeds a kind's store, and from which namespace. None is the whole cluster."""
+        watched = None if kind == kinds.NODES else self.watched_namespace
+        if kind == kinds.PODS and watched not in (None, self._own_namespace):
+            return [(kind, watched), (kinds.AGENT_PODS, self._own_namespace)]
+        return [(kind, watched)]
+
     async def keep_correct(self, kube: Kube) -> None:
         while True:
+            await asyncio.sleep(RELIST_SECONDS)
             await self.relist(kube)
             for key in self.known():
                 self.on_change(key)
-            await asyncio.sleep(RELIST_SECONDS)
 
     async def relist(self, kube: Kube) -> None:
         """Returns once the cache is complete."""
-        for kind, store in self.stores.items():
-            while True:
-                try:
-                    store.correct(*await kube.list(kind))
-                    break
-                except KubeError as error:
-                    log.warning("cannot list %s: %s", kind.plural, error)
-                    await asyncio.sleep(RETRY_SECONDS)
+        await asyncio.gather(*(self._relist(kube, kind) for kind in self.stores))
+
+    async def _relist(self, kube: Kube, kind: Kind) -> None:
+        while True:
+            try:
+                lists = [await kube.list(*source) for source in self.sources(kind)]
+                break
+            except KubeError as error:
+                log.warning("cannot list %s: %s", kind.plural, error)
+                await asyncio.sleep(RETRY_SECONDS)
+        items = [item for listed, _ in lists for item in listed]
+        self.stores[kind].correct(items, min(version for _, version in lists))
 
     def _group_of_pod(self, pod: Json) -> Hashable:
         return (
@@ -95,6 +112,8 @@ class Cache:
             self.on_change(key_of(body))
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        if old and new and (key := _deployment_of(new)):
+            self.on_pod_update(key, old, new)
         for pod in filter(None, (old, new)):
             if self._is_agent(pod) and (node := pod["spec"].get("nodeName")):
                 self.wake_node(node)

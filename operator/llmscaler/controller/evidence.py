@@ -71,12 +71,14 @@ class Evidence:
             self._readings = {k: each for k, each in self._readings.items() if exists(("", k[0]))}
 
     async def discover(self, kube: Kube) -> None:
+        # Confined to one namespace, we may look elsewhere only where the settings point.
+        watched = self.cache.watched_namespace
         try:
             found = {
                 (name, pod["spec"]["nodeName"]): pod["status"]["podIP"]
                 for name, exporter in self.settings.exporters.items()
                 for selector in exporter.selectors
-                for pod in (await kube.list(ANY_PODS, exporter.namespace, selector))[0]
+                for pod in (await kube.list(ANY_PODS, exporter.namespace or watched, selector))[0]
                 if pod["status"].get("phase") == "Running" and pod["status"].get("podIP")
             }
         except KubeError as error:

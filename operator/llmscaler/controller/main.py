@@ -3,45 +3,69 @@
 import asyncio
 import logging
 import secrets
+import signal
 import socket
+from contextlib import suppress
 
 from llmscaler.api.signing import Signer
-from llmscaler.controller import monitoring, signing_key, watches
+from llmscaler.controller import monitoring, watches
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.reconcile import reconcile_forever
 from llmscaler.controller.settings import Settings
+from llmscaler.controller.signing_key import SigningKey, keep_agents_current
+from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube
 from llmscaler.kube.lease import Lease
 from llmscaler.metrics_api import server as metrics_api
+from llmscaler.tasks import in_background
+
+log = logging.getLogger(__name__)
 
 
-async def main(settings: Settings) -> None:
-    logging.getLogger("kopf").setLevel(logging.WARNING)
-    async with Kube.connect() as kube:
-        cache = Cache(settings.namespace)
-        async with monitoring.serving(cache, settings.health_port):
-            await watches.run_beside(cache, lambda: _work(kube, cache, settings))
+async def main(settings: Settings, access: Access | None = None) -> None:
+    stop = asyncio.Event()
+
+    def take_signals() -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    take_signals()
+    cache = Cache(settings.namespace, settings.watch_namespace)
+    async with (
+        Kube.connect(access) as kube,
+        # Connections of its own, or a renewal could queue behind other requests that hang.
+        Kube.connect(access) as for_lease,
+        monitoring.serving(cache, settings.health_port),
+        in_background(
+            watches.keep_feeding(kube, cache, take_signals),
+            _work(kube, for_lease, cache, settings),
+        ),
+    ):
+        await stop.wait()
 
 
-async def _work(kube: Kube, cache: Cache, settings: Settings) -> None:
-    key_name = f"{settings.name}-signing-key"
-    signer = await signing_key.load_or_create(kube, settings.namespace, key_name)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(cache.keep_correct(kube))
-        tasks.create_task(_lead(kube, cache, signer, settings))
+async def _work(kube: Kube, for_lease: Kube, cache: Cache, settings: Settings) -> None:
+    """All that depends on the signing key, begun afresh whenever that is replaced."""
+    identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+    lease = Lease(for_lease, settings.namespace, settings.name, identity)
+    key = SigningKey(kube, settings.namespace, f"{settings.name}-signing-key")
+    signer = await key.agree(Signer())
+    while True:
+        jobs = [_lead(lease, kube, cache, signer, settings)]
         if port := settings.metrics_api_port:
             host = f"{settings.name}-metrics.{settings.namespace}.svc"
-            tasks.create_task(metrics_api.serve(kube, signer.derive("metrics-api"), host, port))
+            jobs.append(metrics_api.serve(kube, signer.derive("metrics-api"), host, port))
+        async with in_background(*jobs):
+            signer = await key.replacement_of(signer)
 
 
-async def _lead(kube: Kube, cache: Cache, signer: Signer, settings: Settings) -> None:
-    identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-    lease = Lease(kube, settings.namespace, settings.name, identity)
+async def _lead(lease: Lease, kube: Kube, cache: Cache, signer: Signer, settings: Settings) -> None:
     while True:
-        try:
-            async with lease.held():
+        with suppress(TimeoutError):
+            async with lease.held(kube) as term:
                 # A standby's watches may lag, and a pod missing from them would be made twice.
-                await cache.relist(kube)
-                await reconcile_forever(kube, cache, signer, settings)
-        except TimeoutError:
-            logging.getLogger(__name__).warning("lost the Lease: standing by")
+                await cache.relist(term)
+                with monitoring.LEADER.track_inprogress():
+                    async with in_background(keep_agents_current(term, cache, signer)):
+                        await reconcile_forever(term, cache, signer, settings)
+        log.warning("lost the Lease: standing by")

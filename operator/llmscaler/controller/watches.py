@@ -1,59 +1,96 @@
-"""kopf runs the process and the watches. Its handlers only feed the cache.
+"""kopf runs the watches. Its handlers only feed the cache.
 
 Its indexes, timers and peering are not used: indexes start in quadratic time and keep deleted
 objects, timers add a finalizer, and peering is not a lock.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import kopf
 
 from llmscaler.api.base import Json
 from llmscaler.controller.cache import Cache
+from llmscaler.kube.client import Kube
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.store import Store
 
+log = logging.getLogger(__name__)
 
-async def run_beside(cache: Cache, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Feed the cache while `work` runs. SIGTERM, or the end of either, ends both."""
-    stop = asyncio.Event()
-    working = asyncio.create_task(work())
-    working.add_done_callback(lambda _: stop.set())
-    registry = kopf.OperatorRegistry()
-
-    @kopf.on.cleanup(registry=registry)
-    async def finish_work(**_: Any) -> None:
-        working.cancel()
-        await asyncio.wait([working])
-
-    await _watch(registry, cache, stop)
-    if not working.cancelled():
-        working.result()
+RETRY_SECONDS = 1
 
 
-async def _watch(registry: kopf.OperatorRegistry, cache: Cache, stop: asyncio.Event) -> None:
-    settings = kopf.OperatorSettings()
+async def keep_feeding(kube: Kube, cache: Cache, take_signals: Callable[[], None]) -> None:
+    """kopf claims SIGTERM each time that it starts, and `take_signals` takes it back."""
+    logging.getLogger("kopf").setLevel(logging.WARNING)
+    # kopf looks for each kind once, and would never watch one that is still being installed.
+    await cache.relist(kube)
+    by_namespace: dict[str | None, dict[Kind, Store]] = defaultdict(dict)
+    for kind, store in cache.stores.items():
+        for source, namespace in cache.sources(kind):
+            by_namespace[namespace][source] = store
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(cache.keep_correct(kube))
+        for namespace, stores in by_namespace.items():
+            tasks.create_task(_keep_watching(kube, stores, namespace, take_signals))
+
+
+async def _keep_watching(
+    kube: Kube,
+    stores: Mapping[Kind, Store],
+    namespace: str | None,
+    take_signals: Callable[[], None],
+) -> None:
+    # `kopf.operator` would end at an error in a stream, and cancel every task of ours with it.
+    while True:
+        tasks = await _start_kopf(kube, stores, namespace)
+        take_signals()
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            endings = await asyncio.gather(*tasks, return_exceptions=True)
+        errors = [each for each in endings if isinstance(each, Exception)]
+        log.warning("the watches ended, and start again: %r", errors)
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _start_kopf(
+    kube: Kube, stores: Mapping[Kind, Store], namespace: str | None
+) -> list[asyncio.Task[Any]]:
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
     settings.watching.connect_timeout = 10
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-    for kind, store in cache.stores.items():
+    settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)
+    # Or kopf kills the process ten minutes after it has ended.
+    settings.process.ultimate_exiting_timeout = None
+
+    @kopf.on.login(registry=registry)
+    async def log_in(**_: Any) -> kopf.ConnectionInfo:
+        return kopf.ConnectionInfo(**await kube.credentials())
+
+    for kind, store in stores.items():
         _feed(registry, kind, store)
         if kind.selector:
             settings.watching.label_selectors[kind.group, kind.version, kind.plural] = kind.selector
-    await kopf.operator(
+    tasks = await kopf.spawn_tasks(
         registry=registry,
         settings=settings,
-        clusterwide=True,
+        clusterwide=namespace is None,
+        namespaces=[namespace] if namespace else [],
         standalone=True,
         # Unused without peering, but kopf's default needs our user to be in /etc/passwd.
         identity=cast(Any, "llmscaler"),
-        stop_flag=stop,
     )
+    return list(tasks)
 
 
 def _feed(registry: kopf.OperatorRegistry, kind: Kind, store: Store) -> None:

@@ -23,6 +23,7 @@ class Kind:
 
 DEPLOYMENTS = Kind(names.GROUP, names.VERSION, names.PLURAL)
 PODS = Kind("", "v1", "pods", _OURS)
+AGENT_PODS = Kind("", "v1", "pods", f"{_OURS},{names.COMPONENT_LABEL}=node-agent")
 SERVICES = Kind("", "v1", "services", _OURS)
 BUDGETS = Kind("policy", "v1", "poddisruptionbudgets", _OURS)
 POLICIES = Kind("networking.k8s.io", "v1", "networkpolicies", _OURS)

@@ -1,8 +1,8 @@
 """Leader election. The client library's own leaves two leaders when requests hang."""
 
 import asyncio
-import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
@@ -11,6 +11,7 @@ from http import HTTPStatus
 from llmscaler.api.base import Json
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import LEASES
+from llmscaler.kube.term import Term
 from llmscaler.tasks import in_background
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,9 @@ log = logging.getLogger(__name__)
 DURATION_SECONDS = 15
 RENEW_WITHIN_SECONDS = 10
 RENEW_EVERY_SECONDS = 2
-LOOK_EVERY_SECONDS = 1
+LOOK_EVERY_SECONDS = 0.5
+# Short enough that one dead connection does not cost the term.
+ATTEMPT_SECONDS = 4
 
 
 class Lease:
@@ -30,58 +33,65 @@ class Lease:
         self._identity = identity
 
     @asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
-        """Wait to lead. If the Lease is not renewed in time, the block ends with TimeoutError."""
-        acquired_at = await self._acquire()
+    async def held(self, client: Kube) -> AsyncIterator[Term]:
+        """Wait to lead, and yield `client` bound to the term.
+
+        If the Lease is not renewed in time, the block ends with TimeoutError.
+        """
+        term = Term(client, await self._acquire() + RENEW_WITHIN_SECONDS)
         log.info("leading as %s", self._identity)
         try:
             async with (
-                asyncio.timeout_at(acquired_at + RENEW_WITHIN_SECONDS) as term,
-                in_background(self._renew(term)),
+                asyncio.timeout(term.seconds_left) as alarm,
+                in_background(self._keep_renewing(term, alarm)),
             ):
-                yield
-        except asyncio.CancelledError:
-            await self._release()
-            raise
+                yield term
+        finally:
+            # While a write may still land, the next leader must wait for the Lease to run out.
+            if await term.end(patience=min(term.seconds_left, ATTEMPT_SECONDS)):
+                await self._release()
 
     async def _acquire(self) -> float:
-        clock = asyncio.get_running_loop().time
-        last_seen, unchanged_since = None, clock()
+        last_seen, unchanged_since, ever_held = None, time.monotonic(), False
         while True:
-            try:
+            async with _attempt("take"):
                 lease = await self._read()
-                if lease["spec"] != last_seen:
-                    last_seen, unchanged_since = lease["spec"], clock()
-                vacant = lease["spec"].get("holderIdentity") in (None, "", self._identity)
-                if vacant or clock() - unchanged_since > DURATION_SECONDS:
-                    began = clock()
+                spec, now = lease["spec"], time.monotonic()
+                if spec != last_seen:
+                    last_seen, unchanged_since = spec, now
+                holder = spec.get("holderIdentity")
+                ever_held = ever_held or bool(holder)
+                # A blank Lease where there was a holder was deleted, and the holder may not know.
+                vacant = not holder and ("renewTime" in spec or not ever_held)
+                if vacant or holder == self._identity or now - unchanged_since > DURATION_SECONDS:
                     await self._write(lease, self._identity)
-                    return began
-            except KubeError as error:
-                log.warning("cannot take the Lease: %s", error)
+                    return now
             await asyncio.sleep(LOOK_EVERY_SECONDS)
 
-    async def _renew(self, term: asyncio.Timeout) -> None:
-        clock = asyncio.get_running_loop().time
-        while True:
+    async def _keep_renewing(self, term: Term, alarm: asyncio.Timeout) -> None:
+        while term.seconds_left > 0:
             await asyncio.sleep(RENEW_EVERY_SECONDS)
-            began = clock()
-            try:
+            began = time.monotonic()
+            async with _attempt("renew"):
                 lease = await self._read()
-                if lease["spec"].get("holderIdentity") not in (None, self._identity):
-                    term.reschedule(began)
-                    return
-                await self._write(lease, self._identity)
-                term.reschedule(began + RENEW_WITHIN_SECONDS)
-            except KubeError as error:
-                log.warning("cannot renew the Lease: %s", error)
+                if lease["spec"].get("holderIdentity") in (None, self._identity):
+                    await self._write(lease, self._identity)
+                    term.ends_at = began + RENEW_WITHIN_SECONDS
+                else:
+                    term.ends_at = began
+            if not alarm.expired():
+                alarm.reschedule(asyncio.get_running_loop().time() + term.seconds_left)
 
     async def _release(self) -> None:
-        with contextlib.suppress(KubeError, TimeoutError):
-            async with asyncio.timeout(2):
-                lease = await self._read()
-                if lease["spec"].get("holderIdentity") == self._identity:
+        async with _attempt("release"):
+            while (lease := await self._read())["spec"].get("holderIdentity") == self._identity:
+                try:
                     await self._write(lease, None)
+                    return
+                except KubeError as error:
+                    # Our last renewal can land between the read and the write.
+                    if not error.stale:
+                        raise
 
     async def _read(self) -> Json:
         try:
@@ -99,3 +109,12 @@ class Lease:
             "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
         await self._kube.replace(LEASES, {**lease, "spec": spec})
+
+
+@asynccontextmanager
+async def _attempt(verb: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(ATTEMPT_SECONDS):
+            yield
+    except (KubeError, TimeoutError) as error:
+        log.warning("cannot %s the Lease: %s", verb, str(error) or "no answer")
