@@ -47,7 +47,7 @@ down: $(VENV)
 
 crds: $(VENV)
 	$(BIN)/llmscaler crd > crds/llmdeployments.yaml
-	cp crds/llmdeployments.yaml charts/llmscaler/crds/
+	cp crds/llmdeployments.yaml charts/llmscaler/files/
 
 $(VENV): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -16,7 +16,12 @@ def free_address():
 
 @asynccontextmanager
 async def prometheus_server(folder, targets=()):
-    job = {"job_name": "s", "scrape_interval": "1s", "static_configs": targets}
+    job = {
+        "job_name": "s",
+        "scrape_interval": "1s",
+        "honor_labels": True,
+        "static_configs": targets,
+    }
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     address = free_address()
     command = [tools() / "prometheus", f"--web.listen-address={address}", "--log.level=error"]

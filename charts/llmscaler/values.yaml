@@ -7,10 +7,35 @@ image:
   # As [{name: ...}]. They must exist in this namespace and in each that has an LLMDeployment.
   pullSecrets: []
 
+# A mirror, such as registry.example.com/mirror. It replaces the registry of the image above and of
+# the engines' default images. An image named under `engines` or in a resource is used as it is.
+imageRegistry: ""
+
 # The image for resources that name none. Empty means the official image that this release pins.
 engines:
   vllm:
     image: ""
+  sglang:
+    image: ""
+  dynamo:
+    image: ""
+
+# A pod's `metadata` and `spec`, merged under the podTemplate of every engine pod. For example
+# {spec: {runtimeClassName: nvidia}}.
+podDefaults: {}
+
+# Whether a podTemplate may reach into the node, as with hostPath or a privileged container.
+allowHostAccess: false
+
+# Serves LLMDeployments in this namespace alone, with no right to write anything cluster-wide.
+# That rules out leakTaint and metricsApi.
+watchNamespace: ""
+
+# Leaves the CRD to another release, or to an administrator.
+skipCrd: false
+
+# json or text, for the operator and the node agent.
+logFormat: json
 
 operator:
   # One replica leads; the others stand by.
@@ -75,4 +100,18 @@ podMonitor:
   enabled: false
   interval: 15s
   # Must match the Prometheus's podMonitorSelector.
+  labels: {}
+
+# A PrometheusRule: see docs/monitoring.md.
+alerts:
+  enabled: false
+  # Must match the Prometheus's ruleSelector.
+  labels: {}
+  # Where you publish that page. Each alert links to a section of it.
+  runbookUrl: docs/runbook.md
+
+# A ConfigMap for the dashboard sidecar of Grafana's chart.
+dashboard:
+  enabled: false
+  # By default {grafana_dashboard: "1"}.
   labels: {}

@@ -72,10 +72,9 @@ def _install_chart(backend: Backend, product: str, simulator: str) -> None:
             f"image.repository={repository},image.tag={tag},engines.vllm.image={simulator}"
         ),
         "force-conflicts": True,  # undo what an experiment changed with kubectl
+        "take-ownership": True,  # of a CRD that was applied by hand
         "timeout": f"{READY_SECONDS}s",
     }
-    # Helm installs a CRD but never updates it.
-    kubectl(backend, "apply", "--server-side", "--force-conflicts", "-f", PROJECT / "crds")
     _forget_interrupted_release(backend)
     chart = PROJECT / "charts/llmscaler"
     try:

@@ -1,7 +1,8 @@
-"""Kubernetes, etcd, Helm, kind and Prometheus from conda-forge, with no conda and no root."""
+"""The programs that tests need, each fetched on first use, with no conda and no root."""
 
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from e2e.cluster.cache import CACHE, PROJECT, fingerprint, lock
@@ -17,22 +18,41 @@ PACKAGES = (
     "etcd ==3.4.16",
     "prometheus ==2.34.0",
 )
-_PREFIX = CACHE / f"tools-{fingerprint(PACKAGES)}"
-_COMPLETE = _PREFIX / ".complete"
 
 
 def tools() -> Path:
-    """The folder that holds kubectl, helm, prometheus and the rest; fetched on first use."""
-    if not _COMPLETE.exists():
+    """The folder that holds kubectl, helm, prometheus and the rest."""
+    return _from_conda(*PACKAGES)
+
+
+def helm_3() -> Path:
+    return _from_conda("kubernetes-helm ==3.19.0") / "helm"
+
+
+def promtool() -> Path:
+    """From Debian, unless it is installed: conda-forge's Prometheus comes without it."""
+    if installed := shutil.which("promtool"):
+        return Path(installed)
+    program = CACHE / "promtool"
+    with lock("apt"), tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        if not program.exists():
+            if not run("apt-cache", "search", "--names-only", "^prometheus$"):
+                run("apt-get", "update")
+            run("env", f"--chdir={folder}", "apt-get", "download", "prometheus")
+            run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), folder)
+            Path(folder, "usr/bin/promtool").rename(program)
+    return program
+
+
+def _from_conda(*packages: str) -> Path:
+    prefix = CACHE / f"tools-{fingerprint(packages)}"
+    complete = prefix / ".complete"
+    if not complete.exists():
         with lock("tools"):
-            if not _COMPLETE.exists():
-                _fetch()
-    return _PREFIX / "bin"
-
-
-def _fetch() -> None:
-    shutil.rmtree(_PREFIX, ignore_errors=True)
-    # In a process of its own it can be killed, and callers may have an event loop.
-    installer = (sys.executable, "-m", "e2e.cluster.conda")
-    run(*installer, _PREFIX, *PACKAGES, env={"PYTHONPATH": str(PROJECT)})
-    _COMPLETE.touch()
+            if not complete.exists():
+                shutil.rmtree(prefix, ignore_errors=True)
+                # In a process of its own it can be killed, and callers may have an event loop.
+                installer = (sys.executable, "-m", "e2e.cluster.conda")
+                run(*installer, prefix, *packages, env={"PYTHONPATH": str(PROJECT)})
+                complete.touch()
+    return prefix / "bin"

@@ -32,6 +32,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [node-agent, --public-key=/etc/llmscaler/public.pem]
           env:
+            - {{ include "llmscaler.logFormat" . }}
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             # Every GPU, for reading only, and without taking any from the pods.

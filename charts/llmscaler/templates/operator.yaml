@@ -39,6 +39,8 @@ spec:
           image: {{ include "llmscaler.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [operator, --config=/etc/llmscaler/settings.yaml]
+          env:
+            - {{ include "llmscaler.logFormat" . }}
           ports:
             - {name: health, containerPort: 8080}
             {{- if .Values.metricsApi.enabled }}

@@ -8,7 +8,11 @@ metadata:
     {{- include "llmscaler.labels" (list . "sidecar") | nindent 4 }}
     {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
+  {{- with .Values.watchNamespace }}
+  namespaceSelector: {matchNames: [{{ . | quote }}]}
+  {{- else }}
   namespaceSelector: {any: true}
+  {{- end }}
   # Leaders and activators. Followers take no requests.
   selector:
     matchExpressions:
@@ -33,6 +37,6 @@ spec:
     - port: health
       path: /metrics
       interval: {{ .Values.podMonitor.interval }}
-      # A leak's namespace is its deployment's, not the operator's.
+      # A series' namespace is its deployment's, not the operator's.
       honorLabels: true
 {{- end }}

@@ -1,92 +1,100 @@
+{{- define "llmscaler.rules.models" }}
+- apiGroups: [llmscaler.dev]
+  resources: [llmdeployments]
+  verbs: [list, watch]
+- apiGroups: [llmscaler.dev]
+  resources: [llmdeployments/status]
+  verbs: [update]
+- apiGroups: [llmscaler.dev]
+  resources: [llmdeployments/scale]
+  verbs: [patch]
+- apiGroups: [autoscaling]
+  resources: [horizontalpodautoscalers]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch, create, patch, delete]
+# The readiness gate.
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+# `get` finds the pods behind a router's Service.
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, list, watch, create, update, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [list, watch, create, update, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list, watch, create, update]
+# Secrets: a Ray token for each elastic deployment, which is never read back.
+- apiGroups: [""]
+  resources: [events, secrets]
+  verbs: [create]
+{{- end }}
+
+{{- define "llmscaler.rules.cluster" }}
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  resourceNames: [llmdeployments.llmscaler.dev]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch{{ if .Values.leakTaint.enabled }}, patch{{ end }}]
+{{- if not .Values.watchNamespace }}{{ include "llmscaler.rules.models" . }}{{ end }}
+{{- end }}
+
+{{- define "llmscaler.rules.own" }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ .Release.Name }}-signing-key]
+  verbs: [get]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ .Release.Name }}]
+  verbs: [get, update]
+# RBAC cannot limit a creation to one name.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+# The node agents.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch{{ if .Values.nodeAgent.enabled }}, patch{{ end }}]
+{{- end }}
+
+{{- define "llmscaler.rules.listPods" }}
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+{{- end -}}
+
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ .Release.Name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ .Release.Name }}
-  labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
-rules:
-  - apiGroups: [llmscaler.dev]
-    resources: [llmdeployments]
-    verbs: [list, watch]
-  - apiGroups: [llmscaler.dev]
-    resources: [llmdeployments/status]
-    verbs: [update]
-  - apiGroups: [llmscaler.dev]
-    resources: [llmdeployments/scale]
-    verbs: [patch]
-  - apiGroups: [autoscaling]
-    resources: [horizontalpodautoscalers]
-    verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch, create, patch, delete]
-  # The readiness gate.
-  - apiGroups: [""]
-    resources: [pods/status]
-    verbs: [patch]
-  # `get` finds the pods behind a router's Service.
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [get, list, watch, create, update, delete]
-  - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
-    verbs: [list, watch, create, update, delete]
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    resourceNames: [llmdeployments.llmscaler.dev]
-    verbs: [get]
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch{{ if .Values.leakTaint.enabled }}, patch{{ end }}]
-  - apiGroups: [policy]
-    resources: [poddisruptionbudgets]
-    verbs: [list, watch, create, update]
-  # Secrets: the signing key, and a Ray token for each elastic deployment, which is never read back.
-  - apiGroups: [""]
-    resources: [events, secrets]
-    verbs: [create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ .Release.Name }}
-  labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
-rules:
-  - apiGroups: [""]
-    resources: [secrets]
-    resourceNames: [{{ .Release.Name }}-signing-key]
-    verbs: [get]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    resourceNames: [{{ .Release.Name }}]
-    verbs: [get, update]
-  # RBAC cannot limit a creation to one name.
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ .Release.Name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}}
+
+{{- $to := dict "root" . "account" .Release.Name }}
+{{- $name := include "llmscaler.outsideName" . }}
+{{- include "llmscaler.grant" (merge (dict "name" $name "rules" (include "llmscaler.rules.cluster" .)) $to) }}
+{{- include "llmscaler.grant" (merge (dict "name" .Release.Name "namespace" .Release.Namespace "rules" (include "llmscaler.rules.own" .)) $to) }}
+
+{{- with .Values.watchNamespace }}
+  {{- range $value, $need := dict "leakTaint" "patch nodes" "metricsApi" "patch an APIService" }}
+    {{- if (get $.Values $value).enabled }}
+      {{- fail (printf "%s.enabled needs the right to %s, and watchNamespace allows no cluster-wide write. Unset one of them." $value $need) }}
+    {{- end }}
+  {{- end }}
+  {{- include "llmscaler.grant" (merge (dict "name" $name "namespace" . "rules" (include "llmscaler.rules.models" $)) $to) }}
+  {{- range $exporter, $settings := $.Values.gpuEvidence.exporters }}
+    {{- with ($settings).namespace }}
+      {{- include "llmscaler.grant" (merge (dict "name" (print $name "-" $exporter) "namespace" . "rules" (include "llmscaler.rules.listPods" $)) $to) }}
+    {{- end }}
+  {{- end }}
+{{- end }}

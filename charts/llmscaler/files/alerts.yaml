@@ -1,0 +1,59 @@
+# Every operator replica reports the same, so each rule takes the maximum.
+groups:
+  - name: llmscaler
+    rules:
+      - alert: LLMScalerGPULeaked
+        expr: max by (namespace, llmdeployment, node, device) (llmscaler_gpu_leaked_mib)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} left {{ $value }} MiB on {{ $labels.device }} of {{ $labels.node }}."
+          runbook_url: docs/runbook.md#gpu-leaked
+
+      - alert: LLMScalerDrainStuck
+        expr: |
+          max by (namespace, llmdeployment, engine_pod) (
+            llmscaler_pod_leaving_seconds > llmscaler_pod_leaving_limit_seconds
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.engine_pod }} has been leaving for {{ $value | humanizeDuration }}."
+          runbook_url: docs/runbook.md#drain-stuck
+
+      - alert: LLMScalerRequestsCut
+        # The second half is for cuts before a replica's first scrape, which are no increase.
+        expr: |
+          max by (namespace, llmdeployment) (
+            increase(llmscaler_requests_cut_total[15m]) > 0
+            or (llmscaler_requests_cut_total > 0 unless llmscaler_requests_cut_total offset 15m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} cut open requests in the last 15 minutes."
+          runbook_url: docs/runbook.md#requests-cut
+
+      - alert: LLMScalerStalled
+        # Without the reason, which alternates for an engine that keeps failing.
+        expr: max by (namespace, llmdeployment) (llmscaler_condition{type="Stalled", status="True"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} will not reach its spec without help."
+          runbook_url: docs/runbook.md#stalled
+
+      - alert: LLMScalerAtMaximum
+        expr: max by (namespace, llmdeployment) (llmscaler_at_maximum) == 1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} has been at maxReplicas for 30 minutes."
+          runbook_url: docs/runbook.md#at-the-maximum
+
+      - alert: LLMScalerNoLeader
+        expr: absent(llmscaler_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No operator replica leads, or none is scraped. Nothing is scaled or repaired.
+          runbook_url: docs/runbook.md#no-leader
