@@ -3,9 +3,8 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from aiohttp import web
-
 from llmscaler.api import names
+from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Intent, SidecarConfig
 from llmscaler.engines import ENGINES
 from llmscaler.sidecar.front import Front
@@ -49,10 +48,7 @@ class Activator(Front):
         held = self.traffic.load.queued
         return Readings(in_flight=held, queued=held)
 
-    def _stand_in(self, path: str) -> web.Response:
+    def _stand_in(self, path: str) -> Json | None:
         """A sleeping model is a healthy one, and looking at it does not wake it."""
         model = {"id": self._served_model, "object": "model", "created": 0, "owned_by": "llmscaler"}
-        listing = {"object": "list", "data": [model]}
-        response = web.json_response(listing) if path == "/v1/models" else web.Response()
-        response.force_close()
-        return response
+        return {"object": "list", "data": [model]} if path == "/v1/models" else None

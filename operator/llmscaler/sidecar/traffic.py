@@ -1,12 +1,11 @@
 """The exact count of requests. An engine's own gauges read 0 with a request in flight."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-
-from aiohttp import web
 
 from llmscaler.api.sidecar import Load
 
@@ -34,12 +33,20 @@ class Traffic:
         # The requests in flight, counted by the size of their bodies.
         self.body_sizes: Counter[int] = Counter()
         self.replies_by_status: Counter[int] = Counter()
-        self.server: web.Server | None = None
+        self._connections: set[asyncio.Transport] = set()
 
     @property
     def load(self) -> Load:
         queued = self.requests - self.in_flight - self.detoured
         return Load(in_flight=self.in_flight, queued=queued, last_active=self._last_active_date)
+
+    @contextmanager
+    def connected(self, client: asyncio.Transport) -> Iterator[None]:
+        self._connections.add(client)
+        try:
+            yield
+        finally:
+            self._connections.remove(client)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -84,6 +91,5 @@ class Traffic:
         A request that is still open is cut, which tells its client more than the silence of an
         engine that freezes on SIGTERM.
         """
-        for connection in self.server.connections if self.server else []:
-            if connection.transport:
-                connection.transport.close()
+        for connection in self._connections:
+            connection.abort()

@@ -1,0 +1,51 @@
+"""Keeps a request's body if it may have to be sent twice, and streams it otherwise."""
+
+from contextlib import ExitStack
+
+from llmscaler.sidecar.proxy.client import Client
+from llmscaler.sidecar.proxy.messages import Request
+from llmscaler.sidecar.valve import OverflowedError, Valve
+
+# No more than a connection buffers anyway.
+SMALL_BYTES = 64 * 1024
+
+
+class Body:
+    def __init__(self, client: Client, request: Request) -> None:
+        self.client = client
+        # What has been read. Unless that is the whole, the rest is still with the client.
+        self.pieces: list[bytes] = []
+        self.is_whole = False
+        self.length = request.length
+        self._is_socket = request.is_socket
+        self._kept = ExitStack()
+
+    @property
+    def is_small(self) -> bool:
+        return self.length is not None and self.length < SMALL_BYTES
+
+    async def keep(self, valve: Valve) -> None:
+        """What is kept of a large body counts against the valve's bytes until `forget`."""
+        if not self.is_small and valve.is_open and not valve.unsteady:
+            return
+        # A client may send a byte at a time, and each piece costs far more than that.
+        kept = bytearray()
+        while not self._is_socket and (piece := await self.client.read()):
+            kept += piece
+            if len(kept) >= SMALL_BYTES:
+                self.pieces.append(bytes(kept))
+                kept.clear()
+                try:
+                    self._kept.enter_context(valve.keeping(len(self.pieces[-1])))
+                except OverflowedError:
+                    if not valve.is_open:
+                        raise
+                    # The engine serves, so it is better tried once than not at all.
+                    return
+        if kept:
+            self.pieces.append(bytes(kept))
+        self.is_whole, self.length = True, sum(map(len, self.pieces))
+
+    def forget(self) -> None:
+        self.pieces = []
+        self._kept.close()

@@ -1,0 +1,113 @@
+"""One TCP connection, to a client or to an engine, with back-pressure in both directions."""
+
+import asyncio
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, Generic, cast
+
+from llmscaler.sidecar.proxy.messages import HttpError
+from llmscaler.sidecar.proxy.parsing import END, H, Parser
+
+# Reading goes on up to here with nobody waiting, as that is how a peer is seen to leave.
+READ_AHEAD_BYTES = 64 * 1024
+
+Deliver = Callable[[bytes], None]
+
+
+class ClosedError(HttpError):
+    """Only an engine's closing is ever reported: a client that has left hears nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(HTTPStatus.BAD_GATEWAY, "the engine did not answer in full")
+
+
+class Connection(asyncio.Protocol, Generic[H]):
+    transport: asyncio.Transport
+
+    def __init__(self, parser: Parser[H]) -> None:
+        self._parser = parser
+        self._news = asyncio.Event()
+        self._flushed = asyncio.Event()
+        self._flushed.set()
+        self._pouring: tuple[Connection[Any], Deliver] | None = None
+        self._closed = self._closed_cleanly = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        # The kernel's buffer is enough, and what is in it outlives this process.
+        self.transport.set_write_buffer_limits(0)
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed(data)
+        # A token's whole way through the proxy. Waking `pour` would do the same, at a price.
+        if self._pouring:
+            sink, deliver = self._pouring
+            if sink._flushed.is_set() and (piece := self._parser.lone_piece()):
+                deliver(piece)
+                return
+        if len(self._parser.unparsed) > READ_AHEAD_BYTES:
+            self.transport.pause_reading()
+        self._news.set()
+
+    def eof_received(self) -> None:
+        self._closed_cleanly = True
+        self.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed = True
+        self._news.set()
+        self._flushed.set()
+
+    def pause_writing(self) -> None:
+        self._flushed.clear()
+
+    def resume_writing(self) -> None:
+        self._flushed.set()
+
+    def write(self, data: bytes) -> None:
+        # The loss of a connection is for its reader to report.
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    async def flush(self) -> None:
+        await self._flushed.wait()
+
+    async def read_head(self) -> H:
+        head = await self._next()
+        assert not isinstance(head, bytes)
+        return head
+
+    async def read(self) -> bytes:
+        """The next piece of the body, which is empty at its end."""
+        piece = await self._next()
+        assert isinstance(piece, bytes)
+        return piece
+
+    async def pour(self, sink: "Connection[Any]", deliver: Deliver) -> None:
+        """Deliver the rest of the body, no faster than `sink` takes it."""
+        self._pouring = sink, deliver
+        try:
+            while piece := await self.read():
+                deliver(piece)
+                await sink.flush()
+        finally:
+            self._pouring = None
+
+    def close(self) -> None:
+        self._parser.discard()
+        self.transport.abort()
+
+    async def _next(self) -> H | bytes:
+        while (event := self._parser.next()) is None:
+            if self._closed_cleanly and self._parser.ends_at_close():
+                return END
+            if self._closed:
+                raise ClosedError
+            self._resume_reading()
+            self._news.clear()
+            await self._news.wait()
+        return event
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()

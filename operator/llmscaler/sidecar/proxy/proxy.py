@@ -1,0 +1,169 @@
+"""Which requests pass, where they go, how they are counted, and when they are sent again."""
+
+import asyncio
+import hmac
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from llmscaler.api.base import Json
+from llmscaler.engines.base import Engine
+from llmscaler.sidecar.proxy.bodies import Body
+from llmscaler.sidecar.proxy.client import Client
+from llmscaler.sidecar.proxy.connection import Deliver
+from llmscaler.sidecar.proxy.listener import accepting
+from llmscaler.sidecar.proxy.messages import HttpError, Request
+from llmscaler.sidecar.proxy.upstream import Pool, UnreachableError, Upstream
+from llmscaler.sidecar.traffic import Traffic
+from llmscaler.sidecar.valve import DETOUR_HEADER, OverflowedError, Route, Valve
+
+RESEND_SECONDS = 0.1
+
+_DETOUR_KEY = DETOUR_HEADER.lower().encode()
+
+
+@dataclass(frozen=True)
+class Role:
+    """Where the sidecar and the activator differ."""
+
+    # Engines that guard only some routes with their API key leave the others to us.
+    api_key: str | None = None
+    on_turned_away: Callable[[], None] = lambda: None
+    # The body of a passive path's reply while there is no upstream.
+    stand_in: Callable[[str], Json | None] | None = None
+    upstreams_come_and_go: bool = False
+
+
+class Proxy:
+    def __init__(self, engine: Engine, traffic: Traffic, valve: Valve, role: Role) -> None:
+        self._engine = engine
+        self._traffic = traffic
+        self._valve = valve
+        self._role = role
+        self._pool = Pool()
+
+    @asynccontextmanager
+    async def listening(self, host: str | None, port: int) -> AsyncIterator[None]:
+        try:
+            async with accepting(host, port, self._serve):
+                yield
+        finally:
+            self._pool.close()
+
+    async def _serve(self, sock: socket.socket) -> None:
+        _, client = await asyncio.get_running_loop().connect_accepted_socket(Client, sock)
+        with self._traffic.connected(client.transport):
+            await client.serve(self._handle)
+
+    async def _handle(self, client: Client, request: Request) -> None:
+        # Matched as it was sent, so no spelling can mean one path here and another upstream.
+        engine, path = self._engine, request.path
+        if (engine.socket_paths if request.is_socket else engine.inference_paths).fullmatch(path):
+            if engine.unguarded_paths.fullmatch(path) and not self._has_key(request):
+                raise HttpError(HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong")
+            try:
+                with self._traffic.serving():
+                    await self._pass(client, request, is_passive=False)
+            finally:
+                if client.status:
+                    self._traffic.replies_by_status[int(client.status)] += 1
+        elif engine.passive_paths.fullmatch(path) and not request.is_socket:
+            await self._pass(client, request, is_passive=True)
+        else:
+            raise HttpError(HTTPStatus.NOT_FOUND, "llmscaler does not pass this path to the engine")
+
+    def _has_key(self, request: Request) -> bool:
+        if not self._role.api_key:
+            return True
+        offered = request.values.get(b"authorization", b"").partition(b" ")[2]
+        return hmac.compare_digest(offered, self._role.api_key.encode())
+
+    async def _pass(self, client: Client, request: Request, *, is_passive: bool) -> None:
+        deadline = asyncio.get_running_loop().time() + self._valve.max_seconds
+        client.invite_body(request)
+        body = Body(client, request)
+        try:
+            await body.keep(self._valve)
+            await (self._look if is_passive else self._infer)(request, body, deadline)
+        except OverflowedError as error:
+            message = f"the model cannot take requests yet: {error}"
+            client.report(HttpError(HTTPStatus.SERVICE_UNAVAILABLE, message))
+        except HttpError as error:
+            client.report(error)
+        finally:
+            body.forget()
+
+    async def _look(self, request: Request, body: Body, deadline: float) -> None:
+        """Past the queue: a gateway whose health check hung in it would mark the model down."""
+        while origin := self._valve.any_origin():
+            if await self._attempt(request, body, Route(origin), deadline, is_work=False):
+                return
+            await asyncio.sleep(RESEND_SECONDS)
+        assert self._role.stand_in
+        body.client.answer(HTTPStatus.OK, self._role.stand_in(request.path))
+
+    async def _infer(self, request: Request, body: Body, deadline: float) -> None:
+        may_detour = _DETOUR_KEY not in request.values
+        while True:
+            route = await self._valve.next_route(request.path, deadline, may_detour=may_detour)
+            # No await between the two: whoever shuts the valve then sees an exact count.
+            with (
+                self._traffic.detouring()
+                if route.detour
+                else self._traffic.forwarding(body.length or 0, route.rank)
+            ):
+                if await self._attempt(request, body, route, deadline, is_work=not route.detour):
+                    return
+            if not route.detour:
+                self._role.on_turned_away()
+            await asyncio.sleep(RESEND_SECONDS)
+
+    async def _attempt(
+        self, request: Request, body: Body, route: Route, deadline: float, *, is_work: bool
+    ) -> bool:
+        """Whether the client has its reply. If not, the request should be sent again."""
+        may_retry = asyncio.get_running_loop().time() < deadline
+        try:
+            upstream = await self._pool.ask(route.origin, request, route.headers, body)
+        except UnreachableError:
+            if may_retry and (route.detour or self._role.upstreams_come_and_go):
+                return False
+            raise
+        try:
+            if may_retry and body.is_whole and await self._is_turned_away(upstream, body.client):
+                return False
+            body.forget()
+            await self._relay(upstream, body.client, is_work=is_work)
+            return True
+        finally:
+            self._pool.give_back(upstream)
+
+    async def _is_turned_away(self, upstream: Upstream, client: Client) -> bool:
+        status = upstream.reply.status
+        if status != HTTPStatus.SERVICE_UNAVAILABLE or not client.takes_body(status):
+            return False
+        return self._engine.turned_away_by_resize(await upstream.peek())
+
+    async def _relay(self, upstream: Upstream, client: Client, *, is_work: bool) -> None:
+        reply = upstream.reply
+        client.begin(
+            reply.status, reply.end_to_end(), reply.length, last=self._traffic.moving_clients
+        )
+        if client.takes_body(reply.status):
+            # A socket's frames are no sign of life: the API process alone answers a ping.
+            is_sign = is_work and HTTPStatus.OK <= reply.status < HTTPStatus.BAD_REQUEST
+            await upstream.relay(client, self._noting(client) if is_sign else client.send)
+        await client.finish()
+
+    def _noting(self, client: Client) -> Deliver:
+        note, send, count = self._traffic.note_chunk, client.send, 0
+
+        def deliver(piece: bytes) -> None:
+            nonlocal count
+            count += 1
+            note(count, piece)
+            send(piece)
+
+        return deliver
