@@ -17,8 +17,10 @@ Deliver = Callable[[bytes], None]
 class ClosedError(HttpError):
     """Only an engine's closing is ever reported: a client that has left hears nothing."""
 
-    def __init__(self) -> None:
-        super().__init__(HTTPStatus.BAD_GATEWAY, "the engine did not answer in full")
+    def __init__(self, *, mid_message: bool) -> None:
+        ending = " in full" if mid_message else ""
+        super().__init__(HTTPStatus.BAD_GATEWAY, f"the engine did not answer{ending}")
+        self.mid_message = mid_message
 
 
 class Connection(asyncio.Protocol, Generic[H]):
@@ -102,10 +104,13 @@ class Connection(asyncio.Protocol, Generic[H]):
             if self._closed_cleanly and self._parser.ends_at_close():
                 return END
             if self._closed:
-                raise ClosedError
+                raise ClosedError(mid_message=not self._parser.is_between_messages)
             self._resume_reading()
             self._news.clear()
             await self._news.wait()
+        # This may have been the end of a request, with nothing more to be read for a long time.
+        if not self._parser.unparsed:
+            self._resume_reading()
         return event
 
     def _resume_reading(self) -> None:

@@ -59,6 +59,7 @@ class Upstream(Connection[Reply]):
     async def ask(self, request: Request, replaced: Mapping[str, str], body: Body) -> None:
         """Returns with the head of the reply, which may come before the body has all gone."""
         self._has_sent_all = self._has_read_all = False
+        self._upload, self._peeked = None, b""
         head = self._head(request, replaced, body.length)
         if body.is_whole and body.is_small:
             self.write(b"".join([head, *body.pieces]))
@@ -91,10 +92,6 @@ class Upstream(Connection[Reply]):
         piece = await super().read()
         self._has_read_all = not piece
         return piece
-
-    def rest(self) -> None:
-        self._upload, self._peeked = None, b""
-        self._resume_reading()
 
     def close(self) -> None:
         """With a reply unfinished, this is what makes the engine stop."""
@@ -163,15 +160,15 @@ class Pool:
         if body.is_whole and (upstream := self._take(origin)):
             try:
                 return await _asked(upstream, request, replaced, body)
-            except ClosedError:
-                pass
+            except ClosedError as error:
+                if error.mid_message:
+                    raise
         return await _asked(await _connect(origin), request, replaced, body)
 
     def give_back(self, upstream: Upstream) -> None:
         if not upstream.is_reusable:
             upstream.close()
             return
-        upstream.rest()
         timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._drop, upstream)
         self._idle.setdefault(upstream.origin, {})[upstream] = timer
 
