@@ -90,3 +90,57 @@ def test_an_image_without_ray_is_named_as_the_cause(launch, monkeypatch, tmp_pat
     process = launch("--stop-seconds=1", f"--first={json.dumps(['ray', 'start'])}", "--", "vllm")
     assert "needs ray[default] in its image" in process.communicate()[1]
     assert process.returncode == 1
+
+
+def test_the_frontends_death_stops_the_engine_and_fails_the_container(launch, tmp_path):
+    started = tmp_path / "started"
+    engine = f"""
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit("the engine got SIGTERM"))
+open({str(started)!r}, "w").close()
+time.sleep(60)
+"""
+    script = f"import os, time\nwhile not os.path.exists({str(started)!r}): time.sleep(0.01)"
+    beside = f"--beside={json.dumps([sys.executable, '-c', script])}"
+    process = launch("--stop-seconds=50", beside, "--", sys.executable, "-c", engine)
+    assert process.communicate(timeout=30)[1].splitlines() == [
+        "the engine got SIGTERM",
+        "llmscaler: the frontend exited with status 0",
+    ]
+    assert process.returncode == 1
+
+
+def test_the_engines_death_ends_the_frontend(launch):
+    process = launch("--stop-seconds=50", '--beside=["sleep", "60"]', "--", "false")
+    # The pipes close only when the frontend, which shares them, is dead too.
+    assert (process.communicate(timeout=30), process.returncode) == (("", ""), 1)
+
+
+@pytest.mark.parametrize(
+    ("installed", "kept"),
+    [
+        ("0.9.2", []),
+        ("0.16.0", []),
+        ("0.17.0rc1", ["--old"]),
+        ("0.29.1+cu130", ["--old"]),
+        ("0.30.0", ["--old", "--new=4"]),
+        ("1.0.0", ["--old", "--new=4"]),
+        ("0.1.dev1234+gabcdef", ["--old", "--new=4"]),
+        (None, ["--old", "--new=4"]),
+    ],
+)
+def test_flags_that_the_installed_release_lacks_are_left_out(tmp_path, installed, kept):
+    if installed:
+        (info := tmp_path / "engine-0.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: engine\nVersion: {installed}\n")
+    newer = json.dumps({"--old": ["engine", "0.17"], "--new": ["engine", "0.30"]})
+    options = ["--stop-seconds=1", f"--newer-flags={newer}"]
+    result = subprocess.run(
+        [sys.executable, "-S", "-P", FILE, *options, "--", "echo", "--old", "--new=4", "--newest"],
+        env={"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert result.stdout.split() == [*kept, "--newest"]
+    assert ("too old for --new" in result.stderr) == ("--new=4" not in kept)

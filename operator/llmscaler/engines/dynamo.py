@@ -23,6 +23,9 @@ from llmscaler.engines.vllm import Vllm
 WORKER_PORT = names.ENGINE_PORT + 1
 
 _VLLM = Vllm()
+# Events help a frontend choose among workers, and ours has one. Left to themselves, their
+# publishers would listen on every address; told of a broker, they only try to connect to it.
+_NO_BROKER = f"xsub=tcp://127.0.0.1:{WORKER_PORT + 1},xpub=tcp://127.0.0.1:{WORKER_PORT + 2}"
 # The worker takes the flags of vLLM's engine, but not those of its HTTP server.
 _SERVER_FLAGS = ("--host=", "--port=", "--api-server-count=")
 # From 1.3, and in 1.1 and 1.2.
@@ -58,7 +61,8 @@ class Dynamo:
     default_image = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.6.1"
     api_key_env = PROXY_KEY_ENV
     inference_paths = re.compile(
-        r"/v1/(completions|chat/completions|embeddings|responses|messages(/count_tokens)?)"
+        r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
+        r"|responses(/input_tokens)?|rerank|classify|pooling)"
     )
     unguarded_paths = inference_paths
     passive_paths = re.compile(r"/v1/models|/(health|live|metrics)")
@@ -84,7 +88,7 @@ class Dynamo:
             "DYN_EVENT_PLANE": "zmq",
             "DYN_TCP_RPC_HOST": "127.0.0.1",
             "DYN_TCP_RESPONSE_STREAM_HOST": "lo",
-            "DYN_EVENT_PLANE_HOST": "127.0.0.1",
+            "DYN_ZMQ_BROKER_URL": _NO_BROKER,
             "DYN_SYSTEM_HOST": "127.0.0.1",
             "DYN_SYSTEM_PORT": str(WORKER_PORT),
             # SIGTERM comes after the drain, so there is nothing to wait for.
