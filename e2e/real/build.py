@@ -1,11 +1,12 @@
-"""The image with real vLLM. Its parts are fetched on the host, where pip's configuration holds."""
+"""The images with real engines. They are built on the host: the cluster reaches no network."""
 
 import logging
 import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from e2e.cluster.cache import CACHE, fingerprint, lock
@@ -15,10 +16,10 @@ from e2e.cluster.processes import run
 
 log = logging.getLogger(__name__)
 
-IMAGE_VARIABLE = "REAL_VLLM_IMAGE"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 MODEL_PATH = "/model"
+DYNAMO_WORKER = ("python3", "/opt/worker.py")
 
 _CONTEXT = Path(__file__).parent / "image"
 _CONSTRAINTS = _CONTEXT / "constraints.txt"
@@ -40,9 +41,19 @@ def build_vllm_image() -> str:
     files = {
         ".": _CONTEXT,
         "wheels": _cached(f"wheels-{pins}", _fetch_wheels),
-        "model": _cached(f"model-{fingerprint(MODEL, MODEL_REVISION)}", _fetch_model),
+        "model": _model("*.json", "merges.txt", "model.safetensors"),
     }
     return build_image("llmscaler-real-vllm", files)
+
+
+def build_dynamo_image() -> str:
+    files = {".": Path(__file__).parent / "dynamo_image", "model": _model("*.json")}
+    return build_image("llmscaler-real-dynamo", files)
+
+
+def _model(*patterns: str) -> Path:
+    name = f"model-{fingerprint(MODEL, MODEL_REVISION, patterns)}"
+    return _cached(name, partial(_fetch_model, patterns))
 
 
 def _cached(name: str, fetch: Callable[[Path], None]) -> Path:
@@ -66,7 +77,7 @@ def _fetch_wheels(folder: Path) -> None:
     run(*download, "--no-deps", f"--requirement={_CONSTRAINTS}")
 
 
-def _fetch_model(folder: Path) -> None:
+def _fetch_model(patterns: Sequence[str], folder: Path) -> None:
     log.info("Fetching %s", MODEL)
     with tempfile.TemporaryDirectory() as client:
         run(
@@ -78,7 +89,7 @@ def _fetch_model(folder: Path) -> None:
         )
         run(
             *(Path(client, "bin/hf"), "download", MODEL, f"--revision={MODEL_REVISION}"),
-            *("--include=*.json", "--include=merges.txt", "--include=model.safetensors"),
+            *(f"--include={pattern}" for pattern in patterns),
             f"--local-dir={folder}",
             env={"PYTHONPATH": client},
         )

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from openai import AsyncOpenAI, BaseModel, DefaultAsyncHttpxClient
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient, omit
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from e2e.harness.load import PAUSE_SECONDS
 from e2e.real.build import MODEL_PATH
@@ -36,27 +37,32 @@ class Request:
     def open_at(self, moment: float) -> bool:
         return self.began <= moment and (self.ended is None or moment < self.ended)
 
-    def receive(self, choice: BaseModel) -> None:
-        fields = choice.to_dict()
-        ids, reason = fields.get("token_ids"), fields.get("finish_reason")
-        self.received += len(ids) if isinstance(ids, list) else 0
-        self.finish_reason = reason if isinstance(reason, str) else None
+    def receive(self, part: ChatCompletion | ChatCompletionChunk, *, lists_tokens: bool) -> None:
+        for choice in part.choices:
+            self.received += len(getattr(choice, "token_ids", None) or [])
+            self.finish_reason = choice.finish_reason
+        if part.usage and not lists_tokens:
+            self.received = part.usage.completion_tokens
 
 
 class Clients:
     """Each has one connection, which it keeps alive, and so stays with one pod."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str, lists_tokens: bool) -> None:
         self.requests: list[Request] = []
         self._url = url
+        self._api_key = api_key
+        self._lists_tokens = lists_tokens
         self._tasks: list[asyncio.Task[None]] = []
         self._stopping = False
 
     @classmethod
     @asynccontextmanager
-    async def of(cls, url: str) -> AsyncIterator["Clients"]:
+    async def of(
+        cls, url: str, *, api_key: str = "none", lists_tokens: bool = True
+    ) -> AsyncIterator["Clients"]:
         """They send until the block ends. It then waits for the open requests, which count too."""
-        clients = cls(url)
+        clients = cls(url, api_key, lists_tokens)
         try:
             yield clients
             clients._stopping = True
@@ -69,6 +75,13 @@ class Clients:
     def __len__(self) -> int:
         return len(self._tasks)
 
+    def lost(self) -> list[Request]:
+        return [request for request in self.requests if not request.whole]
+
+    def both_kinds_served(self, since: float) -> bool:
+        kinds = {each.stream for each in self.requests if each.whole and each.began >= since}
+        return kinds == {True, False}
+
     def add(self, *, stream: bool) -> None:
         assert len(self) < MAX_CLIENTS, f"{MAX_CLIENTS} clients were not enough"
         self._tasks.append(asyncio.create_task(self._keep_asking(len(self), stream=stream)))
@@ -77,7 +90,7 @@ class Clients:
         # A proxy named in the environment would not reach the cluster.
         direct = DefaultAsyncHttpxClient(trust_env=False)
         async with AsyncOpenAI(
-            base_url=f"{self._url}/v1", api_key="none", max_retries=0, http_client=direct
+            base_url=f"{self._url}/v1", api_key=self._api_key, max_retries=0, http_client=direct
         ) as client:
             for tokens in islice(cycle(TOKENS), number, number + MAX_REQUESTS_PER_CLIENT):
                 if self._stopping:
@@ -85,26 +98,27 @@ class Clients:
                 request = Request(stream, tokens, began=time.monotonic())
                 self.requests.append(request)
                 try:
-                    await asyncio.wait_for(_ask(client, request), REPLY_TIMEOUT_SECONDS)
+                    await asyncio.wait_for(self._ask(client, request), REPLY_TIMEOUT_SECONDS)
                 except Exception as error:  # Whatever reaches the caller is a lost request.
                     request.error = repr(error)
                 request.ended = time.monotonic()
                 if not request.whole:
                     await asyncio.sleep(PAUSE_SECONDS)
 
-
-async def _ask(client: AsyncOpenAI, request: Request) -> None:
-    reply = await client.chat.completions.create(
-        model=MODEL_PATH,
-        messages=[{"role": "user", "content": "Tell me a long story."}],
-        max_completion_tokens=request.tokens,
-        stream=request.stream,
-        # vLLM's own options: never end early, and list the tokens so that they can be counted.
-        extra_body={"ignore_eos": True, "return_token_ids": True},
-    )
-    if isinstance(reply, BaseModel):
-        request.receive(reply.choices[0])
-        return
-    async with reply:
-        async for chunk in reply:
-            request.receive(chunk.choices[0])
+    async def _ask(self, client: AsyncOpenAI, request: Request) -> None:
+        # Never end early. vLLM can also list its tokens; of another engine we have only its count.
+        options = {"ignore_eos": True} | ({"return_token_ids": True} if self._lists_tokens else {})
+        reply = await client.chat.completions.create(
+            model=MODEL_PATH,
+            messages=[{"role": "user", "content": "Tell me a long story."}],
+            max_completion_tokens=request.tokens,
+            stream=request.stream,
+            stream_options={"include_usage": True} if request.stream else omit,
+            extra_body=options,
+        )
+        if isinstance(reply, ChatCompletion):
+            request.receive(reply, lists_tokens=self._lists_tokens)
+            return
+        async with reply:
+            async for chunk in reply:
+                request.receive(chunk, lists_tokens=self._lists_tokens)

@@ -1,10 +1,12 @@
-"""Runs in the image: a `vllm serve ...` command that prints its options instead of serving."""
+"""Runs in the image, and prints the options in `vllm serve ...` or in a Dynamo worker's flags."""
 
 import json
 import sys
 from argparse import Namespace
 
+from vllm.engine.arg_utils import AsyncEngineArgs  # type: ignore[import-not-found]
 from vllm.entrypoints.cli import main, serve  # type: ignore[import-not-found]
+from vllm.utils.argparse_utils import FlexibleArgumentParser  # type: ignore[import-not-found]
 
 
 def print_options(options: Namespace) -> None:
@@ -12,6 +14,10 @@ def print_options(options: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    serve.ServeSubcommand.cmd = staticmethod(print_options)
-    del sys.argv[0]
-    main.main()
+    if sys.argv[1] == "vllm":
+        serve.ServeSubcommand.cmd = staticmethod(print_options)
+        del sys.argv[0]
+        main.main()
+    else:
+        # The parser to which `dynamo.vllm` hands every flag that is not its own.
+        print_options(AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args())

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from e2e.real.build import build_vllm_image
 from llmscaler.api import names
 from llmscaler.api.spec import Elastic, Engine, Revision
 from llmscaler.engines import ENGINES
 from llmscaler.manifests import env
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.needs.with_args(build_vllm_image)]
 
 PARSE_ONLY = Path(__file__).with_name("parse_only.py").read_text()
 MODEL = "Qwen/Qwen3-30B-A3B"
@@ -45,10 +46,15 @@ async def parse(space, image, command):
     return ended["exitCode"], await space.kubectl("logs", "parser")
 
 
+def options_in(output):
+    [options] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return options
+
+
 async def assert_understood(space, image, revision, **expected):
     status, output = await parse(space, image, ENGINES["vllm"].command(revision))
     assert status == 0, output
-    [options] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    options = options_in(output)
     expected |= {"model_tag": MODEL, "host": "127.0.0.1", "port": names.ENGINE_PORT}
     assert {name: options[name] for name in expected} == expected
     return options
@@ -69,6 +75,27 @@ async def test_the_elastic_command_is_accepted(space, image):
         elastic_ep_max_dp_size=8,
         enable_elastic_ep=True,
     )
+    assert options["eplb_config"]["use_async"] is False
+
+
+async def test_an_engine_that_starts_in_part_of_a_pod_is_accepted(space, image):
+    elastic = Elastic(min_ranks_per_engine=2, max_ranks_per_engine=4, ranks_per_pod=4)
+    await assert_understood(
+        space,
+        image,
+        Revision(model=MODEL, elastic=elastic),
+        data_parallel_size=2,
+        data_parallel_size_local=2,
+        elastic_ep_max_dp_size=4,
+    )
+
+
+async def test_dynamos_worker_gets_only_flags_of_vllms_engine(space, image):
+    command = ENGINES["dynamo"].command(ELASTIC)
+    status, output = await parse(space, image, command[command.index("--model") :])
+    assert status == 0, output
+    options = options_in(output)
+    assert (options["model"], options["elastic_ep_max_dp_size"]) == (MODEL, 8)
     assert options["eplb_config"]["use_async"] is False
 
 

@@ -10,10 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from e2e.harness.departures import condition
 from e2e.harness.namespace import identity
-from e2e.real.build import MODEL_PATH
+from e2e.real.build import MODEL_PATH, build_vllm_image
 from e2e.real.clients import REPLY_TIMEOUT_SECONDS, Clients
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.timeout(1800), pytest.mark.needs.with_args(build_vllm_image)]
 
 NAME = "smol"
 PORT = 8000
@@ -38,7 +38,7 @@ async def test_an_llmdeployment_loses_nothing(space, image, capsys):
     with capsys.disabled():
         print(summary("LLMDeployment", clients, running, drain_began))
     assert running > 0
-    assert [request for request in clients.requests if not request.whole] == []
+    assert clients.lost() == []
     assert space.departures.order(leaving)[:2] == ("gate closed", "drained")
     [(name, survivor)] = space.all_pods.items()
     assert identity(survivor) == identity(pods[name])
@@ -58,7 +58,7 @@ async def test_a_plain_deployment_loses_its_open_requests(space, image, capsys):
 
     with capsys.disabled():
         print(summary("Plain Deployment", clients, running[leaving], scaled))
-    lost = [request for request in clients.requests if not request.whole]
+    lost = clients.lost()
     assert [request for request in lost if request.ended < scaled] == []
     assert any(request.open_at(scaled) for request in lost)
 
@@ -167,15 +167,12 @@ async def see_off(space, clients, leaving):
 
 
 async def both_kinds_are_served(space, clients, since):
-    def kinds():
-        return {each.stream for each in clients.requests if each.whole and each.began >= since}
-
     what = "a whole reply, streamed and not"
-    await space.until(lambda: kinds() == {True, False}, what, 2 * REPLY_TIMEOUT_SECONDS)
+    await space.until(lambda: clients.both_kinds_served(since), what, 2 * REPLY_TIMEOUT_SECONDS)
 
 
 def summary(title, clients, running, moment):
-    lost = [request for request in clients.requests if not request.whole]
+    lost = clients.lost()
     were_open = [request for request in lost if request.open_at(moment)]
     lines = [
         f"\n{title}, 2 → 1 under {len(clients)} clients: {len(clients.requests)} sent, "
