@@ -92,3 +92,20 @@ async def test_a_removal_with_no_answer_leaves_a_member_both_isolated_and_in_use
     planner.want(unwanted=[A])
     view = await planner.sees(lambda view: view.problem)
     assert view.isolated == view.in_use == addresses(A)
+
+
+async def test_a_refused_add_does_not_hold_up_a_removal(plan_against):
+    kept, refused = SimpleNamespace(address="127.0.0.1:2"), SimpleNamespace(address="127.0.0.1:3")
+    listed = {A.address, kept.address}
+
+    async def handle(request):
+        named = (await request.json())["instances"]
+        if refused.address in named:
+            return web.Response(status=500)
+        listed.difference_update(named)
+        return web.json_response(EMPTY | {"current_decode_instances": list(listed)})
+
+    planner = await plan_against(handle)
+    planner.want(kept, refused, unwanted=[A])
+    view = await planner.sees(lambda view: view.problem)
+    assert (view.listed, view.missing) == (addresses(kept), addresses(refused))

@@ -8,6 +8,9 @@ from llmscaler.routers.base import RouterApi
 from llmscaler.routers.endpoint import Endpoint, RouterError
 from llmscaler.routers.ledger import Ledger, changes
 
+# Gives the wanted and the unwanted, which may change during any call to the router.
+Members = Callable[[], tuple[Set[str], Set[str]]]
+
 
 class RouterProcess:
     def __init__(
@@ -21,23 +24,31 @@ class RouterProcess:
         self.known = False
         self.problem: str | None = None
 
-    async def reconcile(self, members: Callable[[], tuple[Set[str], Set[str]]]) -> None:
-        """`members` gives the wanted and the unwanted, which may change during any call."""
+    async def reconcile(self, members: Members) -> None:
         try:
             await self._read()
-            wanted, _ = members()
-            # Each once at most, so that a router which ignores us is not asked without pause.
-            tried: set[str] = set()
-            while True:
-                to_add, to_remove = changes(self.ledger, *members())
-                member = next((each for each in to_add + to_remove if each not in tried), None)
-                if member is None:
-                    break
-                tried.add(member)
-                await (self._add(member) if member in to_add else self._remove(member))
-            self.problem = self._complaint(wanted)
+            refusal = await self._correct(members)
+            self.problem = refusal or self._complaint(wanted=members()[0])
         except RouterError as error:
             self.problem = str(error)
+
+    async def _correct(self, members: Members) -> str | None:
+        """Returns a refusal, if there was one. It must not hold up the other members."""
+        refusal = None
+        # Each once at most, so that a router which ignores us is not asked without pause.
+        tried: set[str] = set()
+        while True:
+            to_add, to_remove = changes(self.ledger, *members())
+            member = next((each for each in to_add + to_remove if each not in tried), None)
+            if member is None:
+                return refusal
+            tried.add(member)
+            try:
+                await (self._add(member) if member in to_add else self._remove(member))
+            except RouterError as error:
+                if error.status is None:
+                    raise
+                refusal = str(error)
 
     async def _read(self) -> None:
         try:

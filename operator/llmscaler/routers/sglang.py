@@ -15,11 +15,6 @@ class _Worker(BaseModel):
     url: str
     worker_type: str
 
-    @property
-    def member(self) -> str:
-        # With --dp-aware it is listed once for each rank, as URL@rank.
-        return self.url.removeprefix("http://").partition("@")[0]
-
 
 class _Workers(BaseModel):
     workers: list[_Worker]
@@ -34,24 +29,24 @@ class Sglang:
     add_seconds = 30.0
 
     async def members(self, router: Endpoint, role: RouterRole) -> set[str]:
-        return {worker.member for worker in await _workers(router, role)}
+        return set(await _ids_by_member(router, role))
 
     async def add(self, router: Endpoint, role: RouterRole, member: str) -> None:
         body = {"url": f"http://{member}", "worker_type": role}
         await router.call("POST", "/workers", _Accepted, body)
 
     async def remove(self, router: Endpoint, role: RouterRole, member: str) -> bool:
-        ids = [worker.id for worker in await _workers(router, role) if worker.member == member]
-        for each in ids:
-            try:
-                await router.call("DELETE", f"/workers/{each}", _Accepted)
-            except RouterError as error:
-                # An earlier removal has just left the queue.
-                if error.status != HTTPStatus.NOT_FOUND:
-                    raise
-        return not ids
+        if (worker_id := (await _ids_by_member(router, role)).get(member)) is None:
+            return True
+        try:
+            await router.call("DELETE", f"/workers/{worker_id}", _Accepted)
+        except RouterError as error:
+            # An earlier removal has just left the queue.
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        return False
 
 
-async def _workers(router: Endpoint, role: RouterRole) -> list[_Worker]:
-    listing = await router.call("GET", "/workers", _Workers)
-    return [worker for worker in listing.workers if worker.worker_type == role]
+async def _ids_by_member(router: Endpoint, role: RouterRole) -> dict[str, UUID]:
+    workers = (await router.call("GET", "/workers", _Workers)).workers
+    return {w.url.removeprefix("http://"): w.id for w in workers if w.worker_type == role}
