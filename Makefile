@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 
-.PHONY: demo test lint unit core-scenarios scenarios e2e-real soak bench dist up down crds
+.PHONY: demo test lint unit core-scenarios scenarios e2e-real soak bench dist test-dist up down crds
 
 demo: $(VENV)
 	$(BIN)/python -m e2e run -- $(BIN)/python -m e2e.demo
@@ -31,6 +31,9 @@ bench: $(VENV)
 
 dist: $(VENV)
 	$(BIN)/python -m e2e.dist
+
+test-dist: $(VENV)
+	$(BIN)/pytest --quiet e2e/packaging
 
 lint: $(VENV)
 	$(BIN)/ruff check

@@ -1,15 +1,17 @@
 """Small worlds for the planner."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
+from llmscaler.api.gpus import Device, GpuReport
 from llmscaler.api.progress import Progress
 from llmscaler.api.sidecar import Intent, Load, Placement, SidecarState
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import Status
 from llmscaler.plan.actions import Record, WriteStatus
 from llmscaler.plan.decide import decide
-from llmscaler.plan.world import Deployment, Node, Pod, World
+from llmscaler.plan.world import Deployment, Node, Pod, Reading, World
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 ELASTIC = {"minRanksPerEngine": 2, "maxRanksPerEngine": 4}
@@ -61,10 +63,17 @@ def pending(name, of=None, **fields):
     )
 
 
+def reading(used_mib, asked_at=NOW, **report):
+    """A node whose GPUs have been read."""
+    devices = [Device(id=name, used_mib=mib) for name, mib in used_mib.items()]
+    seen = Reading(GpuReport(devices=devices, **report), asked_at)
+    return Node("node", has_evidence=True, reading=seen)
+
+
 def elastic_engine(name, of, holders, *, spare=(), asked=None, **state):
     """`holders` names the followers of ranks 1, 2, ...; `spare` ones have joined Ray only."""
     followers = [
-        pod(each, of, engine=name, gate=True if each in holders else None)
+        pod(each, of, engine=name, gate=each in holders or None, node=reading({f"GPU-{each}": 3}))
         for each in [*holders, *spare]
     ]
     ip = f"10.1.0.{next(_hosts) % 250}"
@@ -75,10 +84,14 @@ def elastic_engine(name, of, holders, *, spare=(), asked=None, **state):
     return [pod(name, of, ip=ip, state=state, progress={"intent": intent}), *followers]
 
 
+def changed(one, **progress):
+    return replace(one, progress=one.progress.model_copy(update=progress))
+
+
 def world(of, pods=(), status=None, **fields):
     deployment = Deployment(1, of, status or Status()) if of else None
     budget = max(of.replicas - 1, 0) if of else None
-    fields = {"service_port": 8000, "min_available": budget, **fields}
+    fields = {"service_port": 8000, "has_service": True, "min_available": budget, **fields}
     return World("ns", "llm", deployment, tuple(pods), **fields)
 
 

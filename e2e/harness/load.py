@@ -21,6 +21,8 @@ PAUSE_SECONDS = 0.2
 class Reply:
     # Why it is not whole; None if it is.
     fault: str | None
+    # The longest wait for a token of a stream, the first included.
+    longest_wait: float = 0
 
 
 @dataclass
@@ -31,6 +33,10 @@ class Tally:
     @property
     def faults(self) -> list[str]:
         return [reply.fault for reply in self.replies if reply.fault]
+
+    @property
+    def longest_wait(self) -> float:
+        return max(reply.longest_wait for reply in self.replies)
 
 
 async def complete(
@@ -44,6 +50,7 @@ async def complete(
     """A reply is whole only with all its tokens and a normal finish_reason: cut ones are 200s."""
     body = {"model": "sim", "prompt": prompt, "max_tokens": tokens, "stream": stream}
     got, finish = 0, None
+    last_token, longest_wait = time.monotonic(), 0.0
     try:
         async with session.post(f"{url}/v1/completions", json=body) as response:
             if response.status != 200:
@@ -53,6 +60,8 @@ async def complete(
                     if line.startswith(b"data: {"):
                         finish = json.loads(line[6:])["choices"][0]["finish_reason"]
                         got += 1
+                        longest_wait = max(longest_wait, time.monotonic() - last_token)
+                        last_token = time.monotonic()
             else:
                 whole = await response.json()
                 got, finish = (
@@ -63,7 +72,7 @@ async def complete(
         return Reply(f"{type(error).__name__} after {got} of {tokens} tokens: {error}")
     if got != tokens or finish not in ("length", "stop"):
         return Reply(f"{got} of {tokens} tokens, finish_reason {finish}")
-    return Reply(None)
+    return Reply(None, longest_wait)
 
 
 def new_session() -> aiohttp.ClientSession:

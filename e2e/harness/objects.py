@@ -34,6 +34,12 @@ def simulating(**variables: object) -> Json:
     return {"env": [{"name": f"SIM_{k.upper()}", "value": str(v)} for k, v in variables.items()]}
 
 
+def release(version: str, **variables: str) -> Json:
+    """An `engine` section that makes the simulator play one release of vLLM."""
+    values = {"PYTHONPATH": f"/opt/vllm/{version}", **variables}
+    return {"env": [{"name": name, "value": value} for name, value in values.items()]}
+
+
 def on_node(node: str) -> Json:
     """A `podTemplate` section."""
     return {"spec": {"nodeSelector": {"kubernetes.io/hostname": node}}}

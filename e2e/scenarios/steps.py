@@ -36,6 +36,11 @@ async def faults(requests: list[asyncio.Task[Reply]]) -> list[str]:
     return [reply.fault for reply in await asyncio.gather(*requests) if reply.fault]
 
 
+def leader_of(space: Namespace, name: str = "llm") -> str:
+    [engine] = space.deployments[name]["status"]["engines"]
+    return str(engine["name"])
+
+
 def pod_url(space: Namespace, pod: str) -> str:
     return f"http://{space.all_pods[pod]['status']['podIP']}:8000"
 

@@ -13,6 +13,7 @@ RUN python3 -m venv /opt/venv \
 ENV PATH=/opt/sim/e2e/sim/bin:/opt/venv/bin:/usr/local/bin:/usr/bin:/bin
 COPY --from=driver /libnvidia-ml.so.1 /opt/sim/
 COPY . /opt/sim/e2e/sim/
-RUN /opt/venv/bin/python3 -m compileall -q /opt/sim/e2e
+RUN /opt/venv/bin/python3 -m compileall -q /opt/sim/e2e \
+    && cd /opt/sim && /opt/venv/bin/python3 -m e2e.sim.engine.profile /opt/vllm
 # As in vLLM's own image.
 ENTRYPOINT ["vllm", "serve"]

@@ -3,7 +3,7 @@
 import pytest
 
 from llmscaler.api.spec import Spec
-from tests.api_server.rig import ROOT, RefusedError
+from tests.api_server.rig import RefusedError
 
 
 def test_the_api_servers_defaults_are_the_models(api):
@@ -24,15 +24,6 @@ def test_kubectl_get_shows_the_columns(api):
     assert row.split()[:2] == ["llm", "m"]
 
 
-def test_every_example_is_accepted(api):
-    for_other_projects = {"keda.yaml", "prometheus-adapter-values.yaml"}
-    paths = [
-        path for path in (ROOT / "examples").rglob("*.yaml") if path.name not in for_other_projects
-    ]
-    accepted = api.run("create", "--dry-run=server", *(f"--filename={path}" for path in paths))
-    assert len(accepted.splitlines()) == len(paths) > 3
-
-
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
@@ -46,7 +37,7 @@ def test_every_example_is_accepted(api):
         ({"engine": {"args": ["--tensor_parallel_size=2"]}}, "remove that flag"),
         ({"elastic": {"minRanksPerEngine": 1}}, "greater than or equal to 2"),
         ({"elastic": {"minRanksPerEngine": 9}}, "must not be above maxRanksPerEngine"),
-        ({"elastic": {"ranksPerPod": 3}}, "multiples of ranksPerPod"),
+        ({"elastic": {"ranksPerPod": 3}}, "ranksPerPod"),
         ({"elastic": {}, "gpu": {"perRank": 0}}, "remove gpu.perRank"),
         ({"autoscaling": {"minReplicas": 3, "maxReplicas": 2}}, "must not be above maxReplicas"),
         ({"drain": {"minSeconds": 301}}, "must not exceed timeoutSeconds"),

@@ -111,7 +111,7 @@ def test_it_stops_cleanly_and_catches_up_on_what_it_missed(api, operator):
 
 
 @pytest.mark.parametrize(
-    "right", ["get secrets", "list secrets", "create pods/exec", "delete services", "update llm"]
+    "right", ["get secrets", "list secrets", "create pods/exec", "delete secrets", "update llm"]
 )
 def test_the_operator_may_not(api, right):
     verb, resource = right.split()

@@ -38,11 +38,13 @@ class Engine:
         self.thawed.set()
         self.routes = {
             "/metrics": self.metrics,
+            "/version": self.tell_version,
             "/v1/completions": self.complete,
             "/v1/chat/completions": self.stream,
             "/scale_elastic_ep": self.scale,
         }
         self.paths, self.resizes, self.open, self.scale_status = [], [], 0, 200
+        self.version, self.ranks_asked_for, self.actors = "0.33.0", [], []
 
     async def handle(self, request):
         self.paths.append(request.raw_path)
@@ -58,6 +60,9 @@ class Engine:
             k: v for k, v in request.headers.items() if k in ("Content-Encoding", "Authorization")
         }
         return web.Response(body=await request.content.read(), headers=kept)
+
+    async def tell_version(self, _):
+        return web.json_response({"version": self.version})
 
     async def metrics(self, _):
         if self.tokens:
@@ -76,12 +81,14 @@ class Engine:
         return web.json_response({"choices": [{"finish_reason": "length"}]})
 
     async def stream(self, request):
+        self.ranks_asked_for.append(request.headers.get("X-data-parallel-rank"))
+        finish = self.finish
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(b"first\n")
         self.open += 1
         try:
-            await self.finish.wait()
+            await finish.wait()
         finally:
             self.open -= 1
         if "crash" in request.query:
@@ -109,6 +116,8 @@ class Engine:
         if path.endswith("groups"):
             ranks = reversed(range(self.size))
             rows = [{"name": f"dp_rank_{n}", "bundles": [{"node_id": str(n)}]} for n in ranks]
+        if path.endswith("actors"):
+            rows = self.actors
         return web.json_response({"data": {"result": {"result": rows}}})
 
 
@@ -128,6 +137,7 @@ class Sidecar:
         stack.push_async_callback(self.runner.cleanup)
         self.site = web.TCPSite(self.runner, self.ip, 8200)
         await self.site.start()
+        (self.folder / self.ip).mkdir()
         (self.folder / f"{self.ip}.pem").write_text(self.signer.public_pem)
         fields = {
             "deployment": "qwen",
@@ -136,19 +146,26 @@ class Sidecar:
             "health": {},
             "hold_seconds": 60,
             "hook_token": "hook",
-            "launcher_path": str(self.folder / "launcher.py"),
+            "launcher_path": str(self.folder / self.ip / "launcher.py"),
             "public_key_path": str(self.folder / f"{self.ip}.pem"),
         }
         url = f"http://{self.ip}:8200"
         pod = Surroundings(
             self.pod_ip or self.ip, "uid", self.ip, api_key="key", engine_url=url, dashboard_url=url
         )
-        self.task = asyncio.create_task(
-            main.run(SidecarConfig(**fields | config), pod, self.sigterm)
-        )
-        stack.push_async_callback(asyncio.wait, [self.task])
-        stack.callback(self.task.cancel)
+        self.run = lambda: main.run(SidecarConfig(**fields | config), pod, self.sigterm)
+        self.task = asyncio.create_task(self.run())
+        stack.push_async_callback(self.kill)
         await eventually(self.state)
+
+    async def kill(self):
+        self.task.cancel()
+        await asyncio.wait([self.task])
+
+    async def restart(self):
+        await self.kill()
+        self.task = asyncio.create_task(self.run())
+        return await eventually(self.state)
 
     async def state(self):
         async with self.session.get(f"{self.control}/state") as reply:

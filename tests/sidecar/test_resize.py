@@ -3,12 +3,14 @@ import io
 
 import pytest
 
+from llmscaler.sidecar import resize
+from tests.builders import ELASTIC
 from tests.sidecar.rig import eventually
 
 
 @pytest.fixture
 async def leader(start_sidecar):
-    sidecar = await start_sidecar(gpus_per_elastic_rank=1)
+    sidecar = await start_sidecar(gpus_per_elastic_rank=1, elastic=ELASTIC)
     await sidecar.reaches(lambda state: state.placement)
     return sidecar
 
@@ -107,3 +109,129 @@ async def test_a_body_too_large_to_keep_still_passes_while_the_engine_prepares(l
     body = b"x" * 65 * 2**20
     status, echoed, _ = await leader.echo(io.BytesIO(body))
     assert (status, echoed == body) == (200, True)
+
+
+async def test_a_steered_shrink_waits_only_for_requests_that_may_be_on_a_departing_rank(leader):
+    engine = leader.engine
+    engine.version, engine.size = "0.31.0", 4
+    unsteered, first_finish = await leader.open_stream(), engine.finish
+    await leader.intend(ranks=2)
+    engine.finish = asyncio.Event()
+    # Closing a stream ends its request, which nothing had steered.
+    while engine.ranks_asked_for[-1] is None:
+        (await leader.open_stream()).close()
+    steered = [await leader.open_stream() for _ in range(4)]
+    assert (sorted(engine.ranks_asked_for[-4:]), engine.resizes) == (["0", "0", "1", "1"], [])
+    assert (await leader.echo())[0] == 200
+
+    first_finish.set()
+    assert await eventually(lambda: engine.resizes) == [(2, 4)]
+    unsteerable = asyncio.create_task(leader.echo())
+    await leader.reaches(lambda state: state.load.queued == 1)
+    steered.append(await leader.open_stream())
+    for event in (engine.prepared, engine.committed, engine.finish):
+        event.set()
+    assert {await stream.read() for stream in [unsteered, *steered]} == {b"last\n"}
+    assert (await unsteerable)[0] == 200
+    await leader.reaches(at_rest(2))
+    await leader.open_stream()
+    assert engine.ranks_asked_for[-1] is None
+
+
+@pytest.mark.parametrize(("version", "open_at_the_call"), [("0.1.dev9", 0), ("0.26.0", 1)])
+async def test_a_release_that_does_not_serve_while_it_grows_gets_no_request(
+    leader, version, open_at_the_call
+):
+    engine = leader.engine
+    engine.version = version
+    await leader.open_stream()
+    await leader.intend(ranks=3)
+    await eventually(lambda: "/version" in engine.paths)
+    if not open_at_the_call:
+        await asyncio.sleep(0.3)
+        engine.finish.set()
+    assert await eventually(lambda: engine.resizes) == [(3, open_at_the_call)]
+    held = asyncio.create_task(leader.echo())
+    await leader.reaches(lambda state: state.load.queued == 1)
+    engine.prepared.set()
+    engine.committed.set()
+    assert (await held)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("version", "ranks", "cause"),
+    [("0.33.0", 1, "outside the 2 to 4"), ("0.33.0", 5, "outside"), ("0.9.2", 3, "0.10 or later")],
+)
+async def test_what_would_harm_the_engine_is_refused_without_a_call(leader, version, ranks, cause):
+    leader.engine.version, leader.engine.gpus = version, 8
+    await leader.intend(ranks=ranks)
+    state = await leader.reaches(lambda state: state.resize and not state.resize.running)
+    assert (state.resize.phase, cause in state.resize.message) == ("Refused", True)
+    assert leader.engine.resizes == []
+
+
+async def test_no_growth_while_ray_shows_the_actor_of_a_removed_rank(leader):
+    engine = leader.engine
+    engine.size, engine.actors = 3, [{"node_id": "2", "placement_group_id": "removed"}]
+    engine.prepared.set()
+    engine.committed.set()
+    await leader.intend(ranks=2)
+    await eventually(lambda: engine.resizes)
+    assert (await leader.reaches(at_rest(2))).placement.lingering_ips == ["127.9.9.2"]
+    await leader.intend(ranks=3)
+    await asyncio.sleep(1.2)
+    assert len(engine.resizes) == 1
+    engine.actors = []
+    await leader.reaches(at_rest(3))
+
+
+async def test_a_paused_engine_passes_requests_to_another_which_never_passes_them_back(
+    leader, start_sidecar
+):
+    other = await start_sidecar(gpus_per_elastic_rank=1)
+    for each in (leader, other):
+        each.engine.size = 3
+        await each.open_stream()
+    await other.intend(upstreams=[leader.ip])
+    await leader.intend(ranks=2, upstreams=[other.ip])
+    await leader.reaches(lambda state: state.resize)
+    while "/v1/embeddings" not in other.engine.paths:
+        assert (await leader.echo())[0] == 200
+
+    await other.intend(ranks=2, upstreams=[leader.ip])
+    await eventually(lambda: "/version" in other.engine.paths)
+    await asyncio.sleep(0.2)
+    held = asyncio.create_task(leader.echo())
+    await other.reaches(lambda state: state.load.queued == 1)
+    assert (await leader.state()).load.requests == 1
+    await other.intend(ranks=3)
+    assert (await held)[0] == 200
+
+
+async def test_a_commit_that_never_ends_fails_and_its_requests_go_to_the_replacement(
+    start_sidecar, monkeypatch
+):
+    monkeypatch.setattr(resize, "COMMIT_SECONDS", 0)
+    leader = await start_sidecar(gpus_per_elastic_rank=1, drain={"timeoutSeconds": 1})
+    leader.engine.prepared.set()
+    await leader.intend(ranks=3)
+    await eventually(lambda: leader.engine.gate_shut)
+    held = asyncio.create_task(leader.echo())
+    state = await leader.reaches(lambda state: not state.resize.running)
+    assert (state.resize.phase, state.resize.still_serves) == ("Failed", False)
+    await leader.intend(ranks=3, upstreams=[(await start_sidecar()).ip])
+    assert (await held)[0] == 200
+    assert (await leader.restart()).resize == state.resize
+
+
+async def test_a_restarted_sidecar_repeats_the_same_target_whatever_is_wanted_now(leader):
+    engine = leader.engine
+    await leader.intend(ranks=4)
+    await eventually(lambda: engine.resizes)
+    assert (await leader.restart()).resize.phase == "Calling"
+    await leader.intend(ranks=3)
+    engine.prepared.set()
+    engine.committed.set()
+    await leader.reaches(lambda state: state.placement and at_rest(3)(state))
+    assert [size for size, _ in engine.resizes] == [4, 4, 3]
+    assert (await leader.restart()).resize is None

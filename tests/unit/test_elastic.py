@@ -9,6 +9,7 @@ from tests.builders import (
     ELASTIC,
     Planned,
     ago,
+    changed,
     elastic_engine,
     pending,
     pod,
@@ -98,11 +99,37 @@ def test_past_the_maximum_a_second_engine_starts_before_the_first_shrinks():
     assert (len(planned.all(CreateLeader)), asked(planned), planned.victims) == (1, None, [])
 
 
-def test_engines_resize_one_at_a_time():
-    planned = at(
-        4, [*elastic_engine("L", SHAPE, ["a", "b"]), *elastic_engine("M", SHAPE, ["c", "d"])]
-    )
+def test_engines_learn_of_each_other_and_then_resize_one_at_a_time():
+    pods = [*elastic_engine("L", SHAPE, ["a", "b"]), *elastic_engine("M", SHAPE, ["c", "d"])]
+    planned = at(4, pods)
+    for index, peer in ((0, 3), (3, 0)):
+        intent = planned.progress(pods[index].name).intent
+        assert intent.upstreams == [pods[peer].ip]
+        state = pods[index].state.model_copy(update={"intent": intent})
+        pods[index] = replace(changed(pods[index], intent=intent), state=state)
+    planned = at(4, pods)
     assert [asked(planned, "L"), asked(planned, "M")] == [2, None]
+
+
+def test_a_size_below_the_launch_size_is_never_asked_for():
+    """As in vllm-project/vllm#52702, where it killed the engine."""
+    planned = at(1, elastic_engine("L", SHAPE, ["a"]))
+    assert (asked(planned), planned.victims, planned.status.desired_replicas) == (None, [], 2)
+
+
+def test_a_restarted_engine_is_asked_for_nothing_until_it_serves():
+    engine = elastic_engine("L", SHAPE, ["a", "b"], serving=False)
+    engine[0] = replace(engine[0], gate=False)
+    assert at(3, engine).progress("L").intent.ranks is None
+
+
+def test_an_engine_that_serves_after_a_failed_resize_stays_until_it_is_in_the_way():
+    resize = Resize(target=3, phase="Failed", message="408", still_serves=True)
+    engine = elastic_engine("L", SHAPE, ["a"], asked=3, resize=resize)
+    planned = at(3, engine)
+    assert (planned.victims, len(planned.all(CreateLeader))) == ([], 1)
+    no_room = pending("M", SHAPE, trouble=Trouble("Unschedulable", "Insufficient nvidia.com/gpu"))
+    assert at(3, [*engine, no_room]).victims == ["L", "a"]
 
 
 def test_losing_a_rank_replaces_the_whole_engine():

@@ -134,7 +134,12 @@ def test_a_paused_deployment_is_not_scaled():
 
 
 def test_an_unreadable_spec_deletes_nothing():
-    seen = World("ns", "llm", Deployment(1, None, Status(), "model: missing"), (pod("a"),))
+    seen = World(
+        "ns",
+        "llm",
+        Deployment(1, None, Status(), Trouble("InvalidSpec", "model: missing")),
+        (pod("a"),),
+    )
     planned = Planned(seen)
     assert (planned.victims, planned.all(DeletePod)) == ([], [])
     assert planned.condition("Stalled").message == "model: missing"

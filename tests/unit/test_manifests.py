@@ -25,7 +25,7 @@ def env(container):
     return {each["name"]: each.get("value") or each["valueFrom"] for each in container["env"]}
 
 
-@pytest.mark.parametrize("folder", ["crds", "charts/llmscaler/crds"])
+@pytest.mark.parametrize("folder", ["crds", "charts/llmscaler/files"])
 def test_the_crd_is_not_stale(folder):
     assert (ROOT / folder / "llmdeployments.yaml").read_text() == crd.render(), "run `make crds`"
 

@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,7 +28,7 @@ def shapes(draw):
         (elastic(2, 4), 1, 2),
         (elastic(2, 4), 5, 5),
         (elastic(4, 5), 6, 8),
-        (elastic(2, 8, 2), 3, 4),
+        (elastic(2, 8, 2), 3, 3),
     ],
 )
 def test_a_size_that_cannot_be_had_is_rounded_up(shape, asked, had):
@@ -49,6 +51,24 @@ def test_every_size_maps_to_legal_engines_and_then_stays_put(shape, asked, pods)
     shares = sizing.share_out(shape, total, sizes)
     assert sum(shares) == total >= asked
     assert all(shape.min_ranks <= each <= shape.max_ranks for each in shares)
-    assert all(each % shape.ranks_per_pod == 0 for each in shares)
     assert sizing.engine_count(shape, total, count) == count
     assert sizing.share_out(shape, total, shares) == shares
+
+
+def test_idle_gpus_in_a_pod_are_used_before_a_pod_is_added():
+    assert sizing.share_out(elastic(4, 8, 4), 10, [4, 5]) == [4, 6]
+
+
+def test_an_engine_that_is_moving_anyway_takes_the_difference():
+    assert sizing.share_out(elastic(2, 8), 9, [3, 5], moving={1}) == [3, 6]
+
+
+@given(st.lists(st.integers(2, 6), min_size=1, max_size=5), st.data())
+def test_no_other_choice_disturbs_fewer_engines(sizes, data):
+    total = data.draw(st.integers(2 * len(sizes), 6 * len(sizes)))
+    others = (each for each in product(range(2, 7), repeat=len(sizes)) if sum(each) == total)
+
+    def disturbed(shares):
+        return sum(old != new for old, new in zip(sizes, shares, strict=True))
+
+    assert disturbed(sizing.share_out(elastic(2, 6), total, sizes)) == min(map(disturbed, others))

@@ -148,7 +148,7 @@ def test_the_verdict_is_in_the_status_before_the_finalizer_goes(outcome, reason,
 
 
 def test_the_hold_ends_with_the_finalizer():
-    assert not plan(pod("a", finalizer=False, **draining())).progress("a").intent.hold
+    assert not plan(pod("a", finalizer=False, deadline=NOW, **draining())).progress("a").intent.hold
 
 
 def test_pods_of_a_deleted_deployment_are_still_let_go():

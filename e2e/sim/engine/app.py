@@ -46,10 +46,11 @@ class Api:
                 [
                     web.post("/v1/completions", self._counted(self._inference.completions)),
                     web.post("/v1/chat/completions", self._counted(self._inference.chat)),
-                    web.post("/scale_elastic_ep", self._resizer.scale),
-                    web.post("/is_scaling_elastic_ep", self._resizer.is_scaling),
                 ]
             )
+            if self._profile.can_resize:
+                app.router.add_post("/scale_elastic_ep", self._resizer.scale)
+                app.router.add_post("/is_scaling_elastic_ep", self._resizer.is_scaling)
         return app
 
     def _refusal(self, request: web.Request) -> web.Response | None:

@@ -14,7 +14,7 @@ from e2e.sim.engine import placement
 from e2e.sim.engine.app import Api
 from e2e.sim.engine.core import Engine
 from e2e.sim.engine.flags import parse
-from e2e.sim.engine.profile import VLLM_0_33, Profile
+from e2e.sim.engine.profile import Profile, installed
 
 KEEP_ALIVE_SECONDS = 5
 WATCHDOG_SECONDS = 0.3
@@ -26,6 +26,7 @@ log = logging.getLogger("vllm")
 
 async def run(flags: Namespace, profile: Profile) -> None:
     engine = Engine(flags, settings.from_environment(), await placement.choose(flags))
+    engine.notices_deaths = profile.watches_ray_actors or flags.data_parallel_backend != "ray"
     runner = web.AppRunner(
         Api(engine, profile).application(),
         access_log=None,
@@ -71,10 +72,10 @@ async def drain(engine: Engine) -> None:
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(asctime)s %(message)s")
-    profile = VLLM_0_33
+    profile = installed()
     if settings.from_environment().hang_on_exit:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        asyncio.run(run(parse(sys.argv[1:], profile.version), profile))
+        asyncio.run(run(parse(sys.argv[1:], profile), profile))
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"{type(error).__name__}: {error}")

@@ -51,6 +51,7 @@ class Engine:
         self.metrics = Metrics(flags.served_model_name[0], flags.data_parallel_size)
         self.dead = asyncio.Event()
         self.accepting = True
+        self.notices_deaths = True
         self._started: dict[int, asyncio.Future[Rank]] = {}
         self._turn = 0
 
@@ -159,7 +160,15 @@ class Engine:
         if not started.done():
             started.set_exception(RuntimeError(f"rank {rank.number} failed to start: {cause}"))
         elif not started.cancelled():
-            self._die()
+            self._lose_a_rank()
+
+    def _lose_a_rank(self) -> None:
+        if self.notices_deaths:
+            self.die()
+            return
+        # The others wait for it in their next exchange of experts, for good.
+        for rank in self.ranks:
+            rank.link.send(pause="keep")
 
     def _take_step(self, rank: Rank, step: Message) -> None:
         if step["paused"]:
@@ -192,7 +201,7 @@ class Engine:
         took = time.monotonic() - generation.arrived
         self.metrics.count_finish(rank.number, str(last.finish_reason), took)
 
-    def _die(self) -> None:
+    def die(self) -> None:
         """One dead rank takes all the others, and every request, with it."""
         self.dead.set()
         for started in self._started.values():

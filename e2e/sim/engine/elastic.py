@@ -1,9 +1,10 @@
-"""Elastic expert parallelism: prepare while serving, then commit behind a gate."""
+"""Elastic expert parallelism: new ranks are prepared, then a commit runs behind a gate."""
 
 import asyncio
 import logging
 import math
 import os
+from pathlib import Path
 
 from aiohttp import web
 
@@ -14,6 +15,9 @@ from e2e.sim.engine.profile import Profile
 from e2e.sim.engine.wire import ApiError, json_reply, read_json
 
 EXPERTS = 64
+DRAIN_SETTING = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
+# Holds the fault of the next resize. Unlike a variable, it is not passed on to a replacement.
+FAULT_FILE = Path(os.environ.get("SIM_FAULT_FILE", "/tmp/resize-fault"))
 
 log = logging.getLogger("vllm")
 
@@ -36,6 +40,7 @@ class Resizer:
 
     async def scale(self, request: web.Request) -> web.Response:
         size, drain_timeout = _read_scale_request(await read_json(request))
+        log.info("[Elastic EP] asked for %d, with %d calls open", size, len(self._resizes))
         resize = asyncio.create_task(self._resize(size, drain_timeout))
         self._resizes.add(resize)
         resize.add_done_callback(self._resizes.discard)
@@ -52,28 +57,48 @@ class Resizer:
         return json_reply({"message": f"Scaled to {size} data parallel engines"})
 
     async def _resize(self, size: int, drain_timeout: int) -> None:
-        engine = self._engine
         async with self._lock:
-            if size == len(engine.ranks):
+            if size == len(self._engine.ranks):
                 return
-            self._prepared = self._prepared or (size, await self._prepare(size))
-            prepared_size, joining = self._prepared
-            if prepared_size != size:
-                raise RuntimeError("Elastic EP scaling is already prepared")
-            if joining:
-                engine.metrics = Metrics(engine.flags.served_model_name[0], size)
-            self.gate_shut = True
-            if os.environ.get("VLLM_ELASTIC_EP_DRAIN_REQUESTS") == "1":
-                await self._drain(drain_timeout)
-            await self._commit(size, joining)
-            self._prepared = None
-            self.gate_shut = False
+            fault = _planted_fault()
+            if self._profile.prepares_apart:
+                await self._prepare_then_commit(size, drain_timeout, fault)
+            else:
+                await self._all_behind_the_gate(size, drain_timeout, fault)
             log.info("[Elastic EP] data parallel size is now %d", size)
 
-    async def _prepare(self, size: int) -> list[Rank]:
+    async def _prepare_then_commit(self, size: int, drain_timeout: int, fault: str | None) -> None:
+        self._prepared = self._prepared or (size, await self._prepare(size, fault))
+        prepared_size, joining = self._prepared
+        if prepared_size != size:
+            raise RuntimeError("Elastic EP scaling is already prepared")
+        self.gate_shut = True
+        await self._drain(drain_timeout, fault)
+        await self._commit(size, joining, fault)
+        self._prepared = None
+        self.gate_shut = False
+
+    async def _all_behind_the_gate(self, size: int, drain_timeout: int, fault: str | None) -> None:
+        self.gate_shut = True
+        try:
+            await self._drain(drain_timeout, fault)
+            await self._commit(size, await self._prepare(size, fault), fault)
+        finally:
+            self.gate_shut = False
+
+    async def _prepare(self, size: int, fault: str | None) -> list[Rank]:
         engine, flags = self._engine, self._engine.flags
         if not isinstance(engine.placement, RayPlacement) or flags.data_parallel_size == 1:
             raise RuntimeError("a resize needs the ray DP backend and a launch size of 2 or more")
+        self._check_bounds(size)
+        if fault == "hang":
+            await asyncio.Future()
+        if specs := engine.expect_ranks(size):
+            await engine.placement.grow(specs)
+        return await engine.await_loaded(specs)
+
+    def _check_bounds(self, size: int) -> None:
+        flags = self._engine.flags
         refusal = f"Cannot scale to data_parallel_size {size}"
         if size > flags.elastic_ep_max_dp_size:
             raise ValueError(
@@ -81,28 +106,35 @@ class Resizer:
             )
         expert_slots = EXPERTS + flags.eplb_config.get("num_redundant_experts", 0)
         if size < (floor := math.ceil(flags.data_parallel_size * EXPERTS / expert_slots)):
-            raise ValueError(f"{refusal}, minimum is {floor}")
-        if specs := engine.expect_ranks(size):
-            await engine.placement.grow(specs)
-        return await engine.await_loaded(specs)
+            if self._profile.checks_bounds:
+                raise ValueError(f"{refusal}, minimum is {floor}")
+            self._engine.die()
+            raise RuntimeError("the experts do not fit")
 
-    async def _drain(self, seconds: int) -> None:
+    async def _drain(self, seconds: int, fault: str | None) -> None:
         try:
-            await asyncio.wait_for(self._engine.until_idle(), seconds)
+            if fault == "timeout":
+                raise TimeoutError
+            if self._profile.always_drains or os.environ.get(DRAIN_SETTING) == "1":
+                await asyncio.wait_for(self._engine.until_idle(), seconds)
         except TimeoutError:
             self.gate_shut = False  # and the plan stays prepared
             raise
 
-    async def _commit(self, size: int, joining: list[Rank]) -> None:
+    async def _commit(self, size: int, joining: list[Rank], fault: str | None) -> None:
         engine = self._engine
+        if joining:
+            engine.metrics = Metrics(engine.flags.served_model_name[0], size)
         staying, leaving = engine.ranks[:size], engine.ranks[size:]
         engine.ranks = staying
         for rank in leaving:
-            engine.abort_requests(rank)
+            if self._profile.prepares_apart:
+                engine.abort_requests(rank)
+            else:
+                rank.link.send(pause="keep")  # and its requests are never answered
         await self._pause(staying)
         await asyncio.sleep(engine.settings.commit_seconds)
-        if engine.settings.fail_commit or engine.dead.is_set():
-            self.gate_shut = not self._profile.gate_reopens_after_failed_commit
+        if engine.settings.fail_commit or fault == "commit" or engine.dead.is_set():
             raise RuntimeError("the ranks did not switch to the new group")
         for rank in leaving:
             engine.remove_rank(rank.number)
@@ -111,10 +143,8 @@ class Resizer:
             rank.link.send(pause=None)
 
     async def _pause(self, ranks: list[Rank]) -> None:
-        is_v2_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0"
         finish_first = (
-            self._profile.survivors_finish_first
-            and is_v2_runner
+            self._profile.uses_v2_runner(os.environ.get("VLLM_USE_V2_MODEL_RUNNER"))
             and self._engine.flags.all2all_backend != "nixl_ep"
         )
         for rank in ranks:
@@ -122,6 +152,10 @@ class Resizer:
             rank.link.send(pause="wait" if finish_first else "keep")
         for rank in ranks:
             await rank.paused.wait()
+
+
+def _planted_fault() -> str | None:
+    return FAULT_FILE.read_text().strip() if FAULT_FILE.exists() else None
 
 
 def _read_scale_request(body: object) -> tuple[int, int]:

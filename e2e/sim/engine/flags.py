@@ -4,7 +4,10 @@ import argparse
 import json
 import os
 import re
+import sys
 from typing import Any
+
+from e2e.sim.engine.profile import Profile
 
 # Real flags that change nothing here. Any flag not named in this file is refused.
 INERT_SWITCHES = (
@@ -63,14 +66,20 @@ EPLB_FIELDS = {
     "window_size",
 }
 MODEL_LEN = 32768
+# The release that brought each.
+NEWER_FLAGS = {"--enable-elastic-ep": 17, "--elastic-ep-max-dp-size": 30, "--eplb-config": 11}
 
 
-def parse(argv: list[str], version: str) -> argparse.Namespace:
+def parse(argv: list[str], profile: Profile) -> argparse.Namespace:
     """Exit with status 2 on a bad flag, and raise ValueError on a bad combination."""
     parser = argparse.ArgumentParser(prog="vllm")
-    parser.add_argument("-v", "--version", action="version", version=version)
+    parser.add_argument("-v", "--version", action="version", version=profile.version)
     _add_serve_flags(parser.add_subparsers(required=True, dest="command").add_parser("serve"))
-    flags = parser.parse_args(_normalise(argv))
+    words = _normalise(argv)
+    for word in words:
+        if not profile.since(NEWER_FLAGS.get(word.partition("=")[0], 0)):
+            parser.error(f"unrecognized arguments: {word}")
+    flags = parser.parse_args(words)
 
     flags.served_model_name = flags.served_model_name or [flags.model]
     flags.api_key = flags.api_key or os.environ.get("VLLM_API_KEY", "").split()
@@ -78,7 +87,9 @@ def parse(argv: list[str], version: str) -> argparse.Namespace:
         flags.data_parallel_size_local = flags.data_parallel_size
     if flags.api_server_count is None:
         flags.api_server_count = flags.data_parallel_size
-    if not flags.enable_elastic_ep or flags.elastic_ep_max_dp_size is None:
+    if not profile.since(30):
+        flags.elastic_ep_max_dp_size = sys.maxsize
+    elif not flags.enable_elastic_ep or flags.elastic_ep_max_dp_size is None:
         flags.elastic_ep_max_dp_size = flags.data_parallel_size
     _check(flags)
     return flags

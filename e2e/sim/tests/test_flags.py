@@ -1,6 +1,7 @@
 import pytest
 
 from e2e.sim.engine import flags
+from e2e.sim.engine.profile import DEFAULT, Profile
 from e2e.sim.ray import cli as ray
 
 ELASTIC = (
@@ -11,7 +12,7 @@ ELASTIC = (
 
 
 def serve(text):
-    return flags.parse(["serve", "model", *text.split()], "0")
+    return flags.parse(["serve", "model", *text.split()], Profile(DEFAULT))
 
 
 def test_every_spelling_is_accepted_and_the_last_wins():

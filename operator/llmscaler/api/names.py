@@ -10,6 +10,8 @@ PART_OF_LABEL = "app.kubernetes.io/part-of"
 PART_OF = "llmscaler"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 DEPLOYMENT_LABEL = f"{GROUP}/deployment"
+# On every pod of a deployment, its activator too.
+MEMBER_LABEL = f"{GROUP}/member-of"
 ENGINE_LABEL = f"{GROUP}/engine"
 ROLE_LABEL = f"{GROUP}/role"
 # On the pods that the Service selects. Followers serve nothing and go without.

@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from llmscaler.api.base import Model
+from llmscaler.api.router import Router
 from llmscaler.api.sidecar import Intent
 from llmscaler.api.spec import OnLeak
 from llmscaler.api.status import Verdict
@@ -16,6 +17,12 @@ class Progress(Model):
     devices: list[str] | None = None
     # Copied from the spec, which may be gone by the time of the verdict.
     on_leak: OnLeak = "Report"
+    # Noted before the pod is added to one, so that it is removed even if the spec is gone.
+    routers: list[Router] | None = None
+    # Where ranks share a pod: how many it has, when it last lost some, and their GPUs' verdict.
+    ranks: int | None = None
+    vacated_at: datetime | None = None
+    vacancy: Verdict | None = None
     leaving_since: datetime | None = None
     # Cut requests that an event has reported.
     cut: int = 0

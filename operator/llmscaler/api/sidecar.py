@@ -58,7 +58,7 @@ class Intent(Model):
     draining: bool = False
     ranks: int | None = None
     hold: bool = False
-    # For an activator: the addresses of the pods that serve.
+    # The pods that serve: where an activator sends requests, and an engine while it is paused.
     upstreams: list[str] | None = None
 
 
@@ -91,6 +91,8 @@ class Placement(Model):
     rank_ips: list[str]
     node_ips: list[str]
     gpus: int
+    # Nodes where the actor of a removed rank still lives.
+    lingering_ips: list[str] = Field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -102,6 +104,8 @@ class Resize(Model):
     # Refused: the engine is as it was. Failed: nothing is known of it, and it must be replaced.
     phase: Literal["Emptying", "Calling", "Verifying", "Refused", "Failed"]
     message: str = ""
+    # After a failure: it still answers, and can be used until its replacement does.
+    still_serves: bool = False
 
     @property
     def running(self) -> bool:

@@ -2,10 +2,14 @@
 
 import logging
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
+
+import yaml
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
+from llmscaler.api.explanation import Explanation
 from llmscaler.controller import events
 from llmscaler.controller.creation import Creator
 from llmscaler.controller.means import Means
@@ -27,6 +31,7 @@ class Application:
 
     means: Means
     seen: Snapshot
+    now: datetime
 
     async def run(self, plan: do.Plan) -> bool:
         """Whether every action succeeded."""
@@ -57,6 +62,13 @@ class Application:
                 await self._publish(pod, event)
             case do.TrustKey(pod):
                 await self._annotate(pod, names.PUBLIC_KEY_ANNOTATION, means.signer.public_pem)
+            case do.Explain(pod, explanation):
+                await self._annotate(pod, names.EXPLANATION_ANNOTATION, _as_yaml(explanation))
+            case do.AddFinalizer(pod):
+                finalizers = self.seen.pods[pod.name]["metadata"].get("finalizers", [])
+                await self._patch(pod, {"metadata": {"finalizers": [*finalizers, names.FINALIZER]}})
+            case do.SetMembers(router, roster):
+                means.routers.set_members((world.namespace, world.name), router, roster)
             case do.SendIntent(pod):
                 await means.sidecars.send(
                     (world.namespace, world.name), pod.uid, pod.progress.intent
@@ -89,7 +101,7 @@ class Application:
         deployment = self.seen.world.deployment
         assert deployment
         assert deployment.spec
-        return Creator(self.means, self.seen, self._owner, deployment.spec)
+        return Creator(self.means, self.seen, self._owner, deployment.spec, self.now)
 
     async def _publish(self, pod: Pod, event: do.Event | None, once_for: str | None = None) -> None:
         # Through the pod's own reference, which still names a deployment that is gone.
@@ -106,7 +118,7 @@ class Application:
             await self.means.kube.patch(kinds.PODS, seen, patch, subresource, style)
         )
 
-    async def _annotate(self, pod: Pod, name: str, value: str) -> None:
+    async def _annotate(self, pod: Pod, name: str, value: str | None) -> None:
         await self._patch(pod, {"metadata": {"annotations": {name: value}}})
 
     async def _set_gate(self, action: do.SetGate) -> None:
@@ -114,7 +126,7 @@ class Application:
             "type": names.GATE,
             "status": str(action.open),
             "reason": action.reason,
-            "lastTransitionTime": events.timestamp(),
+            "lastTransitionTime": self.now.isoformat(timespec="seconds"),
         }
         # A strategic merge writes our condition alone. Ready belongs to the kubelet.
         await self._patch(action.pod, {"status": {"conditions": [condition]}}, "status", STRATEGIC)
@@ -140,3 +152,10 @@ class Application:
             store.put(await kube.replace(kinds.DEPLOYMENTS, recorded, "status"))
         finally:
             await events.publish(kube, self._owner, do.Event(reason, message))
+
+
+def _as_yaml(explanation: Explanation | None) -> str | None:
+    """`kubectl describe` shows this line by line, where it would cut JSON short."""
+    if explanation is None:
+        return None
+    return yaml.safe_dump(explanation.to_dict(), sort_keys=False, width=100)

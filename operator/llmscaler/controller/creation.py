@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from http import HTTPStatus
 
 from llmscaler.api.base import Json
@@ -16,19 +16,30 @@ from llmscaler.kube.client import KubeError
 from llmscaler.kube.kinds import Kind
 from llmscaler.manifests import activator, budget, pod, ray_token, service
 from llmscaler.manifests.member import Member
+from llmscaler.manifests.network_policy import network_policy
 from llmscaler.manifests.owner import Owner
 from llmscaler.plan import actions as do
 from llmscaler.plan.world import Rejection, Trouble
 
 Creation = (
-    do.CreateLeader | do.CreateFollower | do.CreateActivator | do.ApplyService | do.ApplyBudget
+    do.CreateLeader
+    | do.CreateFollower
+    | do.CreateActivator
+    | do.ApplyService
+    | do.DeleteService
+    | do.ApplyPolicy
+    | do.DeletePolicy
+    | do.ApplyBudget
 )
 
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class Creator:
-    def __init__(self, means: Means, seen: Snapshot, owner: Owner, spec: Spec) -> None:
+    def __init__(
+        self, means: Means, seen: Snapshot, owner: Owner, spec: Spec, now: datetime
+    ) -> None:
+        self._now = now
         self._means = means
         self._seen = seen
         self._owner = owner
@@ -40,6 +51,13 @@ class Creator:
         match action:
             case do.ApplyService(port):
                 await self._apply(kinds.SERVICES, service.service(self._owner, port))
+            case do.DeleteService():
+                await self._delete(kinds.SERVICES)
+            case do.ApplyPolicy():
+                policy = network_policy(self._owner, self._spec.network_policy)
+                await self._apply(kinds.POLICIES, policy)
+            case do.DeletePolicy():
+                await self._delete(kinds.POLICIES)
             case do.ApplyBudget(min_available):
                 await self._apply(kinds.BUDGETS, budget.budget(self._owner, min_available))
             case do.CreateLeader():
@@ -89,6 +107,10 @@ class Creator:
                 body = await kube.create(kind, wanted)
         self._means.cache.stores[kind].put(body)
 
+    async def _delete(self, kind: Kind) -> None:
+        await self._means.kube.delete(kind, self._seen.namesakes[kind])
+        self._means.cache.stores[kind].remove(self._seen.namesakes[kind])
+
     @contextmanager
     def _noting_refusal(self, kind: Kind, noun: str) -> Iterator[None]:
         try:
@@ -107,4 +129,4 @@ class Creator:
 
     def _reject(self, kind: Kind, reason: str, message: str) -> None:
         trouble = Trouble(reason, message[: events.MAX_MESSAGE])
-        self._seen.rejections[kind] = Rejection(trouble, datetime.now(UTC))
+        self._seen.rejections[kind] = Rejection(trouble, self._now)

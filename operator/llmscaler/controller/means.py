@@ -6,6 +6,7 @@ from llmscaler.api.signing import Signer
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.evidence import Evidence
 from llmscaler.controller.quarantine import Quarantine
+from llmscaler.controller.routers import Routers
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube.client import Kube
 from llmscaler.manifests.settings import PodSettings
@@ -16,6 +17,7 @@ class Means:
     kube: Kube
     cache: Cache
     sidecars: Sidecars
+    routers: Routers
     evidence: Evidence
     quarantine: Quarantine
     signer: Signer

@@ -1,6 +1,6 @@
 """Turns what the cache, the sidecars and the nodes last said into a World. It awaits nothing."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
@@ -8,12 +8,18 @@ from llmscaler.controller import parse
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.nodes import Nodes
 from llmscaler.controller.queries import Queries
+from llmscaler.controller.routers import Routers
+from llmscaler.controller.schema import Schema
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube import kinds
 from llmscaler.kube.kinds import Kind
-from llmscaler.kube.store import Key
+from llmscaler.kube.store import Key, key_of
+from llmscaler.manifests.host_access import host_access
+from llmscaler.manifests.network_policy import is_current, network_policy
+from llmscaler.manifests.owner import Owner
 from llmscaler.manifests.service import working_port
-from llmscaler.plan.world import Deployment, Node, Rejection, World
+from llmscaler.plan.routing import routers_of
+from llmscaler.plan.world import Deployment, Node, PolicyState, Rejection, Trouble, World
 
 Rejections = dict[Kind, Rejection]
 
@@ -25,7 +31,7 @@ class Snapshot:
     world: World
     deployment: Json | None
     pods: dict[str, Json]
-    # Its Service and its PodDisruptionBudget.
+    # Its Service, its PodDisruptionBudget and its NetworkPolicy.
     namesakes: dict[Kind, Json]
     # What the API server has refused this generation. Forgetting it is harmless.
     rejections: Rejections
@@ -37,7 +43,10 @@ class Observer:
     sidecars: Sidecars
     nodes: Nodes
     queries: Queries
+    routers: Routers
+    schema: Schema
     public_key: str
+    allow_host_access: bool
     _rejections: dict[Key, tuple[object, Rejections]] = field(default_factory=dict)
 
     def observe(self, key: Key) -> Snapshot:
@@ -45,7 +54,7 @@ class Observer:
         if body and "deletionTimestamp" in body["metadata"]:
             body = None
         uid = body["metadata"]["uid"] if body else None
-        deployment = parse.deployment(body) if body else None
+        deployment = self._deployment(body) if body else None
         policy = deployment.spec.autoscaling if deployment and deployment.spec else None
 
         bodies = {pod["metadata"]["name"]: pod for pod in self.cache.pods.group(key)}
@@ -64,7 +73,7 @@ class Observer:
         queries = [each.query for each in policy.queries or []] if policy and not hpa else []
         namesakes = {
             kind: found
-            for kind in (kinds.SERVICES, kinds.BUDGETS)
+            for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES)
             if (found := self.cache.stores[kind].get(key)) and parse.owned_by(found, uid)
         }
         service, budget = namesakes.get(kinds.SERVICES), namesakes.get(kinds.BUDGETS)
@@ -78,13 +87,26 @@ class Observer:
             hpa=hpa,
             answers=self.queries.follow(key, queries),
             service_port=working_port(service) if service else None,
+            has_service=service is not None,
+            network_policy=_policy_state(namesakes.get(kinds.POLICIES), deployment, uid),
+            routers=self.routers.follow(key, routers_of(deployment, pods)),
             min_available=budget["spec"].get("minAvailable") if budget else None,
             leak_nodes=self._leak_nodes(deployment),
             pod_rejection=rejections.get(kinds.PODS),
             service_rejection=rejections.get(kinds.SERVICES),
             budget_rejection=rejections.get(kinds.BUDGETS),
+            policy_rejection=rejections.get(kinds.POLICIES),
         )
         return Snapshot(world, body, bodies, namesakes, rejections)
+
+    def _deployment(self, body: Json) -> Deployment:
+        deployment = parse.deployment(body)
+        trouble = self.schema.trouble
+        template = deployment.spec.pod_template if deployment.spec else None
+        if not self.allow_host_access and (fields := ", ".join(host_access(template))):
+            message = f"podTemplate sets {fields}: remove that, or set the chart's allowHostAccess"
+            trouble = Trouble("HostAccessRefused", message)
+        return replace(deployment, spec=None, invalid=trouble) if trouble else deployment
 
     def _leak_nodes(self, deployment: Deployment | None) -> dict[tuple[str, str], Node]:
         return {
@@ -101,3 +123,10 @@ class Observer:
         if key not in self._rejections or self._rejections[key][0] != generation:
             self._rejections[key] = generation, {}
         return self._rejections[key][1]
+
+
+def _policy_state(body: Json | None, deployment: Deployment | None, uid: str | None) -> PolicyState:
+    if not (body and deployment and deployment.spec and uid):
+        return "Absent"
+    wanted = network_policy(Owner(*key_of(body), uid), deployment.spec.network_policy)
+    return "Current" if is_current(body, wanted) else "Stale"

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
 
+import yaml
 from pydantic import ValidationError
 
 from llmscaler.api import names
 from llmscaler.api.base import Json, explain
+from llmscaler.api.explanation import Explanation
 from llmscaler.api.progress import Progress
 from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import Status
 from llmscaler.controller.pod_trouble import trouble_of
-from llmscaler.plan.world import Deployment, Node, Pod
+from llmscaler.plan.world import Deployment, Node, Pod, Trouble
 
 # With one of these, a pod is scheduled onto a node that is going away. None tolerates every key.
 _TOLERATIONS_THAT_STAY = (
@@ -36,7 +38,7 @@ def deployment(body: Json) -> Deployment:
     try:
         return Deployment(generation, Spec.model_validate(body.get("spec")), status)
     except ValidationError as error:
-        return Deployment(generation, None, status, invalid=explain(error))
+        return Deployment(generation, None, status, invalid=Trouble("InvalidSpec", explain(error)))
 
 
 def pod(
@@ -57,7 +59,7 @@ def pod(
         uid=metadata["uid"],
         engine=metadata["labels"].get(names.ENGINE_LABEL, metadata["name"]),
         revision=revision,
-        progress=_progress(annotations.get(names.PROGRESS_ANNOTATION, "{}")),
+        progress=progress_of(body),
         created=datetime.fromisoformat(metadata["creationTimestamp"]),
         owned=owned_by(body, owner_uid),
         trusts_our_key=annotations.get(names.PUBLIC_KEY_ANNOTATION) == public_key,
@@ -76,7 +78,13 @@ def pod(
         end_message=status.get("message") or status.get("reason", "no reason was given"),
         finalizer=names.FINALIZER in metadata.get("finalizers", []),
         state=state,
+        skips_hold=annotations.get(names.SKIP_HOLD_ANNOTATION, "").lower() == "true",
+        explanation=_explanation(annotations.get(names.EXPLANATION_ANNOTATION, "")),
     )
+
+
+def progress_of(body: Json) -> Progress:
+    return _progress(body["metadata"].get("annotations", {}).get(names.PROGRESS_ANNOTATION, "{}"))
 
 
 def owned_by(body: Json, uid: str | None) -> bool:
@@ -99,6 +107,14 @@ def _progress(annotation: str) -> Progress:
         return Progress.model_validate_json(annotation)
     except ValidationError:
         return Progress()
+
+
+@lru_cache(maxsize=1024)
+def _explanation(annotation: str) -> Explanation | None:
+    try:
+        return Explanation.model_validate(yaml.safe_load(annotation))
+    except (ValidationError, yaml.YAMLError):
+        return None
 
 
 def _can_move(pod_spec: Json, revision: Revision) -> bool:

@@ -16,10 +16,13 @@ from llmscaler.controller.observe import Observer
 from llmscaler.controller.quarantine import Quarantine
 from llmscaler.controller.queries import Queries
 from llmscaler.controller.queue import WorkQueue
+from llmscaler.controller.routers import Routers
+from llmscaler.controller.schema import Schema
 from llmscaler.controller.settings import Settings
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube.client import Kube
 from llmscaler.kube.store import Key
+from llmscaler.plan.actions import DeletePod
 from llmscaler.plan.decide import decide
 from llmscaler.promql import Prometheus
 
@@ -28,6 +31,11 @@ LOOK_AGAIN_SECONDS = 1.0
 
 async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: Settings) -> None:
     queue = WorkQueue()
+
+    def wake_all() -> None:
+        for key in cache.known():
+            queue.add(key)
+
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
         httpx.AsyncClient(trust_env=False) as client,
@@ -39,20 +47,35 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
         evidence = Evidence(settings.gpu_evidence, cache, client, prometheus, signer, tasks)
         nodes = Nodes(cache, evidence, settings.max_tainted_nodes)
         quarantine = Quarantine(kube, nodes)
-        observer = Observer(cache, sidecars, nodes, queries, signer.public_pem)
-        means = Means(kube, cache, sidecars, evidence, quarantine, signer, settings.pods)
-
-        async def reconcile(key: Key) -> float | None:
-            snapshot = observer.observe(key)
-            plan = decide(snapshot.world, datetime.now(UTC))
-            succeeded = await Application(means, snapshot).run(plan)
-            return LOOK_AGAIN_SECONDS if plan.waiting or not succeeded else None
+        routers = Routers(kube, client, tasks, on_change=queue.add)
+        schema = Schema(kube, on_change=wake_all)
+        observer = Observer(
+            *(cache, sidecars, nodes, queries, routers, schema),
+            public_key=signer.public_pem,
+            allow_host_access=settings.pods.allow_host_access,
+        )
+        means = Means(kube, cache, sidecars, routers, evidence, quarantine, signer, settings.pods)
 
         # Before any pod is judged, or its GPUs would be Unverified for want of a source.
         await evidence.discover(kube)
+        await schema.check()
         tasks.create_task(evidence.keep_discovering(kube))
+        tasks.create_task(schema.keep_checking())
         tasks.create_task(quarantine.keep_lifting())
         cache.on_change = queue.add
-        for key in cache.known():
-            queue.add(key)
-        await queue.run(reconcile)
+        wake_all()
+        await queue.run(lambda key: reconcile(key, observer, means, datetime.now(UTC)))
+
+
+async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -> float | None:
+    """Returns after how many seconds to look again."""
+    snapshot = observer.observe(key)
+    plan = decide(snapshot.world, now)
+    if any(isinstance(action, DeletePod) for action in plan.actions):
+        # The spec that asks for this may have been read through a CRD that was just put back.
+        before = observer.schema.trouble
+        await observer.schema.check()
+        if observer.schema.trouble != before:
+            return 0
+    succeeded = await Application(means, snapshot, now).run(plan)
+    return LOOK_AGAIN_SECONDS if plan.waiting or not succeeded else None

@@ -50,9 +50,11 @@ def env(leader_ip: str) -> dict[str, str]:
     return {"RAY_AUTH_MODE": "token", "RAY_ADDRESS": address(leader_ip)}
 
 
-async def read_placement(dashboard: httpx.AsyncClient) -> Placement:
+async def read_placement(dashboard: httpx.AsyncClient, *, lingering: bool = False) -> Placement:
     """vLLM has no route that tells its size, and rank order is not pod order: ask Ray."""
     try:
+        # Before the groups, or a rank that is being added could be taken for a removed one.
+        actors = await _rows(dashboard, "actors", state="ALIVE") if lingering else []
         groups = await _rows(dashboard, "placement_groups", state="CREATED")
         nodes = await _rows(dashboard, "nodes", state="ALIVE")
         ips = {node["node_id"]: node["node_ip"] for node in nodes}
@@ -66,9 +68,16 @@ async def read_placement(dashboard: httpx.AsyncClient) -> Placement:
             rank_ips=[holders[rank] for rank in range(len(holders))],
             node_ips=sorted(ips.values()),
             gpus=int(sum(node["resources_total"].get("GPU", 0) for node in nodes)),
+            lingering_ips=_lingering(actors, groups, ips),
         )
     except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise EngineError(f"cannot read the ranks from Ray: {error!r}") from error
+
+
+def _lingering(actors: list[Json], groups: list[Json], ips: dict[str, str]) -> list[str]:
+    live = {None, "", *(group.get("placement_group_id") for group in groups)}
+    left = {actor["node_id"] for actor in actors if actor.get("placement_group_id") not in live}
+    return sorted(ip for node, ip in ips.items() if node in left)
 
 
 async def _rows(dashboard: httpx.AsyncClient, kind: str, state: str) -> list[Json]:

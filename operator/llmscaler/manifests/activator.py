@@ -38,7 +38,7 @@ def pod(member: Member, settings: PodSettings) -> Json:
             "enableServiceLinks": False,
         },
     }
-    return merge(_inherited(revision.pod_template or {}), ours)
+    return merge(_inherited(merge(settings.template, revision.pod_template or {})), ours)
 
 
 def _inherited(template: Json) -> Json:

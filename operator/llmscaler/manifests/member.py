@@ -29,8 +29,9 @@ class Member:
             names.REVISION_ANNOTATION: self.revision.to_json(),
             names.PUBLIC_KEY_ANNOTATION: self.public_key,
         }
+        labels = {**labels, names.MEMBER_LABEL: self.owner.name}
         if self.leader_ip:
             annotations[names.LEADER_IP_ANNOTATION] = self.leader_ip
         else:
-            labels = {**labels, names.SERVICE_LABEL: self.owner.name}
+            labels[names.SERVICE_LABEL] = self.owner.name
         return {**self.owner.metadata(self.name, labels), "annotations": annotations}

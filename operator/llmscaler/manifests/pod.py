@@ -13,7 +13,8 @@ GRACE_MARGIN_SECONDS = sidecar_container.HOLD_MARGIN_SECONDS + 5
 
 
 def pod(member: Member, settings: PodSettings) -> Json:
-    customised = merge(_defaults(member, settings), member.revision.pod_template or {})
+    defaults = merge(_defaults(member, settings), settings.template)
+    customised = merge(defaults, member.revision.pod_template or {})
     return merge(customised, _essentials(member, _engine_env(customised)))
 
 

@@ -12,3 +12,6 @@ class PodSettings(Model):
     sidecar_resources: Json = Field(default_factory=dict)
     engine_images: dict[EngineType, str] = Field(default_factory=dict)
     image_pull_secrets: list[Json] = Field(default_factory=list)
+    # Merged over our defaults, and under each resource's podTemplate.
+    template: Json = Field(default_factory=dict)
+    allow_host_access: bool = False

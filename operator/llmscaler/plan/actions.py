@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from llmscaler.api.explanation import Explanation
 from llmscaler.api.progress import Progress
+from llmscaler.api.router import Router
 from llmscaler.api.status import AutoscalingStatus, Decision, Leak, Status
-from llmscaler.plan.world import Pod
+from llmscaler.plan.world import Pod, Roster
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,23 @@ class TrustKey:
 
 
 @dataclass(frozen=True)
+class AddFinalizer:
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class Explain:
+    pod: Pod
+    explanation: Explanation | None
+
+
+@dataclass(frozen=True)
+class SetMembers:
+    router: Router
+    roster: Roster
+
+
+@dataclass(frozen=True)
 class SetGate:
     pod: Pod
     open: bool
@@ -93,6 +112,21 @@ class ApplyService:
 
 
 @dataclass(frozen=True)
+class DeleteService:
+    pass
+
+
+@dataclass(frozen=True)
+class ApplyPolicy:
+    """Make the NetworkPolicy what the spec asks for."""
+
+
+@dataclass(frozen=True)
+class DeletePolicy:
+    pass
+
+
+@dataclass(frozen=True)
 class ApplyBudget:
     min_available: int
 
@@ -110,12 +144,18 @@ Action = (
     | Record
     | SendIntent
     | TrustKey
+    | AddFinalizer
+    | Explain
+    | SetMembers
     | SetGate
     | DeletePod
     | ReadGpus
     | RemoveFinalizer
     | TaintNode
     | ApplyService
+    | DeleteService
+    | ApplyPolicy
+    | DeletePolicy
     | ApplyBudget
     | WriteStatus
 )

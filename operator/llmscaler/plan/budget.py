@@ -15,7 +15,7 @@ def min_available(spec: Spec, fleet: Fleet, now: datetime) -> int:
     allows none. An evicted last pod goes on serving while its replacement starts.
     """
     pods = [pod for engine in fleet.kept for pod in engine.pods if not pod.leaving]
-    wanted = sizing.reachable(spec, spec.replicas) // spec.ranks_per_pod
+    wanted = fleet.pods_wanted or spec.pods_for(sizing.reachable(spec, spec.replicas))
     nothing_will_be_added = fleet.refused or spec.paused
     attainable = min(wanted, len(pods)) if nothing_will_be_added else wanted
     hopeless = sum(_is_hopeless(pod, now) for pod in pods)

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Literal
 
 from llmscaler.api.status import Condition, Truth, Verdict
+from llmscaler.plan.vacancy import is_unconfirmed
 from llmscaler.plan.world import Deployment, Pod
 
 Standing = Literal["Ready", "Reconciling", "Stalled"]
@@ -31,12 +32,16 @@ def gpus_released(verdicts: Sequence[Verdict], pods: Sequence[Pod]) -> Claim:
     kind = "GPUsReleased"
     if leaks := [each for each in verdicts if each.leaks]:
         return Claim(kind, "False", "Leaked", "; ".join(_told(each) for each in leaks[-3:]))
-    for pod in pods:
-        if pod.deleted and pod.finalizer and pod.node and not pod.progress.verdict:
+    staying = [pod for pod in pods if not pod.progress.verdict]
+    in_pods = [pod.progress.vacancy for pod in staying if pod.progress.vacancy]
+    if zombies := [each for each in in_pods if each.outcome == "Leaked"]:
+        return Claim(kind, "False", "Leaked", "; ".join(_told(each) for each in zombies[-3:]))
+    for pod in staying:
+        if (pod.deleted and pod.finalizer and pod.node) or is_unconfirmed(pod):
             return Claim(kind, "Unknown", "Releasing", f"waiting for the GPUs of {pod.name}")
-    if not verdicts:
+    if not (verdicts or in_pods):
         return Claim(kind, "True", "NothingToRelease", "no pod with a GPU has left yet")
-    last = verdicts[-1]
+    last = max([*in_pods, *verdicts[-1:]], key=lambda each: each.time)
     if last.outcome == "Leaked":
         return Claim(
             kind, "True", "LeakFreed", f"what {last.pod} leaked on {last.node} is free now"

@@ -1,43 +1,24 @@
 """The planner's entry point."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from llmscaler.api.spec import Spec
 from llmscaler.api.status import Status
-from llmscaler.plan import leaks, teardown, upkeep
-from llmscaler.plan.actions import (
-    Action,
-    ApplyBudget,
-    ApplyService,
-    CreateActivator,
-    CreateFollower,
-    CreateLeader,
-    Plan,
-    Wait,
-    WriteStatus,
-)
+from llmscaler.plan import explaining, leaks, routing, teardown, upkeep, vacancy
+from llmscaler.plan.actions import Action, Plan, ReadGpus, Wait, WriteStatus
 from llmscaler.plan.activation import activation
 from llmscaler.plan.autoscaler import autoscale
-from llmscaler.plan.budget import min_available
-from llmscaler.plan.engine import engines_of
-from llmscaler.plan.fates import Fate, Leave, Recruit, Stay, fates
+from llmscaler.plan.belongings import belongings
+from llmscaler.plan.engine import Engine, engines_of
+from llmscaler.plan.fates import Fate, Leave, Stay, fates
 from llmscaler.plan.fleet import arrange, leave_as_it_is
 from llmscaler.plan.status import Outlook, status_of
-from llmscaler.plan.world import Rejection, World
-
-RETRY_REJECTED_AFTER = timedelta(seconds=10)
-# So that a large scale-up does not keep drains and status waiting.
-MAX_CREATIONS_PER_PLAN = 16
+from llmscaler.plan.world import Pod, World
 
 
 def decide(world: World, now: datetime) -> Plan:
-    world = replace(
-        world,
-        pods=tuple(pod for pod in world.pods if not teardown.is_done_with(pod, now)),
-        activators=tuple(pod for pod in world.activators if not teardown.is_done_with(pod, now)),
-    )
+    world = _what_matters(world, now)
     deployment = world.deployment
     spec = deployment.spec if deployment else None
     status = deployment.status if deployment else None
@@ -51,64 +32,78 @@ def decide(world: World, now: datetime) -> Plan:
     ours = list(fates(fleet, now, activator.relief))
     orphans = list(fates(leave_as_it_is(engines_of(p for p in world.pods if not p.owned)), now))
     actions = [
-        *_tend(world, ours, now, status=status),
-        *_tend(world, activator.fates, now, upstreams=activator.upstreams),
-        *_tend(world, orphans, now),
+        *_tend(world, ours, now, lambda pod: _peers(pod, activator.upstreams), status, engines),
+        *_tend(world, activator.fates, now, lambda _: activator.upstreams),
+        *_tend(world, orphans, now, lambda _: None),
+        *routing.changes(world),
     ]
     waiting = any(isinstance(fate, Leave) for fate in [*ours, *activator.fates, *orphans])
-    waiting |= any(map(upkeep.lacks_devices, world.pods))
+    waiting |= any(upkeep.lacks_devices(pod) or vacancy.is_unconfirmed(pod) for pod in world.pods)
     if deployment is None:
         return Plan(tuple(actions), waiting)
 
     scaling = autoscale(world, spec, deployment.status, now) if spec else None
-    waits = {fate.pod.name: teardown.doing(fate) for fate in ours if isinstance(fate, Leave)}
-    outlook = Outlook(fleet, activator, scaling, waits)
+    leaving = [explaining.explanation(fate) for fate in ours if isinstance(fate, Leave)]
+    outlook = Outlook(fleet, activator, scaling, sorted(leaving, key=lambda each: each.pod))
     new_status = status_of(world, deployment, outlook, now)
     if scaling and scaling.action:
         actions.insert(0, scaling.action)
     if new_status != status:
         actions.insert(0, WriteStatus(new_status))
     if spec:
-        actions += _creations(world, spec, outlook, ours, now)
+        actions += belongings(world, spec, outlook, ours, now)
     actions += leaks.readings_due(world, now)
+    for engine in fleet.kept:
+        actions += vacancy.readings_due(engine, fleet.staying.get(engine, 0), now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
     return Plan(tuple(actions), waiting or not ready or bool(scaling or world.leak_nodes))
+
+
+def _what_matters(world: World, now: datetime) -> World:
+    def present(pods: Iterable[Pod]) -> list[Pod]:
+        return [pod for pod in pods if not teardown.is_done_with(pod, now)]
+
+    pods = tuple(routing.marked(world, pod) for pod in present(world.pods))
+    return replace(world, pods=pods, activators=tuple(present(world.activators)))
+
+
+def _peers(pod: Pod, serving: list[str]) -> list[str] | None:
+    """Where an elastic engine sends new requests while it is paused."""
+    if not (pod.leads and pod.revision.elastic):
+        return None
+    return [ip for ip in serving if ip != pod.ip] or None
 
 
 def _tend(
     world: World,
     pod_fates: Iterable[Fate],
     now: datetime,
+    upstreams: Callable[[Pod], list[str] | None],
     status: Status | None = None,
-    upstreams: list[str] | None = None,
+    engines: Iterable[Engine] = (),
 ) -> Iterator[Action]:
     """One write per pod at most: the next plan starts from what that write returned."""
+    by_name = {engine.name: engine for engine in engines}
     for fate in pod_fates:
-        if isinstance(fate, Recruit):
+        if not isinstance(fate, Stay | Leave):
             continue
         yield from upkeep.errands(fate.pod, now)
-        step = upkeep.bookkeeping(fate.pod, world, upstreams) or (
-            upkeep.stay(fate) if isinstance(fate, Stay) else teardown.leave(fate, status, now)
-        )
-        if step and not isinstance(step, Wait):
+        if step := upkeep.bookkeeping(fate.pod, world, upstreams(fate.pod)):
+            yield step
+        elif isinstance(fate, Leave):
+            yield from _leave(fate, status, now)
+        elif step := _stay(fate, by_name.get(fate.pod.engine), now):
             yield step
 
 
-def _creations(
-    world: World, spec: Spec, outlook: Outlook, pod_fates: list[Fate], now: datetime
-) -> list[Action]:
-    actions: list[Action] = []
-    if world.service_port != spec.service.port and _may_retry(world.service_rejection, now):
-        actions.append(ApplyService(spec.service.port))
-    budget = min_available(spec, outlook.fleet, now)
-    if budget != world.min_available and _may_retry(world.budget_rejection, now):
-        actions.append(ApplyBudget(budget))
-    if _may_retry(world.pod_rejection, now) and not outlook.fleet.backing_off:
-        actions += [CreateActivator()] * outlook.activation.create
-        actions += [CreateFollower(fate.leader) for fate in pod_fates if isinstance(fate, Recruit)]
-        actions += [CreateLeader()] * outlook.fleet.to_start
-    return actions[:MAX_CREATIONS_PER_PLAN]
+def _stay(fate: Stay, engine: Engine | None, now: datetime) -> Action | None:
+    # The count of ranks goes first: once the next resize is asked for, a loss could go unseen.
+    return (engine and vacancy.bookkeeping(engine, fate.pod, now)) or upkeep.stay(fate)
 
 
-def _may_retry(rejection: Rejection | None, now: datetime) -> bool:
-    return rejection is None or now - rejection.at >= RETRY_REJECTED_AFTER
+def _leave(fate: Leave, status: Status | None, now: datetime) -> Iterator[Action]:
+    step = teardown.leave(fate, status, now)
+    if not isinstance(step, Wait):
+        yield step
+    if isinstance(step, Wait | ReadGpus) and (note := explaining.note(fate, now)):
+        yield note

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from llmscaler.plan import vacancy
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.world import Pod
 
@@ -19,7 +20,7 @@ class Membership:
 
 def membership(engine: Engine, target: int, now: datetime) -> Membership:
     assert engine.leader
-    wanted = target // engine.revision.ranks_per_pod - 1
+    wanted = engine.revision.pods_for(target) - 1
     followers = sorted(
         (pod for pod in engine.followers if not pod.going), key=lambda pod: _expendable(engine, pod)
     )
@@ -59,6 +60,9 @@ def _can_spare(engine: Engine, pod: Pod, target: int) -> bool:
 
 
 def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime) -> int | None:
+    if engine.state and not engine.state.serving and engine.resize is None:
+        # It comes back at its launch size, and must pass the checks again before it grows.
+        return None
     if engine.placement is None or (
         engine.resize and engine.resize.phase in ("Calling", "Verifying")
     ):
@@ -73,7 +77,8 @@ def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime)
         for pod in staying
         if pod not in joined
     )
-    if strangers or about_to_join:
+    under_way = engine.resizing and engine.asked == target and not strangers
+    if not under_way and (strangers or about_to_join or vacancy.obstacle(engine, now)):
         return engine.size
     return max(engine.size, min(target, (1 + len(joined)) * engine.revision.ranks_per_pod))
 

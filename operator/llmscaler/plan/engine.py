@@ -61,7 +61,8 @@ class Engine:
     def routable(self) -> bool:
         """New requests reach it."""
         leader = self.leader
-        return bool(self.works and leader and leader.ready and leader.gate and not leader.going)
+        in_service = leader and leader.ready and leader.gate and not leader.going
+        return bool(self.works and leader and in_service and not leader.unlisted)
 
     @property
     def leaving(self) -> bool:
@@ -73,12 +74,27 @@ class Engine:
             return self.placement.size
         # Gates remember which followers held ranks when the sidecar last spoke.
         pods = 1 + sum(bool(follower.gate) for follower in self.followers)
-        return pods * self.revision.ranks_per_pod
+        if self.revision.ranks_per_pod == 1:
+            return pods
+        counted = sum(pod.progress.ranks or 0 for pod in self.pods if pod.leads or pod.gate)
+        return counted or min(self.revision.min_ranks, pods * self.revision.ranks_per_pod)
+
+    @property
+    def room(self) -> int:
+        """How many ranks the pods that stay have GPUs for."""
+        return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod
 
     @property
     def planned_size(self) -> int:
-        """The size it is on its way to."""
-        return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod
+        """The size it is on its way to, as far as its pods and its intent tell."""
+        revision = self.revision
+        size = min(self.asked or self.size, self.room)
+        if any(not pod.leaving and not self._holds_ranks(pod) for pod in self.followers):
+            return max(size, self.room - revision.ranks_per_pod + 1)
+        return self.room if revision.ranks_per_pod == 1 else size
+
+    def _holds_ranks(self, follower: Pod) -> bool:
+        return bool(self.ranks_on(follower) if self.placement else follower.gate)
 
     @property
     def unresponsive(self) -> bool:
@@ -89,21 +105,24 @@ class Engine:
         """What is wrong with it, as opposed to its being unwanted."""
         if self.leader and self.leader.failure:
             return self.leader.failure
-        if self.resize and self._resize_failed:
+        if self.resize and self.resize_failed:
             return f"a resize failed: {self.resize.message}"
         if self.state and self.unresponsive:
             return f"its engine is unresponsive: {self.state.problem}"
         return None
 
     @property
-    def _resize_failed(self) -> bool:
+    def resize_failed(self) -> bool:
         return self.resize is not None and self.resize.phase == "Failed"
 
     @property
     def doom(self) -> str | None:
         """Why it cannot be kept. Losing one rank kills a whole engine."""
-        if self.leader is None or self.leader.going or self._resize_failed:
+        wedged = self.resize and self.resize_failed and not self.resize.still_serves
+        if self.leader is None or self.leader.going or wedged:
             return self.failure or "its engine is being stopped"
+        if self.leader.isolated:
+            return "a router has isolated it, and cannot take that back"
         for follower in self.followers:
             if follower.going and self.ranks_on(follower):
                 return f"{follower.name}, which holds a rank, is being stopped"

@@ -131,7 +131,13 @@ def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
 
 def may_linger(engine: Engine, now: datetime) -> bool:
     leader = engine.leader
-    if leader is None or not engine.works or engine.failure or leader.progress.intent.draining:
+    # After a failed resize its sidecar still holds requests, and passes them to the replacement.
+    if leader is None or not engine.works or engine.unresponsive or leader.progress.intent.draining:
         return False
-    limit = timedelta(seconds=leader.revision.drain.timeout_seconds * LINGER_SHARE)
-    return now - (leader.progress.leaving_since or now) < limit
+    return now < patience_ends(leader, now)
+
+
+def patience_ends(pod: Pod, now: datetime) -> datetime:
+    """When a leaving pod stops waiting for others, so that it has time to finish its requests."""
+    limit = timedelta(seconds=pod.revision.drain.timeout_seconds * LINGER_SHARE)
+    return (pod.progress.leaving_since or now) + limit

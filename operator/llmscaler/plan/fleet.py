@@ -22,6 +22,8 @@ class Fleet:
     # With the reason.
     leaving: dict[Engine, str] = field(default_factory=dict)
     to_start: int = 0
+    # The pods that the desired size takes.
+    pods_wanted: int = 0
     # The API server refuses our pods, as it does while their namespace is being deleted.
     refused: bool = False
     # Recent ones, oldest first. While `backing_off`, no pod is made.
@@ -65,14 +67,16 @@ def leave_as_it_is(engines: list[Engine]) -> Fleet:
 def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> Fleet:
     leaving = {engine: engine.doom for engine in engines if engine.doom}
     leaving |= failures.given_up(engines, now)
-    recent = failures.recent(world, spec.revision, leaving, now)
+    spoilt = [engine for engine in engines if engine.resize_failed and engine not in leaving]
+    recent = failures.recent(world, spec.revision, [*leaving, *spoilt], now)
     fleet = Fleet(
         leaving=leaving,
         refused=world.pod_rejection is not None,
         failures=recent,
         backing_off=failures.must_wait(recent, spec.revision, now),
     )
-    keepable = sorted((each for each in engines if each not in leaving), key=_worth, reverse=True)
+    sound = (engine for engine in engines if engine not in leaving and engine not in spoilt)
+    keepable = sorted(sound, key=_worth, reverse=True)
     outdated = [engine for engine in keepable if engine.revision != spec.revision]
     displaced = [engine for engine in keepable if engine.displaced and engine not in outdated]
     current = [engine for engine in keepable if engine not in outdated + displaced]
@@ -82,7 +86,13 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     # In a fixed order, or a change in load would move ranks from one engine to another.
     kept = [engine for engine in engines if engine in current[:count]]
     sizes = [engine.planned_size for engine in kept] + [0] * (count - len(kept))
-    shares = sizing.share_out(spec, total, sizes)
+    moving = {
+        index
+        for index, size in enumerate(sizes)
+        if index >= len(kept) or not kept[index].works or size != kept[index].size
+    }
+    shares = sizing.share_out(spec, total, sizes, moving)
+    fleet.pods_wanted = sum(map(spec.pods_for, shares))
     fleet.staying = dict(zip(kept, shares, strict=False))
     fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
 
@@ -92,6 +102,10 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     _retire(
         fleet, outdated, _rollout_floor(world, spec, fleet, shares, now), "the spec has changed"
     )
+    # On a full cluster its replacement needs its GPUs.
+    floor = 0 if _cluster_is_full(fleet, now) else total
+    for engine in spoilt:
+        _retire(fleet, [engine], floor, engine.failure or "")
     # Many small old engines can use up the surge without any of them being free to go.
     at_a_standstill = not (fleet.leaving or fleet.to_start) and all(
         engine.routable and engine.size == target for engine, target in fleet.staying.items()

@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Spec
+from llmscaler.plan import vacancy
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import SCHEDULING_PATIENCE, Fleet
 from llmscaler.plan.world import Trouble, World
+
+# A removed rank takes a moment to give its memory back.
+EXIT_PATIENCE = timedelta(seconds=5)
 
 _ALLOW_DOWNTIME = "; to stop an old engine first, set rollout.maxUnavailable to 1"
 
@@ -18,8 +22,13 @@ def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Tr
         message = f"{count} engines show no progress at once; they are replaced one at a time"
         yield Trouble("EnginesUnresponsive", message)
     yield from _troubled_pods(world, spec, fleet, now)
-    for engine in fleet.staying:
+    for engine, target in fleet.staying.items():
         yield from _engine_stalls(engine, now)
+        if target > engine.size:
+            yield from _dirty_gpus(engine, now)
+    for router in spec.routers or []:
+        if problem := world.routers[router].problem:
+            yield Trouble("RouterUnavailable", f"router {router.service}: {problem}")
     if spec.paused:
         if any(pod.state and pod.state.load.queued for pod in world.activators):
             yield Trouble("Paused", "requests wait for the model to wake, but spec.paused is set")
@@ -28,9 +37,11 @@ def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Tr
 
 
 def _not_created(world: World, spec: Spec, fleet: Fleet) -> Iterator[Trouble]:
-    if world.service_rejection and world.service_port != spec.service.port:
+    if world.service_rejection and spec.service.enabled and world.service_port != spec.service.port:
         yield world.service_rejection.trouble
-    short_of_pods = fleet.to_start or any(e.planned_size < n for e, n in fleet.staying.items())
+    if world.policy_rejection and spec.network_policy.enabled and world.network_policy != "Current":
+        yield world.policy_rejection.trouble
+    short_of_pods = fleet.to_start or any(e.room < n for e, n in fleet.staying.items())
     if world.pod_rejection and short_of_pods:
         yield world.pod_rejection.trouble
     if fleet.backing_off and short_of_pods:
@@ -68,3 +79,11 @@ def _engine_stalls(engine: Engine, now: datetime) -> Iterator[Trouble]:
         if not pod.gate and not pod.leaving and waited > timedelta(seconds=timeout):
             cause = problem or ("its port is not open" if pod.leads else "it has no rank")
             yield Trouble("StartupTimeout", f"{pod.name} is not serving after {timeout} s: {cause}")
+
+
+def _dirty_gpus(engine: Engine, now: datetime) -> Iterator[Trouble]:
+    sight = vacancy.obstacle(engine, now)
+    if sight and sight.outcome == "Leaked":
+        pod = sight.pod
+        if now - (pod.progress.vacated_at or pod.created) >= EXIT_PATIENCE:
+            yield Trouble("GPUInUse", f"{engine.name} cannot grow onto {pod.name}: {sight.message}")

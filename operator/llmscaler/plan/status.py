@@ -1,14 +1,13 @@
 """The status. It holds nothing that changes with each request, so it is rarely written."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
 from llmscaler.api import names
-from llmscaler.api.explanation import Phase
+from llmscaler.api.explanation import Explanation, Phase
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import EngineStatus, Status
-from llmscaler.plan import conditions, leaks, sizing
+from llmscaler.plan import conditions, leaks, routing, sizing, vacancy
 from llmscaler.plan.activation import Activation
 from llmscaler.plan.autoscaler import Scaling
 from llmscaler.plan.conditions import Claim
@@ -16,6 +15,8 @@ from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
 from llmscaler.plan.stalls import stalls
 from llmscaler.plan.world import Deployment, World
+
+MOST_EXPLAINED = 32
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,7 @@ class Outlook:
     fleet: Fleet
     activation: Activation
     scaling: Scaling | None
-    # For each pod that is leaving, what it is doing.
-    waits: Mapping[str, str]
+    leaving: list[Explanation]
 
 
 def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datetime) -> Status:
@@ -36,22 +36,27 @@ def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datet
         "observed_generation": deployment.generation,
         "selector": f"{names.DEPLOYMENT_LABEL}={world.name}",
         "gpu_verdicts": verdicts,
+        "leaving": outlook.leaving[:MOST_EXPLAINED] or None,
+        "routers": routing.statuses(world) or None,
         "recent_failures": fleet.failures or None,
         "autoscaling": scaling.memory if scaling else None,
     }
     if spec := deployment.spec:
         kept = fleet.kept
+        url = f"http://{world.name}.{world.namespace}.svc:{spec.service.port}"
         fields |= {
             "replicas": sum(each.planned_size for each in kept),
             "desired_replicas": sizing.reachable(spec, spec.replicas),
             "ready_replicas": sum(each.size for each in kept if each.routable),
             "updated_replicas": sum(e.planned_size for e in kept if e.revision == spec.revision),
-            "url": f"http://{world.name}.{world.namespace}.svc:{spec.service.port}",
+            "url": url if spec.service.enabled else None,
             "engines": [_engine_status(each, spec, fleet) for each in _by_name(fleet)],
         }
         claims = _standing(world, spec, outlook, now)
     else:
-        claims = conditions.standing("Stalled", "InvalidSpec", deployment.invalid or "")
+        assert deployment.invalid
+        reason, message = deployment.invalid.reason, deployment.invalid.message
+        claims = conditions.standing("Stalled", reason, message)
     claims.append(conditions.gpus_released(verdicts, world.pods))
     if scaling:
         claims.append(scaling.claim)
@@ -64,7 +69,7 @@ def _by_name(fleet: Fleet) -> list[Engine]:
 
 
 def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list[Claim]:
-    fleet, waits = outlook.fleet, outlook.waits
+    fleet, waits = outlook.fleet, outlook.leaving
     if trouble := next(stalls(world, spec, fleet, now), outlook.activation.trouble):
         return conditions.standing("Stalled", trouble.reason, trouble.message)
     desired = sizing.reachable(spec, spec.replicas)
@@ -73,17 +78,29 @@ def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list
     summary = f"{ready} of {desired} ranks serve"
     outdated = any(engine.revision != spec.revision for engine in _by_name(fleet))
     at_rest = all(
-        engine.routable and not engine.resizing and engine.size == engine.planned_size
+        engine.routable and engine.resize is None and engine.size == engine.planned_size
         for engine in kept
     )
-    in_place = world.service_port is not None and outlook.activation.at_rest
+    in_place = (
+        outlook.activation.at_rest
+        and (world.service_port is not None or not spec.service.enabled)
+        and (world.network_policy == "Current" or not spec.network_policy.enabled)
+    )
     if ready == desired and at_rest and in_place and not outdated and not waits:
         asleep = "Sleeping" if outlook.activation.relief else "ScaledToZero"
         return conditions.standing("Ready", "Serving" if desired else asleep, summary)
     if spec.paused:
         return conditions.standing("Stalled", "Paused", f"{summary}; spec.paused is set")
-    details = [f"{pod} is {doing}" for pod, doing in sorted(waits.items())]
+    details = [f"{each.pod} is {each.blocked_by}" for each in waits]
     details += [f"{e.name}: {e.state.problem}" for e in kept if e.state and e.state.problem]
+    details += [
+        f"{e.name} is not in every router yet" for e in kept if e.works and e.pods[0].unlisted
+    ]
+    details += [
+        f"{sight.pod.name}: {sight.message}"
+        for engine, target in fleet.staying.items()
+        if target > engine.size and (sight := vacancy.obstacle(engine, now)) and sight.outcome
+    ]
     reason = "RollingOut" if outdated else "Scaling" if ready or waits else "Starting"
     return conditions.standing("Reconciling", reason, "; ".join([summary, *details[:3]]))
 

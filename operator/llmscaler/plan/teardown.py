@@ -14,8 +14,8 @@ from llmscaler.plan.actions import (
     TaintNode,
     Wait,
 )
-from llmscaler.plan.fates import Leave
-from llmscaler.plan.upkeep import intend, record
+from llmscaler.plan.fates import Leave, patience_ends
+from llmscaler.plan.records import intend, record
 from llmscaler.plan.world import Pod
 
 # How long each of these gets before we go on without it.
@@ -53,18 +53,6 @@ def is_done_with(pod: Pod, now: datetime) -> bool:
     return not pod.finalizer and now - (pod.deadline or now) > KUBELET_ENDS_POD
 
 
-def doing(fate: Leave) -> str:
-    """What a leaving pod is waiting for, to follow "<pod> is"."""
-    pod = fate.pod
-    if pod.progress.stopped_at:
-        return "releasing its GPUs" if pod.finalizer else "ending"
-    if fate.lingers:
-        return "serving until its replacement does"
-    if fate.empty:
-        return "stopping"
-    return "finishing its requests" if pod.leads else "waiting to give up its ranks"
-
-
 def _begin(fate: Leave, now: datetime) -> Step:
     pod = fate.pod
     if pod.progress.leaving_since:
@@ -83,6 +71,8 @@ def _stop_routing(fate: Leave, now: datetime) -> Step:
         return SetGate(pod, open=False, reason="Draining")
     # The sidecar's quiet time means little while the pod is still in the Service.
     if pod.ready and not pod.deleted and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE:
+        return Wait()
+    if pod.used_by and now < patience_ends(pod, now):
         return Wait()
     return intend(pod, draining=True)
 

@@ -2,23 +2,22 @@
 
 from datetime import datetime, timedelta
 
-from llmscaler.plan.actions import Action, Event, ReadGpus, Record, SendIntent, SetGate, TrustKey
+from llmscaler.plan import routing
+from llmscaler.plan.actions import (
+    Action,
+    AddFinalizer,
+    Event,
+    Explain,
+    ReadGpus,
+    SendIntent,
+    SetGate,
+    TrustKey,
+)
 from llmscaler.plan.fates import Stay
+from llmscaler.plan.records import intend, record
 from llmscaler.plan.world import Pod, World
 
 MIN_READING_INTERVAL = timedelta(seconds=1)
-
-
-def record(pod: Pod, event: Event | None = None, **changes: object) -> Record:
-    return Record(pod, pod.progress.model_copy(update=changes), event)
-
-
-def intend(pod: Pod, event: Event | None = None, **changes: object) -> Record:
-    """The intent goes on the pod first and to the sidecar later, since either may restart."""
-    intent = pod.progress.intent
-    return record(
-        pod, event, intent=intent.model_copy(update={**changes, "serial": intent.serial + 1})
-    )
 
 
 def errands(pod: Pod, now: datetime) -> list[Action]:
@@ -42,6 +41,9 @@ def lacks_devices(pod: Pod) -> bool:
 def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action | None:
     if not pod.trusts_our_key and not pod.ended:
         return TrustKey(pod)
+    # Uninstalling removes it, and leaves the pod serving.
+    if pod.revision.gpus_per_pod and not (pod.finalizer or pod.deleted or pod.ended):
+        return AddFinalizer(pod)
     intent, hold = pod.progress.intent, _can_be_checked(pod)
     if (intent.hold, intent.upstreams) != (hold, upstreams) and not pod.ended:
         return intend(pod, hold=hold, upstreams=upstreams)
@@ -50,6 +52,8 @@ def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action |
     spec = world.deployment.spec if world.deployment and pod.owned else None
     if spec and pod.finalizer and pod.progress.on_leak != spec.gpu.release.on_leak:
         return record(pod, on_leak=spec.gpu.release.on_leak)
+    if (routers := routing.to_note(pod, world)) != pod.progress.routers:
+        return record(pod, routers=routers)
     state = pod.state
     # A drain that has run out of time cuts nothing until the pod is told to stop.
     if state and state.cut > pod.progress.cut and (state.terminating or not state.drained):
@@ -75,12 +79,12 @@ def stay(fate: Stay) -> Action | None:
         return SetGate(pod, fate.serves, "Serving" if fate.serves else "NotServing")
     if fate.ranks != pod.progress.intent.ranks:
         return intend(pod, _resize_event(pod, fate.ranks), ranks=fate.ranks)
-    return None
+    return Explain(pod, None) if pod.explanation else None
 
 
 def _resize_event(pod: Pod, ranks: int | None) -> Event | None:
     placement = pod.state.placement if pod.state else None
-    if placement is None or placement.size == ranks:
+    if placement is None or ranks in (None, placement.size):
         return None
     return Event("Resizing", f"{pod.name}: from {placement.size} to {ranks} ranks")
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from llmscaler.api import names
 from llmscaler.api.gpus import MAX_AGE_SECONDS, Device, GpuProcess, GpuReport
 from llmscaler.api.status import Leak, Outcome, Verdict
 from llmscaler.plan.world import Node, Pod
@@ -49,7 +50,7 @@ def judge(pod: Pod, now: datetime) -> Verdict | None:
 def is_freed(leak: Leak, node: Node, since: datetime) -> bool:
     """Whether a reading from after `since` shows the leak gone."""
     share = Share(leak.device, leak.resource, leak.pod_uid)
-    return _is_fresh(node, since) and _examine(share, node).outcome == "Released"
+    return is_fresh(node, since) and _examine(share, node).outcome == "Released"
 
 
 def is_covered(leak: Leak, leaker: str, node: Node) -> bool:
@@ -62,7 +63,7 @@ def is_covered(leak: Leak, leaker: str, node: Node) -> bool:
     return taken and not any(each.pid in leak.pids for each in device.processes)
 
 
-def _is_fresh(node: Node, since: datetime) -> bool:
+def is_fresh(node: Node, since: datetime) -> bool:
     reading = node.reading
     return bool(
         reading and reading.asked_at - timedelta(seconds=reading.report.max_age_seconds) >= since
@@ -74,6 +75,8 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
     assert stopped_at
     if not node.exists:
         return [Finding("NodeGone", "the node no longer exists")]
+    if pod.skips_hold:
+        return [Finding("Unverified", f"{names.SKIP_HOLD_ANNOTATION} ended the hold")]
     if not node.has_evidence:
         return [Finding("Unverified", "nothing on the node reports its GPUs")]
     if reading is None or reading.asked_at < stopped_at:
@@ -86,7 +89,7 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
     if not pod.progress.devices:
         cause = report.error or "no device is listed for it"
         findings = [Finding("Unverified", f"its GPUs are unknown: {cause}", not report.error)]
-    elif _is_fresh(node, stopped_at):
+    elif is_fresh(node, stopped_at):
         resource = pod.revision.gpu.resource
         findings = [
             _unless_handed_on(_examine(Share(each, resource, pod.uid), node), pod, report)
@@ -136,20 +139,24 @@ def _unless_handed_on(finding: Finding, pod: Pod, report: GpuReport) -> Finding:
     return finding
 
 
-def _leak(share: Share, device: Device, holders: list[GpuProcess], report: GpuReport) -> Finding:
-    assert device.used_mib is not None
+def holders(processes: list[GpuProcess], report: GpuReport) -> str:
     unseen = (
         "no process that is visible"
         if report.lists_processes
         else "a process that the exporter does not name"
     )
-    holder = ", ".join(map(_describe, holders[:5])) or unseen
+    return ", ".join(map(_describe, processes[:5])) or unseen
+
+
+def _leak(share: Share, device: Device, users: list[GpuProcess], report: GpuReport) -> Finding:
+    assert device.used_mib is not None
+    holder = holders(users, report)
     leak = Leak(
         device=share.device,
         resource=share.resource,
         used_mib=device.used_mib,
         holder=holder,
-        pids=[each.pid for each in holders],
+        pids=[each.pid for each in users],
         pod_uid=share.pod_uid,
     )
     message = f"{device.id} still has {device.used_mib} MiB in use, held by {holder}"

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 
+from llmscaler.api.explanation import Explanation
 from llmscaler.api.gpus import GpuReport
 from llmscaler.api.progress import Progress
+from llmscaler.api.router import Router
 from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import Status
+
+PolicyState = Literal["Absent", "Stale", "Current"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,12 @@ class Pod:
     finalizer: bool = False
     # None while the sidecar is silent.
     state: SidecarState | None = None
+    skips_hold: bool = False
+    explanation: Explanation | None = None
+    # Set by `routing.marked`: a router has yet to use it; has given it up for good; may use it.
+    unlisted: bool = False
+    isolated: bool = False
+    used_by: str | None = None
 
     @property
     def leads(self) -> bool:
@@ -142,10 +153,10 @@ class Rejection:
 @dataclass(frozen=True)
 class Deployment:
     generation: int
-    # None if it cannot be read, which `invalid` explains.
+    # None if it cannot be read or must not be acted on, which `invalid` explains.
     spec: Spec | None
     status: Status
-    invalid: str | None = None
+    invalid: Trouble | None = None
 
 
 @dataclass(frozen=True)
@@ -162,10 +173,14 @@ class World:
     answers: Mapping[str, float | str] = field(default_factory=dict)
     # The port of the Service, if that exists and selects our pods.
     service_port: int | None = None
+    has_service: bool = False
+    network_policy: PolicyState = "Absent"
+    routers: Mapping[Router, RouterView] = field(default_factory=dict)
     # Of our PodDisruptionBudget, if that exists.
     min_available: int | None = None
     # The nodes of the leaks in the status, by name and resource.
     leak_nodes: Mapping[tuple[str, str], Node] = field(default_factory=dict)
     budget_rejection: Rejection | None = None
+    policy_rejection: Rejection | None = None
     pod_rejection: Rejection | None = None
     service_rejection: Rejection | None = None

@@ -4,19 +4,22 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 
 from llmscaler.api import names
-from llmscaler.api.sidecar import SidecarConfig, SidecarState
+from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES
 from llmscaler.sidecar.front import Front
 from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
+from llmscaler.sidecar.journal import Journal
 from llmscaler.sidecar.metrics import Readings
+from llmscaler.sidecar.placement import PlacementReader
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.proxy import Proxy, Role
-from llmscaler.sidecar.resize import Resizer
+from llmscaler.sidecar.resize import COMMIT_SECONDS, Resizer
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
 from llmscaler.sidecar.watchdog import Watchdog
@@ -25,8 +28,6 @@ from llmscaler.tasks import in_background
 # A probe queues behind real requests, so it gets as long as a slow one of those.
 PROBE_TIMEOUT_SECONDS = 120
 DASHBOARD_TIMEOUT_SECONDS = 10
-# A request may wait out the emptying of the ranks, and then this long for the commit.
-COMMIT_SECONDS = 120
 
 
 class Leader(Front):
@@ -42,7 +43,7 @@ class Leader(Front):
             config.drain,
             operator,
             serving=lambda: self._health.serving,
-            frozen=lambda: self._watchdog.unresponsive,
+            frozen=self._has_no_way_out,
         )
         self._engine = ENGINES[config.engine]
         self._valve = Valve([pod.engine_url], config.drain.timeout_seconds + COMMIT_SECONDS)
@@ -53,17 +54,21 @@ class Leader(Front):
         self._resizer: Resizer | None = None
         if config.gpus_per_elastic_rank:
             self._resizer = Resizer(
+                config=config,
                 engine=ELASTIC_ENGINES[config.engine],
                 client=self._client,
-                dashboard=self._dashboard,
+                placement=PlacementReader(self._dashboard),
+                journal=Journal(Path(config.launcher_path).with_name("resize.json")),
                 health=self._health,
                 traffic=self.traffic,
                 valve=self._valve,
                 target=lambda: self.intent.ranks,
-                gpus_per_rank=config.gpus_per_elastic_rank,
-                empty_seconds=config.drain.timeout_seconds,
-                call_seconds=config.health.startup_timeout_seconds,
             )
+
+    def obey(self, intent: Intent) -> None:
+        super().obey(intent)
+        peers = (names.host_port(ip, names.PROXY_PORT) for ip in intent.upstreams or [])
+        self._valve.detour_to([f"http://{peer}" for peer in peers])
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -111,8 +116,8 @@ class Leader(Front):
             cut = state.cut + resizer.cut
             return state.model_copy(
                 update={
-                    "placement": resizer.placement,
-                    "placement_problem": resizer.placement_problem,
+                    "placement": resizer.placement.latest,
+                    "placement_problem": resizer.placement.problem,
                     "resize": resizer.resize,
                     "cut": cut,
                 }
@@ -129,14 +134,25 @@ class Leader(Front):
             replies=self.traffic.replies_by_status,
         )
 
+    @property
+    def _wedged(self) -> bool:
+        return self._resizer is not None and self._resizer.wedged
+
+    def _has_no_way_out(self) -> bool:
+        """Whether waiting would save none of the open requests."""
+        stuck = self._wedged and not (self._valve.has_peers or self.traffic.detoured)
+        return stuck or self._watchdog.unresponsive
+
     def _is_excused(self) -> bool:
         resize = self._resizer.resize if self._resizer else None
-        return not self._health.serving or (resize is not None and resize.phase == "Calling")
+        calling = resize is not None and resize.phase == "Calling"
+        return calling or self._wedged or not self._health.serving
 
     def _ranks(self) -> int | None:
         if self._resizer is None:
             return 1
-        return self._resizer.placement.size if self._resizer.placement else None
+        placement = self._resizer.placement.latest
+        return placement.size if placement else None
 
 
 def _local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:

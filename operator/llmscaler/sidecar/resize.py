@@ -5,135 +5,215 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import httpx
 
-from llmscaler.api.sidecar import Placement, Resize
-from llmscaler.engines import ray
-from llmscaler.engines.base import ElasticEngine, EngineError, ResizeRefusedError
+from llmscaler.api.sidecar import Resize, SidecarConfig
+from llmscaler.engines.base import (
+    ElasticEngine,
+    EngineError,
+    Manner,
+    ResizeBusyError,
+    ResizeRefusedError,
+)
+from llmscaler.sidecar.emptying import Emptying
 from llmscaler.sidecar.health import EngineHealth, ProbeTimeoutError
+from llmscaler.sidecar.journal import Entry, Journal
+from llmscaler.sidecar.placement import PlacementReader
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import Valve
-from llmscaler.sidecar.waiting import until
 
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
 VERIFY_SECONDS = 30
+# What a commit gets, beyond the time for the requests that it may wait for.
+COMMIT_SECONDS = 120
+
+
+class UnansweredError(EngineError):
+    """The call may yet take effect."""
 
 
 @dataclass
 class Resizer:
+    config: SidecarConfig
     engine: ElasticEngine
     client: httpx.AsyncClient
-    dashboard: httpx.AsyncClient
+    placement: PlacementReader
+    journal: Journal
     health: EngineHealth
     traffic: Traffic
     valve: Valve
     target: Callable[[], int | None]
-    gpus_per_rank: int
-    empty_seconds: float
-    call_seconds: float
 
-    placement: Placement | None = None
-    placement_problem: str | None = None
     resize: Resize | None = None
     cut: int = 0
-    _last_sure: float = field(default_factory=time.monotonic)
+    _call_timeout: asyncio.Timeout | None = None
+
+    def __post_init__(self) -> None:
+        # Before the first request is taken, and before the first state is told.
+        self._unfinished = self.journal.read()
+        if entry := self._unfinished:
+            self.resize = entry.resize
+            if self.wedged or (entry.resize.running and entry.shrinks):
+                self.valve.shut()
+
+    @property
+    def wedged(self) -> bool:
+        """It must get no more requests. They wait for another engine."""
+        resize = self.resize
+        return resize is not None and resize.phase == "Failed" and not resize.still_serves
 
     async def run(self) -> None:
+        if (entry := self._unfinished) and entry.resize.running:
+            # No route tells whether a call still runs, but the same target is safe to repeat.
+            log.info("resuming the resize to %d ranks", entry.resize.target)
+            await self._carry_out(entry)
         while True:
-            await self._look()
+            await self.placement.look(serving=self.health.serving)
             target = self.target()
-            if target and self._may_resize(target):
-                await self._resize(target)
+            if self.resize and self.resize.phase == "Refused" and self.resize.target != target:
+                self.resize = None
+            if target and self._is_due(target):
+                await self._begin(target)
             else:
                 await asyncio.sleep(LOOK_SECONDS)
 
     def on_turned_away(self) -> None:
-        """The engine serves while it prepares new ranks; this is the first sign of the commit."""
-        if self.resize and self.resize.phase == "Calling":
+        """The engine serves while it prepares; this is the first sign of the commit."""
+        if (timeout := self._call_timeout) and self.valve.is_open:
             self.valve.shut()
+            limit = self.config.drain.timeout_seconds + COMMIT_SECONDS
+            if (deadline := timeout.when()) and not timeout.expired():
+                timeout.reschedule(min(deadline, asyncio.get_running_loop().time() + limit))
 
-    async def _look(self) -> None:
-        try:
-            self.placement = await ray.read_placement(self.dashboard)
-        except EngineError as error:
-            if self.placement:
-                log.warning("%s", error)
-            self.placement = None
-            if time.monotonic() - self._last_sure > VERIFY_SECONDS:
-                self.placement_problem = str(error)
-        if self.placement or not self.health.serving:
-            self._last_sure, self.placement_problem = time.monotonic(), None
-        if self.resize and self.resize.phase == "Refused" and self.resize.target != self.target():
-            self.resize = None
+    def _is_due(self, target: int) -> bool:
+        placement = self.placement.latest
+        if self.resize or not self.health.serving or not placement or placement.size in (0, target):
+            return False
+        # vLLM does not refuse a size that it has no free GPUs for: it hangs.
+        has_gpus = placement.gpus >= target * (self.config.gpus_per_elastic_rank or 1)
+        return target < placement.size or (has_gpus and not placement.lingering_ips)
 
-    def _may_resize(self, target: int) -> bool:
-        return (
-            self.resize is None
-            and self.health.serving
-            and self.placement is not None
-            and self.placement.size not in (0, target)
-            # vLLM does not refuse a size that it has no GPUs for: it hangs.
-            and self.placement.gpus >= target * self.gpus_per_rank
-        )
-
-    async def _resize(self, target: int) -> None:
-        assert self.placement
-        size, began = self.placement.size, time.monotonic()
+    async def _begin(self, target: int) -> None:
+        assert self.placement.latest
+        size = self.placement.latest.size
+        self.resize = Resize(target=target, phase="Emptying")
+        manner = await self._manner()
+        if refusal := self._out_of_bounds(target) or manner.refusal:
+            log.error("%s", refusal)
+            self.resize = Resize(target=target, phase="Refused", message=refusal)
+            return
         log.info("resizing from %d to %d ranks", size, target)
         self.valve.unsteady = True
-        try:
-            if target > size or await self._empty(target):
-                await self._call(target)
-                log.info("resized to %d ranks in %.1f s", target, time.monotonic() - began)
-            self.resize = None
-        except ResizeRefusedError as error:
-            self.resize = Resize(target=target, phase="Refused", message=str(error))
-        except EngineError as error:
-            self.resize = Resize(target=target, phase="Failed", message=str(error))
-        finally:
-            self.valve.unsteady = False
-            self.valve.open()
-        if self.resize:
-            log.error("%s", self.resize.message)
+        if target > size and not manner.serves_while_preparing:
+            self.valve.max_seconds += self.config.health.startup_timeout_seconds
+        if await self._make_way(manner, size, target):
+            deadline = time.time() + self.config.health.startup_timeout_seconds
+            calling = Resize(target=target, phase="Calling")
+            await self._carry_out(Entry(resize=calling, shrinks=target < size, deadline=deadline))
+        else:
+            log.info("the resize was taken back")
+            self._end(None)
 
-    async def _empty(self, target: int) -> bool:
-        """vLLM aborts the requests on ranks that it removes, and its own drain can wedge it."""
-        self.resize = Resize(target=target, phase="Emptying")
-        self.valve.shut()
-        await until(
-            lambda: not self.traffic.in_flight or self.target() != target, self.empty_seconds
-        )
-        if self.target() != target:
-            log.info("the shrink was taken back")
+    async def _manner(self) -> Manner:
+        try:
+            return await self.engine.manner(self.client, self.config.resize_settings or {})
+        except (httpx.HTTPError, EngineError) as error:
+            log.warning("cannot tell the engine's release, so it is emptied first: %r", error)
+            return Manner()
+
+    def _out_of_bounds(self, target: int) -> str | None:
+        """Some releases exit on such a size. Below its launch size, experts would not fit."""
+        limits = self.config.elastic
+        if limits and not limits.min_ranks_per_engine <= target <= limits.max_ranks_per_engine:
+            least, most = limits.min_ranks_per_engine, limits.max_ranks_per_engine
+            return f"{target} ranks are outside the {least} to {most} that it was started for"
+        return None
+
+    async def _make_way(self, manner: Manner, size: int, target: int) -> bool:
+        def taken_back() -> bool:
+            return self.target() != target or not self.health.serving
+
+        emptying = Emptying(self.traffic, self.valve, self.config.drain.timeout_seconds)
+        if target > size:
+            in_the_way = await emptying.for_growth(manner, taken_back)
+        else:
+            in_the_way = await emptying.for_shrink(manner, target, taken_back)
+        if taken_back():
             return False
-        self.cut += self.traffic.in_flight
+        self.cut += in_the_way if target < size else 0
         return True
 
-    async def _call(self, target: int) -> None:
-        self.resize = Resize(target=target, phase="Calling")
+    async def _carry_out(self, entry: Entry) -> None:
+        target, began = entry.resize.target, time.monotonic()
+        self.journal.write(entry)
+        self.resize, self.valve.unsteady = entry.resize, True
+        outcome: Resize | None = None
         try:
-            async with asyncio.timeout(self.call_seconds):
-                await self.engine.resize(self.client, target)
-        except (TimeoutError, httpx.HTTPError) as error:
-            raise EngineError(f"the resize to {target} ranks got no answer: {error!r}") from error
-        # Clients need not wait for our checks. If those fail, the engine is replaced anyway.
-        self.resize = Resize(target=target, phase="Verifying")
-        self.valve.open()
-        await self._verify(target)
+            await self._call(target, entry.deadline)
+            # Clients need not wait for our checks. If those fail, the engine is replaced anyway.
+            self.resize = Resize(target=target, phase="Verifying")
+            self.valve.open()
+            await self._verify(target)
+        except ResizeRefusedError as error:
+            outcome = Resize(target=target, phase="Refused", message=str(error))
+        except EngineError as error:
+            may_yet_abort = entry.shrinks and isinstance(error, UnansweredError)
+            serves = not may_yet_abort and await self._answers()
+            outcome = Resize(target=target, phase="Failed", message=str(error), still_serves=serves)
+        else:
+            log.info("resized to %d ranks in %.1f s", target, time.monotonic() - began)
+        failed = outcome and outcome.phase == "Failed"
+        self.journal.write(entry.model_copy(update={"resize": outcome}) if failed else None)
+        self._end(outcome)
+
+    def _end(self, outcome: Resize | None) -> None:
+        if outcome:
+            log.error("%s", outcome.message)
+        self.resize = outcome
+        self.valve.max_seconds = self.config.drain.timeout_seconds + COMMIT_SECONDS
+        self.valve.unsteady = False
+        if self.wedged:
+            self.valve.shut()
+        else:
+            self.valve.open()
+        self.valve.narrow(None)
+
+    async def _call(self, target: int, deadline: float) -> None:
+        try:
+            async with asyncio.timeout(deadline - time.time()) as self._call_timeout:
+                while True:
+                    with contextlib.suppress(ResizeBusyError):
+                        return await self.engine.resize(self.client, target)
+                    await asyncio.sleep(LOOK_SECONDS)
+        except TimeoutError:
+            raise UnansweredError(f"the resize to {target} ranks did not end in time") from None
+        except httpx.HTTPError as error:
+            raise UnansweredError(f"the resize to {target} ranks broke off: {error!r}") from error
+        finally:
+            self._call_timeout = None
 
     async def _verify(self, target: int) -> None:
         """The engine answers 200 to some sizes without doing anything."""
         deadline = time.monotonic() + VERIFY_SECONDS
-        await self._look()
-        while not self.placement or self.placement.size != target:
+        while True:
+            await self.placement.look(serving=True, resizing=True)
+            if self.placement.latest and self.placement.latest.size == target:
+                break
             if time.monotonic() > deadline:
-                raise EngineError(f"the engine claims {target} ranks, but Ray does not show them")
+                raise UnansweredError(f"the engine claims {target} ranks, which Ray does not show")
             await asyncio.sleep(LOOK_SECONDS)
-            await self._look()
         # The probe queues behind all that we held back. If the engine is dead, the watchdog tells.
         with contextlib.suppress(ProbeTimeoutError):
             await self.health.check()
+
+    async def _answers(self) -> bool:
+        """A failed commit leaves vLLM answering 503 for good, with /health at 200."""
+        try:
+            await asyncio.wait_for(self.health.check(), VERIFY_SECONDS)
+        except (EngineError, TimeoutError):
+            return False
+        return True

@@ -1,0 +1,151 @@
+"""Whatever befalls a resize, it ends in a serving engine of the desired size."""
+
+import asyncio
+import signal
+import time
+
+import pytest
+
+from e2e.harness import faults
+from e2e.harness.kubectl import kubectl
+from e2e.harness.load import complete_once, load
+from e2e.harness.namespace import identity
+from e2e.harness.objects import ELASTIC, release, simulating
+from e2e.scenarios.nodes import NODE_1, NODE_2
+from e2e.scenarios.steps import leader_of, serving
+
+
+async def next_resize_fails(space, fault):
+    write = ("tee", "/tmp/resize-fault")
+    await space.kubectl("exec", "--stdin", leader_of(space), "--", *write, stdin=fault)
+
+
+async def called(space, leader, size):
+    async with asyncio.timeout(90):
+        while f"asked for {size}" not in await space.kubectl("logs", leader):
+            await asyncio.sleep(0.1)
+
+
+async def replaced(space, leader, size):
+    await space.until(lambda: leader not in space.all_pods, seconds=180)
+    await space.settled("llm", size)
+    assert (await complete_once(await space.url("llm"), 5)).fault is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "before", "size"),
+    [
+        ("timeout", "answered 408", 2, 3),
+        ("commit", "answered 500", 2, 3),
+        ("commit", "answered 500", 3, 2),
+        ("hang", "did not end in time", 2, 3),
+    ],
+)
+async def test_a_failed_call_replaces_the_engine_and_loses_nothing(
+    space, figure, fault, cause, before, size
+):
+    """After a failed commit, requests wait for the replacement."""
+    url = await serving(space, before, elastic=ELASTIC, health={"startupTimeoutSeconds": 30})
+    leader = leader_of(space)
+    await next_resize_fails(space, fault)
+    async with load(url, tokens=(10, 30)) as tally:
+        await space.scale("llm", size)
+        began = time.monotonic()
+        await replaced(space, leader, size)
+        figure("seconds until it was whole again", time.monotonic() - began)
+    assert tally.faults == []
+    [failure] = space.deployments["llm"]["status"]["recentFailures"]
+    assert (failure["pod"], cause in failure["message"]) == (leader, True)
+
+
+async def test_a_joining_rank_dies(space):
+    """As in ai-dynamo/dynamo#12991."""
+    url = await serving(space, 2, elastic=ELASTIC, engine=simulating(load_seconds=8))
+    leader, at_first = leader_of(space), set(space.pods("llm"))
+    async with load(url, tokens=(10, 30)) as tally:
+        await space.scale("llm", 3)
+        await called(space, leader, 3)
+        [joiner] = set(space.pods("llm")) - at_first
+        await asyncio.sleep(2)
+        await space.signal_process(joiner, "e2e.sim.rank", signal.SIGKILL)
+        await replaced(space, leader, 3)
+    assert tally.faults == []
+    assert "answered 500" in space.deployments["llm"]["status"]["recentFailures"][0]["message"]
+
+
+async def test_a_leader_that_restarts_at_its_launch_size_grows_again(space):
+    await serving(space, 4, elastic=ELASTIC)
+    leader = leader_of(space)
+    await faults.kill_container(space.all_pods[leader], "engine")
+    await space.until(lambda: space.deployments["llm"]["status"]["readyReplicas"] < 4)
+    await space.settled("llm", 4)
+    assert (await complete_once(await space.url("llm"), 5)).fault is None
+    assert leader_of(space) == leader
+
+
+@pytest.mark.parametrize("version", ["0.26.0", "0.33.0"])
+async def test_a_sidecar_that_restarts_in_mid_call_sees_the_resize_through(space, version):
+    engine = release(version, SIM_LOAD_SECONDS="10")
+    await serving(space, 2, elastic=ELASTIC, engine=engine)
+    leader = leader_of(space)
+    uid, (_, engine_id) = identity(space.all_pods[leader])
+    await space.scale("llm", 3)
+    await called(space, leader, 3)
+    await faults.kill_container(space.all_pods[leader], "sidecar")
+    # The new pod is about to hold a rank, and must not be taken for spare meanwhile.
+    await space.scale("llm", 2)
+    await space.until(lambda: len(space.departures.gone()) == 1)
+    await space.settled("llm", 2)
+    log = await space.kubectl("logs", leader)
+    assert 0 < log.find("size is now 3") < log.find("size is now 2")
+    assert identity(space.all_pods[leader])[0] == uid
+    assert identity(space.all_pods[leader])[1][1] == engine_id
+
+
+@pytest.mark.parametrize("while_growing", [False, True])
+async def test_an_evicted_follower_loses_nothing(space, while_growing):
+    url = await serving(space, 2, elastic=ELASTIC, engine=simulating(load_seconds=4))
+    leader, size = leader_of(space), 2 + while_growing
+    [follower] = set(space.pods("llm")) - {leader}
+    async with load(url) as tally:
+        if while_growing:
+            await space.scale("llm", 3)
+            await called(space, leader, 3)
+            [follower] = set(space.pods("llm")) - {leader, follower}
+        await space.evict(follower)
+        await replaced(space, leader, size)
+    assert tally.faults == []
+
+
+async def test_a_dead_rank_that_the_engine_does_not_notice_is_found(space):
+    """Up to vLLM 0.19 the group hangs with /health at 200."""
+    await serving(space, 2, elastic=ELASTIC, engine=release("0.16.0"))
+    leader = leader_of(space)
+    [follower] = set(space.pods("llm")) - {leader}
+    await space.signal_process(follower, "e2e.sim.rank", signal.SIGKILL)
+    await replaced(space, leader, 2)
+
+
+@pytest.mark.alone
+async def test_a_followers_node_is_lost(space, figure):
+    await serving_on_both_nodes(space)
+    leader = leader_of(space)
+    async with faults.node_lost(NODE_2):
+        began = time.monotonic()
+        await space.until(lambda: space.condition("llm", "Ready")["status"] == "False")
+        await space.until(lambda: leader not in space.all_pods, seconds=200)
+        await space.until(lambda: space.deployments["llm"]["status"]["readyReplicas"] == 3)
+        figure("seconds until 3 ranks served again", time.monotonic() - began)
+        assert (await complete_once(await space.url("llm"), 5)).fault is None
+    await space.settled("llm", 3)
+
+
+async def serving_on_both_nodes(space):
+    """A pod on a cordoned node is replaced, so the other is steered away from with a taint."""
+    taint = "scenario=elsewhere:NoSchedule"
+    for avoided, size in ((NODE_2, 2), (NODE_1, 3)):
+        await kubectl("taint", "node", avoided, taint)
+        try:
+            await serving(space, size, elastic=ELASTIC)
+        finally:
+            await kubectl("taint", "node", avoided, f"{taint}-")

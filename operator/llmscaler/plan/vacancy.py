@@ -1,0 +1,143 @@
+"""GPUs that hold no rank, in a pod that stays: are they free, and may the engine grow onto them?
+
+Nothing tells which rank has which device, so they are counted: a pod is clean if no more of its
+GPUs are in use than its ranks need.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from llmscaler.api.gpus import MAX_AGE_SECONDS
+from llmscaler.api.status import Outcome, Verdict
+from llmscaler.plan import verdict
+from llmscaler.plan.actions import Event, ReadGpus, Record
+from llmscaler.plan.engine import Engine
+from llmscaler.plan.records import record
+from llmscaler.plan.world import Pod
+
+READ_EVERY = timedelta(seconds=1)
+# A growth goes by no reading older than this.
+RECENT = timedelta(seconds=5)
+
+
+@dataclass(frozen=True)
+class Sight:
+    pod: Pod
+    # None until there is a reading to go by.
+    outcome: Outcome | None
+    message: str
+
+
+def obstacle(engine: Engine, now: datetime) -> Sight | None:
+    """Ray would put a new rank on a GPU that a zombie holds, and vLLM would wait 600 s for it."""
+    sights = [_look(engine, pod, now) for pod in _with_room(engine)]
+    in_the_way = [sight for sight in sights if sight.outcome in (None, "Leaked")]
+    return max(in_the_way, key=lambda sight: sight.outcome is not None, default=None)
+
+
+def readings_due(engine: Engine, target: int, now: datetime) -> Iterator[ReadGpus]:
+    for pod in _with_room(engine):
+        wanted = target > engine.size or is_unconfirmed(pod)
+        if wanted and pod.node and pod.node.has_evidence:
+            reading = pod.node.reading
+            if reading is None or now - reading.asked_at >= READ_EVERY:
+                yield ReadGpus(pod.node.name, pod.revision.gpu.resource)
+
+
+def is_unconfirmed(pod: Pod) -> bool:
+    found = pod.progress.vacancy
+    return pod.progress.vacated_at is not None and (found is None or found.outcome == "Leaked")
+
+
+def bookkeeping(engine: Engine, pod: Pod, now: datetime) -> Record | None:
+    """Notes each loss of ranks, and then gives it a verdict."""
+    if pod.revision.ranks_per_pod == 1 or not engine.placement or engine.resizing or not pod.node:
+        return None
+    progress, ranks = pod.progress, len(engine.ranks_on(pod))
+    if ranks < (progress.ranks or 0):
+        return record(pod, ranks=ranks, vacated_at=now, vacancy=None)
+    if ranks > (progress.ranks or 0):
+        settled = None if is_unconfirmed(pod) else progress.vacancy
+        return record(pod, ranks=ranks, vacated_at=None, vacancy=settled)
+    if not is_unconfirmed(pod):
+        return None
+    sight = _look(engine, pod, now)
+    too_early = sight.outcome == "Leaked" and (progress.vacancy or not _is_overdue(pod, now))
+    if sight.outcome is None or too_early:
+        return None
+    found = Verdict(
+        pod=pod.name,
+        node=pod.node.name,
+        devices=progress.devices or [],
+        outcome=sight.outcome,
+        message=sight.message,
+        time=now,
+    )
+    message = f"{pod.name} on {found.node}: {found.message}"
+    event = Event(f"RankGPU{found.outcome}", message, warning=found.outcome != "Released")
+    return record(pod, event, vacancy=found)
+
+
+def _with_room(engine: Engine) -> list[Pod]:
+    joined = engine.placement.node_ips if engine.placement and not engine.resizing else []
+    return [
+        pod
+        for pod in engine.pods
+        if pod.ip in joined
+        and not pod.going
+        and len(engine.ranks_on(pod)) < pod.revision.ranks_per_pod
+    ]
+
+
+def _is_overdue(pod: Pod, now: datetime) -> bool:
+    reading = pod.node.reading if pod.node else None
+    staleness = min(reading.report.max_age_seconds, MAX_AGE_SECONDS) if reading else 0
+    patience = timedelta(seconds=pod.revision.gpu.release.timeout_seconds + staleness)
+    return now - (pod.progress.vacated_at or now) >= patience
+
+
+def _look(engine: Engine, pod: Pod, now: datetime) -> Sight:
+    assert engine.placement
+    node, progress, ranks = pod.node, pod.progress, len(engine.ranks_on(pod))
+    if pod.ip in engine.placement.lingering_ips:
+        return Sight(pod, "Leaked", "Ray still shows the actor of a removed rank")
+    if not (node and node.has_evidence):
+        return Sight(pod, "Unverified", "Ray shows no actor, but nothing reports the node's GPUs")
+    reading = node.reading
+    if not progress.devices:
+        # Some sources never list them, and an exporter does so only after half a minute.
+        tried = reading and (reading.report.error or reading.asked_at >= pod.created + RECENT)
+        return Sight(pod, "Unverified" if tried else None, "its GPUs are not known")
+    vacated_at = progress.vacated_at if is_unconfirmed(pod) else None
+    patience = RECENT + timedelta(seconds=reading.report.max_age_seconds if reading else 0)
+    usable = (
+        reading is not None
+        and ranks >= (progress.ranks or 0)
+        and (reading.report.error or reading.asked_at >= max(pod.created, now - patience))
+        and (vacated_at is None or verdict.is_fresh(node, vacated_at))
+    )
+    sight = _count(pod, ranks) if usable else Sight(pod, None, "its GPUs are being read")
+    if sight.outcome is None and vacated_at and _is_overdue(pod, now):
+        return Sight(pod, "Unverified", sight.message)
+    return sight
+
+
+def _count(pod: Pod, ranks: int) -> Sight:
+    assert pod.node
+    assert pod.node.reading
+    report, ours = pod.node.reading.report, pod.progress.devices or []
+    devices = [each for each in report.devices if each.id in ours and each.used_mib is not None]
+    if pod.node.shares_gpus or any("::" in each for each in ours):
+        return Sight(pod, "Unverified", "its GPUs are shared")
+    if len(devices) < len(ours):
+        outcome: Outcome | None = None if is_unconfirmed(pod) else "Unverified"
+        return Sight(pod, outcome, f"its GPUs cannot be read: {report.error or 'some are missing'}")
+    busy = [each for each in devices if (each.used_mib or 0) > report.idle_mib]
+    needed = ranks * pod.revision.gpus_per_rank
+    if len(busy) <= needed:
+        free = ", ".join(each.id for each in devices if each not in busy)
+        return Sight(pod, "Released", f"the GPUs that hold no rank are free: {free}")
+    # No MiB, which change all the time under a live rank and would rewrite the status.
+    uses = "; ".join(f"{each.id} by {verdict.holders(each.processes, report)}" for each in busy)
+    return Sight(pod, "Leaked", f"{len(busy)} GPUs are in use, but its ranks need {needed}: {uses}")

@@ -1,0 +1,53 @@
+"""Gets requests out of a resize's way: vLLM aborts those on the ranks that it removes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llmscaler.engines.base import Manner
+from llmscaler.sidecar.traffic import Traffic
+from llmscaler.sidecar.valve import UNSTEERABLE, Narrowing, Valve
+from llmscaler.sidecar.waiting import until
+
+
+@dataclass(frozen=True)
+class Emptying:
+    traffic: Traffic
+    valve: Valve
+    seconds: float
+
+    async def for_growth(self, manner: Manner, taken_back: Callable[[], bool]) -> int:
+        """Both methods return how many requests were still in the way when the time ran out."""
+        if manner.serves_while_preparing:
+            return 0
+        if not manner.keeps_requests:
+            return await self._whole_engine(taken_back)
+        self.valve.shut()
+        return 0
+
+    async def for_shrink(self, manner: Manner, ranks: int, taken_back: Callable[[], bool]) -> int:
+        if not (manner.steering and manner.keeps_requests):
+            return await self._whole_engine(taken_back)
+        deadline = time.monotonic() + self.seconds
+
+        def steerable() -> int:
+            counts = self.traffic.by_rank.items()
+            return sum(count for rank, count in counts if rank is None or rank >= ranks)
+
+        def at_risk() -> int:
+            return steerable() + self.traffic.by_rank[UNSTEERABLE]
+
+        self.valve.narrow(Narrowing(manner.steering, ranks))
+        await until(lambda: taken_back() or not steerable(), self.seconds)
+        # Requests that cannot be steered are kept back only once they are the last in the way.
+        self.valve.narrow(Narrowing(manner.steering, ranks, strict=True))
+        await until(lambda: taken_back() or not at_risk(), deadline - time.monotonic())
+        if not manner.serves_while_preparing:
+            self.valve.shut()
+        return at_risk()
+
+    async def _whole_engine(self, taken_back: Callable[[], bool]) -> int:
+        """Here rather than by the engine's own drain, which can be neither undone nor timed out."""
+        self.valve.shut()
+        await until(lambda: taken_back() or not self.traffic.in_flight, self.seconds)
+        return self.traffic.in_flight

@@ -1,0 +1,41 @@
+"""What a restarted sidecar must know of a resize: the call goes on after its caller has gone."""
+
+import logging
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from llmscaler.api.base import Model
+from llmscaler.api.sidecar import Resize
+
+log = logging.getLogger(__name__)
+
+
+class Entry(Model):
+    resize: Resize
+    shrinks: bool
+    # In seconds since the epoch.
+    deadline: float
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self) -> Entry | None:
+        try:
+            return Entry.model_validate_json(self._path.read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def write(self, entry: Entry | None) -> None:
+        draft = self._path.with_suffix(".new")
+        try:
+            if entry:
+                draft.write_text(entry.to_json())
+                draft.replace(self._path)
+            else:
+                self._path.unlink(missing_ok=True)
+        except OSError as error:
+            # A full disk is no reason to stop the proxy.
+            log.warning("cannot write %s: %s", self._path, error)

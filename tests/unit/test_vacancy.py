@@ -1,0 +1,91 @@
+"""GPUs that hold no rank, in a pod that stays."""
+
+from dataclasses import replace
+
+import pytest
+
+from llmscaler.api.sidecar import Intent, Placement, SidecarState
+from llmscaler.plan.actions import CreateFollower, ReadGpus, Record
+from llmscaler.plan.world import Node
+from tests.builders import ELASTIC, NOW, Planned, ago, changed, pod, reading, spec, world
+
+ONE_POD = {**ELASTIC, "ranksPerPod": 4}
+DEVICES = ["a", "b", "c", "d"]
+
+
+def gpus(busy, **options):
+    return reading({name: 70_000 if n < busy else 3 for n, name in enumerate(DEVICES)}, **options)
+
+
+def engine(ranks, node, lingering=(), **progress):
+    ip, intent = "10.2.0.1", Intent(hold=node.has_evidence, ranks=ranks)
+    placement = Placement(rank_ips=[ip] * ranks, node_ips=[ip], gpus=4, lingering_ips=lingering)
+    state = SidecarState(intent=intent, serving=True, placement=placement)
+    progress = {"intent": intent, "devices": DEVICES, "ranks": ranks, **progress}
+    return pod("L", spec(elastic=ONE_POD), ip=ip, node=node, state=state, progress=progress)
+
+
+def at(replicas, leader):
+    return Planned(world(spec(elastic=ONE_POD, replicas=replicas), [leader], min_available=0))
+
+
+def grows(leader):
+    progress = at(4, leader).progress("L")
+    return bool(progress and progress.intent.ranks == 4)
+
+
+def verdict(leader):
+    events = [each.event for each in at(3, leader).all(Record) if each.event]
+    return events[0].reason if events else None
+
+
+def test_a_pod_with_room_grows_without_a_follower():
+    assert grows(engine(2, gpus(2)))
+    assert not at(4, engine(2, gpus(2))).all(CreateFollower)
+
+
+def test_a_loss_of_ranks_is_noted_before_any_growth():
+    leader = changed(engine(3, gpus(3)), ranks=4)
+    progress = at(4, leader).progress("L")
+    assert (progress.ranks, progress.vacated_at, progress.intent.ranks) == (3, NOW, 3)
+
+
+@pytest.mark.parametrize(
+    ("leader", "reason"),
+    [
+        (engine(3, gpus(3), vacated_at=ago(2)), "RankGPUReleased"),
+        (engine(3, gpus(3, asked_at=ago(3)), vacated_at=ago(2)), None),
+        (engine(3, gpus(3, max_age_seconds=30), vacated_at=ago(20)), None),
+        (engine(3, gpus(3), ["10.2.0.1"], vacated_at=ago(2)), None),
+        (engine(3, gpus(4), vacated_at=ago(59)), None),
+        (engine(3, gpus(4), vacated_at=ago(60)), "RankGPULeaked"),
+        (engine(3, reading({}, error="down"), vacated_at=ago(59)), None),
+        (engine(3, reading({}, error="down"), vacated_at=ago(60)), "RankGPUUnverified"),
+        (engine(3, Node("node"), vacated_at=ago(2)), "RankGPUUnverified"),
+    ],
+)
+def test_only_fresh_evidence_releases_and_growth_waits_for_a_verdict(leader, reason):
+    assert verdict(leader) == reason
+    assert not grows(leader)
+    assert at(3, leader).condition("GPUsReleased").status == "Unknown"
+
+
+def test_a_zombie_is_named_within_seconds_and_keeps_being_read():
+    planned = at(4, engine(3, gpus(4, asked_at=ago(1)), vacated_at=ago(6)))
+    stalled = planned.condition("Stalled")
+    assert (stalled.status, stalled.reason) == ("True", "GPUInUse")
+    assert "4 GPUs are in use, but its ranks need 3" in stalled.message
+    assert planned.all(ReadGpus)
+
+
+def test_a_leak_stands_until_the_gpu_reads_clean():
+    leader = engine(3, gpus(4), vacated_at=ago(60))
+    leader = replace(leader, progress=at(3, leader).progress("L"))
+    assert (at(3, leader).condition("GPUsReleased").status, verdict(leader)) == ("False", None)
+    assert verdict(replace(leader, node=gpus(3))) == "RankGPUReleased"
+
+
+def test_growth_needs_a_recent_reading_but_goes_ahead_where_none_can_be_had():
+    assert not grows(engine(2, gpus(2, asked_at=ago(60))))
+    assert grows(engine(2, Node("node")))
+    assert grows(engine(2, reading({}, error="down")))
