@@ -51,6 +51,7 @@ down: $(VENV)
 crds: $(VENV)
 	$(BIN)/llmscaler crd > crds/llmdeployments.yaml
 	cp crds/llmdeployments.yaml charts/llmscaler/files/
+	$(BIN)/llmscaler crd --markdown > docs/reference.md
 
 $(VENV): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

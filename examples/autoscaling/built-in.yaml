@@ -6,8 +6,7 @@ metadata:
 spec:
   model: Qwen/Qwen3-8B
   autoscaling:
-    minReplicas: 0
+    minReplicas: 1
     maxReplicas: 8
     targetConcurrency: 32
     targetKvCachePercent: 80
-    idleSeconds: 900

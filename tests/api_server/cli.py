@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import yaml
+from typer.testing import CliRunner
+
+from llmscaler.cli.main import app
 
 LLMSCALER = Path(sys.executable).with_name("llmscaler")
 
@@ -31,7 +34,11 @@ def finish(process, code=0):
 
 
 def run(api, *arguments, code=0, kubeconfig=None):
-    return finish(start(api, *arguments, kubeconfig=kubeconfig), code)
+    """In this process, which saves a second each time."""
+    scope = ("--kubeconfig", str(kubeconfig or api.kubeconfig), "--namespace", api.namespace)
+    result = CliRunner().invoke(app, [*arguments, *scope], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
 
 
 def account(api, folder, verbs, resources):

@@ -1,6 +1,7 @@
 """Generates the CustomResourceDefinition from the models."""
 
 import json
+from collections.abc import Iterator
 
 import yaml
 from pydantic import BaseModel
@@ -34,7 +35,7 @@ def definition() -> Json:
             },
         },
         "additionalPrinterColumns": _columns(),
-        "schema": {"openAPIV3Schema": _root_schema()},
+        "schema": {"openAPIV3Schema": root_schema()},
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -52,6 +53,16 @@ def definition() -> Json:
             "versions": [version],
         },
     }
+
+
+def fields(schema: Json, path: str = "") -> Iterator[tuple[str, Json]]:
+    """Every field under a schema, parents first, with a path such as `spec.routers[].port`."""
+    if "items" in schema:
+        yield from fields(schema["items"], f"{path}[]")
+    for name, field in schema.get("properties", {}).items():
+        below = f"{path}.{name}" if path else name
+        yield below, field
+        yield from fields(field, below)
 
 
 def _columns() -> list[Json]:
@@ -72,7 +83,7 @@ def _columns() -> list[Json]:
     ]
 
 
-def _root_schema() -> Json:
+def root_schema() -> Json:
     return {
         "type": "object",
         "description": "A language model served at a size that can change without losing requests.",
@@ -127,6 +138,6 @@ def _property(schema: Json, definitions: Json, *, required: bool) -> Json:
     """A section's defaults apply only if it has a default itself, which must pass its rules."""
     node = _structural(schema, definitions)
     if "$ref" in schema and not required:
-        fields = node["properties"].items()
-        node["default"] = {name: field["default"] for name, field in fields if "default" in field}
+        own = node["properties"].items()
+        node["default"] = {name: field["default"] for name, field in own if "default" in field}
     return node

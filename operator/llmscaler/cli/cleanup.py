@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
+
+import typer
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
@@ -16,23 +17,17 @@ from llmscaler.kube.kinds import NODES, PODS
 LOOK_EVERY_SECONDS = 0.5
 ATTEMPTS = 5
 
-Say = Callable[[str], None]
-
 
 async def cleanup(
-    kube: Kube,
-    namespace: str | None,
-    say: Say,
-    after_operator: str | None = None,
-    release: str | None = None,
-    seconds: int = 0,
+    kube: Kube, everywhere: bool, after_operator: str | None, release: str | None, seconds: int
 ) -> None:
     """Does all that it can before it reports what it could not."""
+    namespace = None if everywhere else kube.namespace
     problems = []
     if after_operator:
         problems += await _await_operator(kube, after_operator, release, seconds)
-    problems += await _free_pods(kube, namespace, say)
-    problems += await _free_nodes(kube, namespace, say)
+    problems += await _free_pods(kube, namespace)
+    problems += await _free_nodes(kube, namespace)
     if problems:
         raise CommandError("\n".join(problems))
 
@@ -68,7 +63,7 @@ def _may_run(pod: Json) -> bool:
     return not overdue and pod["status"].get("phase") not in ("Succeeded", "Failed")
 
 
-async def _free_pods(kube: Kube, namespace: str | None, say: Say) -> list[str]:
+async def _free_pods(kube: Kube, namespace: str | None) -> list[str]:
     patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}}
     pods, _ = await kube.list(PODS, namespace)
     held = [pod for pod in pods if names.FINALIZER in pod["metadata"].get("finalizers", [])]
@@ -77,30 +72,30 @@ async def _free_pods(kube: Kube, namespace: str | None, say: Say) -> list[str]:
         name = "{namespace}/{name}".format_map(pod["metadata"])
         try:
             await kube.amend(PODS, pod, patch, style=STRATEGIC)
-            say(f"pod {name}: finalizer removed")
+            typer.echo(f"pod {name}: finalizer removed")
         except KubeError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 problems.append(f"pod {name} keeps its finalizer: {error}")
     if not held:
-        say("no pod has our finalizer")
+        typer.echo("no pod has our finalizer")
     return problems
 
 
-async def _free_nodes(kube: Kube, namespace: str | None, say: Say) -> list[str]:
+async def _free_nodes(kube: Kube, namespace: str | None) -> list[str]:
     for _ in range(ATTEMPTS):
         try:
             nodes, _ = await kube.list(NODES)
         except KubeError as error:
             if error.status != HTTPStatus.FORBIDDEN:
                 raise
-            say("nodes were not looked at: this account may not list them")
+            typer.echo("nodes were not looked at: this account may not list them")
             return []
         problems = []
         for node in nodes:
             name = node["metadata"]["name"]
             try:
                 if done := await _free_node(kube, node, namespace):
-                    say(f"node {name}: {done}")
+                    typer.echo(f"node {name}: {done}")
             except KubeError as error:
                 problems.append(f"node {name} keeps its taint: {error}")
         # A kubelet's report may have come between the list and the patch.

@@ -24,7 +24,10 @@ def reporting(*expected: type[Exception]) -> Iterator[None]:
 
 
 def on_cluster(
-    kubeconfig: str | None, context: str | None, work: Callable[["Kube"], Awaitable[None]]
+    kubeconfig: str | None,
+    context: str | None,
+    namespace: str | None,
+    work: Callable[["Kube"], Awaitable[None]],
 ) -> None:
     import asyncio
 
@@ -32,7 +35,7 @@ def on_cluster(
     from llmscaler.kube.client import Kube, KubeError
 
     async def connected() -> None:
-        async with Kube.connect(Access(kubeconfig, context)) as kube:
+        async with Kube.connect(Access(kubeconfig, context, namespace)) as kube:
             await work(kube)
 
     with reporting(CommandError, KubeError):

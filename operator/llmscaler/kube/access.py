@@ -13,6 +13,8 @@ class Access:
     # Paths, separated as in $KUBECONFIG.
     kubeconfig: str | None = None
     context: str | None = None
+    # Stands in for that of the context.
+    namespace: str | None = None
 
     @property
     def paths(self) -> str:

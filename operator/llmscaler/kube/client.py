@@ -41,7 +41,7 @@ class Kube:
     def __init__(self, api: client.ApiClient, access: Access, namespace: str) -> None:
         self._api = api
         self._access = access
-        # The context's, for a command that names none.
+        # Where a command acts, unless it is asked to act everywhere.
         self.namespace = namespace
 
     @classmethod
@@ -50,7 +50,7 @@ class Kube:
         access, settings = access or Access(), client.Configuration()
         namespace = await _log_in(access, settings)
         async with client.ApiClient(settings) as api:
-            yield cls(api, access, namespace)
+            yield cls(api, access, access.namespace or namespace)
 
     async def credentials(self) -> Json:
         """Fresh ones, for a client of another library to reach the same cluster."""

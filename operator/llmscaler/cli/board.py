@@ -1,0 +1,122 @@
+"""Draws a survey."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from llmscaler.api.status import EngineStatus
+from llmscaler.cli import screen
+from llmscaler.cli.survey import DeploymentView, PodView
+
+RECENT = 5
+
+COLOURS = {
+    **dict.fromkeys(("Ready", "Serving", "Released"), "green"),
+    **dict.fromkeys(("Reconciling", "Pending", "Starting", "Resizing"), "cyan"),
+    **dict.fromkeys(("Draining", "Stopping", "Releasing", "Terminating"), "yellow"),
+    **dict.fromkeys(("Unverified", "NodeGone"), "yellow"),
+    **dict.fromkeys(("Stalled", "Leaked", "Failed"), "red"),
+}
+
+
+def board(views: list[DeploymentView]) -> Group:
+    parts: list[RenderableType] = []
+    for view in views:
+        parts += ["", _headline(view)]
+        parts += [Padding(each, (0, 0, 0, 2), expand=False) for each in _sections(view)]
+    return Group(*parts[1:])
+
+
+def coloured(word: str) -> Text:
+    return Text(word, COLOURS.get(word, ""))
+
+
+def _headline(view: DeploymentView) -> Text:
+    return Text("  ").join(
+        [
+            Text.assemble((f"{view.namespace}/", "dim"), (view.name, "bold")),
+            Text(view.model or "(deleted)"),
+            Text(view.status.url or "", "dim"),
+        ]
+    )
+
+
+def _sections(view: DeploymentView) -> Iterator[RenderableType]:
+    if standing := view.standing:
+        yield Text.assemble(coloured(standing.type), f" ({standing.reason}): {standing.message}")
+    elif view.model:
+        yield Text("The operator has not seen this spec yet.", "yellow")
+    for each in view.status.conditions:
+        if each.type in ("GPUsReleased", "Autoscaling") and each.status == "False":
+            yield Text(f"{each.type} is False ({each.reason}): {each.message}", "yellow")
+    for table in (_pods(view), _waits(view), _recent(view)):
+        if table.row_count:
+            yield ""
+            yield table
+
+
+def _pods(view: DeploymentView) -> Table:
+    engines = {each.name: each for each in view.status.engines}
+    table = screen.table("POD", "PHASE")
+    for header in ("RANKS", "IN FLIGHT", "QUEUED", "KV", "GPUS"):
+        table.add_column(header, justify="right", no_wrap=True)
+    table.add_column("NODE", overflow="fold")
+    table.add_column("AGE", justify="right", no_wrap=True)
+    table.columns[0].no_wrap = True
+    for pod in view.pods:
+        table.add_row(
+            f"  {pod.name}" if pod.role == "follower" else pod.name,
+            coloured(pod.phase),
+            _ranks(engines.get(pod.name)),
+            *_load(pod),
+            str(len(pod.gpus)) if pod.gpus else "-",
+            pod.node or "-",
+            screen.ago(pod.created),
+        )
+    return table
+
+
+def _ranks(engine: EngineStatus | None) -> str:
+    return f"{engine.ranks}/{engine.desired_ranks}" if engine else "-"
+
+
+def _load(pod: PodView) -> tuple[str, str, str]:
+    if pod.in_flight is None:
+        # A Releasing pod's engine has exited, and one that is Pending has none yet.
+        may_have_some = pod.role != "follower" and pod.phase not in ("Pending", "Releasing")
+        return "unknown" if may_have_some else "-", "-", "-"
+    kv_cache = "-" if pod.kv_cache is None else f"{pod.kv_cache:.0%}"
+    return str(pod.in_flight), str(pod.queued), kv_cache
+
+
+def _waits(view: DeploymentView) -> Table:
+    table = screen.table()
+    for pod in view.pods:
+        if pod.leaving:
+            deadline = (
+                f" (deadline {screen.due(pod.leaving.deadline)})" if pod.leaving.deadline else ""
+            )
+            table.add_row(Text(pod.name, "yellow"), pod.leaving.blocked_by + deadline)
+        elif pod.problem:
+            table.add_row(Text(pod.name, "yellow"), pod.problem)
+    for each in view.status.routers or []:
+        if each.problem:
+            table.add_row(Text(f"router {each.router.service}", "yellow"), each.problem)
+    return table
+
+
+def _recent(view: DeploymentView) -> Table:
+    status = view.status
+    decisions = status.autoscaling.decisions if status.autoscaling else []
+    rows = [(e.time, f"{e.from_replicas} -> {e.to_replicas}", e.reason) for e in decisions]
+    rows += [(e.time, e.outcome, f"{e.pod} on {e.node}: {e.message}") for e in status.gpu_verdicts]
+    rows += [(e.time, "Failed", f"{e.pod}: {e.message}") for e in status.recent_failures or []]
+    table = screen.table()
+    table.add_column(style="dim", justify="right", no_wrap=True)
+    table.add_column(no_wrap=True)
+    for time, what, why in sorted(rows)[-RECENT:]:
+        table.add_row(f"{screen.ago(time)} ago", coloured(what), why)
+    return table

@@ -1,0 +1,105 @@
+"""`llmscaler scale` and `llmscaler restart`: change the spec, and follow what comes of it."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+import typer
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.cli import lookup, screen
+from llmscaler.cli.errors import CommandError
+from llmscaler.cli.options import Format
+from llmscaler.cli.survey import standing
+from llmscaler.controller.parse import stored_status
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.kinds import DEPLOYMENTS, HPAS
+
+LOOK_EVERY_SECONDS = 0.5
+# Any other stall may pass by itself, as when a node is added.
+FINAL_STALLS = ("Paused", "InvalidSpec", "HostAccessRefused")
+
+
+@dataclass(frozen=True)
+class Change:
+    kube: Kube
+    name: str
+    # None: do not wait.
+    seconds: int | None
+    output: Format
+
+    async def scale(self, replicas: int) -> None:
+        body = await lookup.deployment(self.kube, self.name)
+        await self.kube.amend(DEPLOYMENTS, body, {"spec": {"replicas": replicas}}, "scale")
+        self._say(f"{_title(body)} scaled from {body['spec']['replicas']} to {replicas}")
+        if scaler := await self._other_scaler(body):
+            screen.warn(f"{scaler} also sets the size, and may change it again")
+        await self._follow(replicas)
+
+    async def restart(self) -> None:
+        body = await lookup.deployment(self.kube, self.name)
+        if body["spec"].get("paused"):
+            raise CommandError(f"{_title(body)} is paused: unset spec.paused first")
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        template = {"metadata": {"annotations": {names.RESTARTED_AT_ANNOTATION: now}}}
+        await self.kube.amend(DEPLOYMENTS, body, {"spec": {"podTemplate": template}})
+        self._say(f"{_title(body)} is restarting")
+        await self._follow(None)
+
+    async def _follow(self, replicas: int | None) -> None:
+        if self.seconds is None:
+            body = await lookup.deployment(self.kube, self.name)
+        else:
+            body = await self._await_ready(replicas, self.seconds)
+        if self.output is Format.JSON:
+            screen.show_json(body)
+
+    async def _await_ready(self, replicas: int | None, seconds: int) -> Json:
+        began, said = time.monotonic(), None
+        while True:
+            body, progress, ready = await self._look(replicas)
+            waited = time.monotonic() - began
+            if progress != said:
+                said = progress
+                self._say(f"{waited:5.0f}s  {progress}")
+            if ready:
+                return body
+            if waited >= seconds:
+                raise CommandError(f"not ready after {seconds} s; the change stands. {progress}")
+            await asyncio.sleep(LOOK_EVERY_SECONDS)
+
+    async def _look(self, replicas: int | None) -> tuple[Json, str, bool]:
+        try:
+            body = await lookup.deployment(self.kube, self.name)
+        except KubeError as error:
+            if error.status and error.status < HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+            return {}, str(error), False
+        if replicas not in (None, size := body["spec"]["replicas"]):
+            raise CommandError(f"something else has set the size to {size} meanwhile")
+        if not (now := standing(stored_status(body), body["metadata"]["generation"])):
+            return body, "The operator has not seen the change yet", False
+        progress = f"{now.type} ({now.reason}): {now.message}"
+        if now.reason in FINAL_STALLS:
+            raise CommandError(progress)
+        return body, progress, now.type == "Ready"
+
+    async def _other_scaler(self, body: Json) -> str | None:
+        # The right to scale need not come with the right to see HPAs.
+        with suppress(KubeError):
+            for hpa in (await self.kube.list(HPAS, self.kube.namespace))[0]:
+                target = hpa["spec"]["scaleTargetRef"]
+                if (target["kind"], target["name"]) == (names.KIND, body["metadata"]["name"]):
+                    return f"HorizontalPodAutoscaler {hpa['metadata']['name']}"
+        return "spec.autoscaling" if "autoscaling" in body["spec"] else None
+
+    def _say(self, line: str) -> None:
+        typer.echo(line, err=self.output is Format.JSON)
+
+
+def _title(body: Json) -> str:
+    return "{namespace}/{name}".format_map(body["metadata"])

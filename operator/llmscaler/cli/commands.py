@@ -1,0 +1,180 @@
+"""The commands that people type: their flags, and where the work is done."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from llmscaler.cli.errors import CommandError
+from llmscaler.cli.options import (
+    Config,
+    Context,
+    EngineImage,
+    Everywhere,
+    Format,
+    Image,
+    Kubeconfig,
+    Name,
+    Namespace,
+    Output,
+    Timeout,
+    Wait,
+)
+from llmscaler.cli.running import on_cluster, reporting
+
+app = typer.Typer()
+
+# As long as an engine may take to load.
+WAIT_SECONDS = 1800
+
+
+class ManifestFormat(StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+
+
+@app.command()
+def status(
+    name: Annotated[str | None, typer.Argument(help="One LLMDeployment, or all.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Follow it until Ctrl-C.")] = False,
+    namespace: Namespace = None,
+    everywhere: Everywhere = False,
+    output: Output = Format.TEXT,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show engines, pods, requests in flight, GPUs and the latest decisions."""
+    from llmscaler.cli import status
+
+    show = status.watch if watch else status.show
+    on_cluster(kubeconfig, context, namespace, lambda kube: show(kube, name, everywhere, output))
+
+
+@app.command()
+def explain(
+    pod: Annotated[str, typer.Argument(help="A pod of an LLMDeployment.")],
+    namespace: Namespace = None,
+    output: Output = Format.TEXT,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Say what a pod is waiting for, until when, and what can be done."""
+    from llmscaler.cli.explain import explain
+
+    on_cluster(kubeconfig, context, namespace, lambda kube: explain(kube, pod, output))
+
+
+@app.command()
+def scale(
+    name: Name,
+    replicas: Annotated[int, typer.Argument(min=0, help="The size, in ranks.")],
+    wait: Wait = False,
+    timeout: Timeout = WAIT_SECONDS,
+    namespace: Namespace = None,
+    output: Output = Format.TEXT,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Set the size."""
+    from llmscaler.cli.changes import Change
+
+    seconds = timeout if wait else None
+    on_cluster(
+        kubeconfig,
+        context,
+        namespace,
+        lambda kube: Change(kube, name, seconds, output).scale(replicas),
+    )
+
+
+@app.command()
+def restart(
+    name: Name,
+    wait: Wait = False,
+    timeout: Timeout = WAIT_SECONDS,
+    namespace: Namespace = None,
+    output: Output = Format.TEXT,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Replace every pod, losing no request. New pods get today's sidecar and default image."""
+    from llmscaler.cli.changes import Change
+
+    seconds = timeout if wait else None
+    on_cluster(
+        kubeconfig, context, namespace, lambda kube: Change(kube, name, seconds, output).restart()
+    )
+
+
+@app.command()
+def render(
+    files: Annotated[list[str], typer.Argument(help="YAML or JSON; - is standard input.")],
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", help="For a manifest that names none.")
+    ] = "default",
+    output: Annotated[
+        ManifestFormat, typer.Option("--output", "-o", help="What to print.")
+    ] = ManifestFormat.YAML,
+    image: Image = None,
+    engine_image: EngineImage = None,
+    config: Config = None,
+) -> None:
+    """Check LLMDeployments and print the objects that they would yield. Needs no cluster."""
+    from llmscaler.cli import own_operator
+    from llmscaler.cli.render.command import render
+
+    with reporting(CommandError):
+        settings = own_operator.settings(config, image, engine_image).pods
+        render(files, namespace, settings, as_json=output is ManifestFormat.JSON)
+
+
+@app.command()
+def doctor(
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The operator's. Searched for if unset.")
+    ] = None,
+    output: Output = Format.TEXT,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Check Kubernetes, the CRD, the operator, each node's GPU evidence and the metrics API."""
+    from llmscaler.cli.doctor import doctor
+
+    on_cluster(kubeconfig, context, namespace, lambda kube: doctor(kube, namespace, output))
+
+
+@app.command()
+def cleanup(
+    namespace: Namespace = None,
+    everywhere: Everywhere = False,
+    after_operator: Annotated[
+        str | None,
+        typer.Option(metavar="NAMESPACE", help="First wait until no operator runs there."),
+    ] = None,
+    release: Annotated[
+        str | None, typer.Option(help="Wait only for the operator of this Helm release.")
+    ] = None,
+    timeout: Timeout = 120,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Remove our finalizers and taints, once the operator is gone. Models go on serving."""
+    from llmscaler.cli.cleanup import cleanup
+
+    on_cluster(
+        kubeconfig,
+        context,
+        namespace,
+        lambda kube: cleanup(kube, everywhere, after_operator, release, timeout),
+    )
+
+
+@app.command()
+def crd(
+    markdown: Annotated[bool, typer.Option("--markdown", help="As a field reference.")] = False,
+) -> None:
+    """Print the CustomResourceDefinition."""
+    from llmscaler.api.crd import render
+    from llmscaler.cli.reference import reference
+
+    typer.echo(reference() if markdown else render(), nl=False)

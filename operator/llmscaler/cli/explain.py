@@ -1,0 +1,126 @@
+"""`llmscaler explain`: why a pod is as it is."""
+
+from datetime import datetime, timedelta
+from http import HTTPStatus
+
+from rich.text import Text
+
+from llmscaler.api import names
+from llmscaler.api.base import Json, Model
+from llmscaler.api.spec import Health
+from llmscaler.cli import lookup, screen
+from llmscaler.cli.board import coloured
+from llmscaler.cli.errors import CommandError
+from llmscaler.cli.options import Format
+from llmscaler.cli.survey import PodView, pod_view
+from llmscaler.controller.parse import stored_status
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.kinds import ANY_PODS
+
+
+class Answer(Model):
+    pod: str
+    phase: str
+    leaving: bool = False
+    in_flight: int | None = None
+    blocked_by: str | None = None
+    deadline: datetime | None = None
+    remedy: str | None = None
+    verdict: str | None = None
+
+
+async def explain(kube: Kube, name: str, output: Format) -> None:
+    answer = await _answer(kube, lookup.bare(name, lookup.POD_WORDS))
+    if output is Format.JSON:
+        screen.show_json(answer.model_dump(mode="json"))
+        return
+    deadline = answer.deadline
+    rows: dict[str, str | Text | None] = {
+        "Pod": answer.pod,
+        "Phase": coloured(answer.phase),
+        "In flight": None if answer.in_flight is None else str(answer.in_flight),
+        "Blocked by": answer.blocked_by,
+        "Deadline": f"{deadline:%Y-%m-%dT%H:%M:%SZ} ({screen.due(deadline)})" if deadline else None,
+        "What to do": answer.remedy,
+        "GPUs": answer.verdict,
+    }
+    table = screen.table()
+    table.add_column(style="dim", no_wrap=True)
+    for label, value in rows.items():
+        if value:
+            table.add_row(label, value)
+    screen.show(table)
+
+
+async def _answer(kube: Kube, name: str) -> Answer:
+    deployments = {
+        each["metadata"]["name"]: each for each in await lookup.deployments(kube, kube.namespace)
+    }
+    try:
+        pod = await kube.get(ANY_PODS, kube.namespace, name)
+    except KubeError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        return _gone(name, kube.namespace, deployments)
+    if not (owner := lookup.owner_of(pod)):
+        raise CommandError(f"pod {name} does not belong to an {names.KIND}")
+    deployment = deployments.get(owner, {})
+    view = pod_view(pod, stored_status(deployment), await lookup.state_of(kube, pod))
+    known = {"pod": name, "phase": view.phase, "in_flight": view.in_flight}
+    if view.leaving:
+        return Answer.model_validate(known | view.leaving.to_dict() | {"leaving": True})
+    if "deletionTimestamp" in pod["metadata"]:
+        return Answer.model_validate(known | _unexplained_deletion(pod) | {"leaving": True})
+    return Answer.model_validate(known | _staying(view, kube.namespace, deployment))
+
+
+def _gone(name: str, namespace: str, deployments: dict[str, Json]) -> Answer:
+    for body in deployments.values():
+        for each in stored_status(body).gpu_verdicts:
+            if each.pod == name:
+                verdict = f"{each.outcome} on {each.node}: {each.message}"
+                return Answer(pod=name, phase="Gone", verdict=verdict)
+    hint = f"; `llmscaler status {name}` lists those of the {names.KIND}" * (name in deployments)
+    raise CommandError(f"namespace {namespace} has no pod {name}{hint}")
+
+
+def _unexplained_deletion(pod: Json) -> Json:
+    metadata = pod["metadata"]
+    finalizers = metadata.get("finalizers", [])
+    if names.FINALIZER in finalizers:
+        return {
+            "blocked_by": "our finalizer, and the operator has not yet dealt with the deletion",
+            "remedy": "if this lasts, run `llmscaler doctor`; if the operator is gone for good, "
+            f"`llmscaler cleanup -n {metadata['namespace']}`",
+        }
+    if finalizers:
+        return {
+            "blocked_by": f"finalizers that are not ours: {', '.join(finalizers)}",
+            "remedy": "ask whatever added them",
+        }
+    return {
+        "blocked_by": "the kubelet, which is draining and stopping its containers",
+        "deadline": metadata["deletionTimestamp"],
+        "remedy": f"wait; past the deadline, look at node {pod['spec'].get('nodeName')}",
+    }
+
+
+def _staying(view: PodView, namespace: str, deployment: Json) -> Json:
+    where = f"-n {namespace} {view.name}"
+    if view.phase == "Pending":
+        return {
+            "blocked_by": view.problem or "the scheduler, which has not placed it yet",
+            "remedy": "add a node that it fits, ask for fewer GPUs, or scale down",
+        }
+    if view.phase == "Serving" and not view.problem:
+        return {"remedy": f"nothing: it is staying; `kubectl delete pod {where}` drains it first"}
+    reading = f"read `kubectl logs {where}` and `kubectl describe pod {where}`"
+    if view.phase != "Starting":
+        usual = "a change of size" if view.phase == "Resizing" else "the rest of its engine"
+        return {"blocked_by": view.problem or usual, "remedy": reading}
+    health = Health.model_validate(deployment.get("spec", {}).get("health", {}))
+    return {
+        "blocked_by": view.problem or "its engine, which has not answered an inference yet",
+        "deadline": view.created + timedelta(seconds=health.startup_timeout_seconds),
+        "remedy": f"{reading}; at the deadline it is reported as stalled, and kept",
+    }

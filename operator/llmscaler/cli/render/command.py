@@ -1,0 +1,89 @@
+"""From files to objects. Nothing is printed unless every LLMDeployment is valid."""
+
+import json
+import sys
+from pathlib import Path
+
+import typer
+import yaml
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.api.spec import Spec
+from llmscaler.cli.errors import CommandError
+from llmscaler.cli.render import documents
+from llmscaler.cli.render.admission import Admission
+from llmscaler.cli.render.documents import Document, Location
+from llmscaler.cli.render.objects import objects
+from llmscaler.manifests.host_access import host_access
+from llmscaler.manifests.settings import PodSettings
+
+HOST_ACCESS = "the chart's allowHostAccess: pass that installation's settings as --config"
+LEFT_TO_THE_CLUSTER = (
+    "only a cluster checks the fields inside podTemplate, valueFrom and networkPolicy.clients, "
+    "quantities, quotas and admission policies"
+)
+
+
+def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: bool) -> None:
+    found = [each for file in files for each in documents.read(file, _content(file))]
+    ours = [each for each in found if _is_ours(each)]
+    if not ours:
+        raise CommandError(f"there is no {names.KIND} in {', '.join(files)}")
+    rendered: list[Json] = []
+    faults, notes = [], [LEFT_TO_THE_CLUSTER]
+    for document in ours:
+        admission = Admission()
+        body = admission.admit(document.body)
+        faults += [_told(document, at, message) for at, message in admission.faults]
+        notes += [f"only the API server checks that {each}" for each in admission.unchecked]
+        if admission.faults:
+            continue
+        metadata, spec = body["metadata"], Spec.model_validate(body["spec"])
+        if not settings.allow_host_access and (paths := list(host_access(spec.pod_template))):
+            message = f"{', '.join(paths)} reaches into the node, which takes {HOST_ACCESS}"
+            faults.append(_told(document, ("spec", "podTemplate"), message))
+        rendered += objects(
+            metadata.get("namespace") or namespace, metadata["name"], spec, settings
+        )
+    if faults:
+        raise CommandError("\n".join(faults))
+    typer.echo(_dump(rendered, as_json), nl=False)
+    if others := sorted({each.body["kind"] for each in found} - {names.KIND}):
+        notes.append(f"other kinds were passed over: {', '.join(others)}")
+    for note in dict.fromkeys(notes):
+        typer.echo(f"note: {note}", err=True)
+
+
+def _content(file: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    except OSError as error:
+        raise CommandError(f"cannot read {file}: {error.strerror}") from error
+
+
+def _is_ours(document: Document) -> bool:
+    body = document.body
+    if not isinstance(body, dict) or not isinstance(kind := body.get("kind"), str):
+        raise CommandError(f"{document.where()}: this document has no kind")
+    version = str(body.get("apiVersion"))
+    if kind.lower() != names.KIND.lower() and not version.startswith(f"{names.GROUP}/"):
+        return False
+    for field, right in (("kind", names.KIND), ("apiVersion", names.API_VERSION)):
+        if body.get(field) != right:
+            raise CommandError(_told(document, (field,), f"must be {right}"))
+    return True
+
+
+def _told(document: Document, at: Location, message: str) -> str:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at)
+    return ": ".join(filter(None, (document.where(at), path.removeprefix("."), message)))
+
+
+def _dump(rendered: list[Json], as_json: bool) -> str:
+    in_order = [dict.fromkeys(("apiVersion", "kind")) | each for each in rendered]
+    text = json.dumps({"apiVersion": "v1", "kind": "List", "items": in_order}, indent=2)
+    if as_json:
+        return f"{text}\n"
+    # Through JSON, so that what appears twice is written twice, not as a YAML alias.
+    return yaml.safe_dump_all(json.loads(text)["items"], sort_keys=False, explicit_start=True)

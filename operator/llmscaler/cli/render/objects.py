@@ -1,0 +1,43 @@
+"""The objects that the operator makes for a spec, with stand-ins for what it makes up."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from llmscaler.api.base import Json
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.manifests import activator, budget, network_policy, pod, ray_token, service
+from llmscaler.manifests.member import Member
+from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.settings import PodSettings
+from llmscaler.plan import sizing
+
+UID = "00000000-0000-0000-0000-000000000000"
+# Reserved for documentation.
+LEADER_IP = "192.0.2.1"
+SECRET = "made-by-the-operator"
+
+
+def objects(namespace: str, name: str, spec: Spec, settings: PodSettings) -> Iterator[Json]:
+    owner = Owner(namespace, name, UID)
+
+    def leader(revision: Revision, name: str) -> Member:
+        image = pod.engine_image(revision, settings)
+        return Member(owner, revision, name, name, image, SECRET, SECRET)
+
+    ranks = sizing.reachable(spec, spec.replicas)
+    if spec.service.enabled:
+        yield service.service(owner, spec.service.port)
+    yield budget.budget(owner, max(spec.pods_for(ranks) - 1, 0))
+    if spec.network_policy.enabled:
+        yield network_policy.network_policy(owner, spec.network_policy)
+    if spec.elastic and ranks:
+        yield ray_token.secret(owner, SECRET)
+    if spec.activator_revision:
+        yield activator.pod(leader(spec.activator_revision, f"{name}-activator-00000"), settings)
+    engines = sizing.engine_count(spec, ranks, running=0)
+    for number, size in enumerate(sizing.share_out(spec, ranks, [0] * engines)):
+        first = leader(spec.revision, f"{name}-{number:05}")
+        yield pod.pod(first, settings)
+        for each in range(1, spec.pods_for(size)):
+            follower = replace(first, name=f"{first.name}-{each:05}", leader_ip=LEADER_IP)
+            yield pod.pod(follower, settings)

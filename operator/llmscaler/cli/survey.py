@@ -1,0 +1,148 @@
+"""What `status` shows: each deployment's status, joined with its pods and their sidecars."""
+
+import asyncio
+from collections import defaultdict
+from datetime import datetime
+
+import yaml
+from pydantic import ValidationError
+
+from llmscaler.api import names
+from llmscaler.api.base import Json, Model
+from llmscaler.api.explanation import Explanation
+from llmscaler.api.progress import Progress
+from llmscaler.api.sidecar import SidecarState
+from llmscaler.api.status import Condition, Status
+from llmscaler.cli import lookup
+from llmscaler.controller.parse import stored_status
+from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.kube.client import Kube
+from llmscaler.kube.kinds import PODS
+from llmscaler.kube.pods import is_ready
+
+SIDECARS_AT_ONCE = 32
+
+
+class PodView(Model):
+    name: str
+    role: str
+    engine: str | None
+    phase: str
+    node: str | None
+    created: datetime
+    gpus: list[str] | None
+    # None where the sidecar was not heard, and for a follower, which takes no requests.
+    in_flight: int | None
+    queued: int | None
+    kv_cache: float | None
+    problem: str | None
+    leaving: Explanation | None
+
+
+class DeploymentView(Model):
+    namespace: str
+    name: str
+    # None once the LLMDeployment is gone and only pods are left.
+    model: str | None
+    generation: int | None
+    status: Status
+    pods: list[PodView]
+
+    @property
+    def standing(self) -> Condition | None:
+        return standing(self.status, self.generation)
+
+
+def standing(status: Status, generation: int | None) -> Condition | None:
+    """Whichever of the three holds, unless the operator has yet to see this spec."""
+    kinds = ("Ready", "Reconciling", "Stalled")
+    holding = (each for each in status.conditions if each.type in kinds and each.status == "True")
+    return next(holding, None) if status.observed_generation == generation else None
+
+
+async def survey(kube: Kube, name: str | None, everywhere: bool) -> list[DeploymentView]:
+    namespace = None if everywhere else kube.namespace
+    wanted = name and lookup.bare(name, lookup.DEPLOYMENT_WORDS)
+    bodies = {
+        (each["metadata"]["namespace"], each["metadata"]["name"]): each
+        for each in await lookup.deployments(kube, namespace)
+    }
+    pods = defaultdict(list)
+    for pod in (await kube.list(PODS, namespace))[0]:
+        if owner := lookup.owner_of(pod):
+            pods[pod["metadata"]["namespace"], owner].append(pod)
+    limit = asyncio.Semaphore(SIDECARS_AT_ONCE)
+
+    async def view_pod(pod: Json, status: Status) -> PodView:
+        async with limit:
+            return pod_view(pod, status, await lookup.state_of(kube, pod))
+
+    async def view(key: tuple[str, str]) -> DeploymentView:
+        body = bodies.get(key)
+        status = stored_status(body or {})
+        views = await asyncio.gather(*(view_pod(pod, status) for pod in pods[key]))
+        return DeploymentView(
+            namespace=key[0],
+            name=key[1],
+            model=body["spec"]["model"] if body else None,
+            generation=body["metadata"]["generation"] if body else None,
+            status=status,
+            pods=sorted(views, key=lambda pod: (pod.engine or "", pod.name)),
+        )
+
+    keys = sorted(key for key in {*bodies, *pods} if wanted in (None, key[1]))
+    return await asyncio.gather(*map(view, keys))
+
+
+def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
+    metadata = pod["metadata"]
+    name, labels = metadata["name"], metadata["labels"]
+    role = labels.get(names.ROLE_LABEL, "activator")
+    leaving = _explanation(pod, status)
+    trouble = None if is_ready(pod) else trouble_of(pod.get("status", {}))
+    load = state.load if state and role != "follower" else None
+    return PodView(
+        name=name,
+        role=role,
+        engine=labels.get(names.ENGINE_LABEL),
+        phase=leaving.phase if leaving else _phase(pod, status),
+        node=pod["spec"].get("nodeName"),
+        created=metadata["creationTimestamp"],
+        gpus=_devices(pod),
+        in_flight=load.in_flight if load else None,
+        queued=load.queued if load else None,
+        kv_cache=load.kv_cache if load else None,
+        problem=f"{trouble.reason}: {trouble.message}" if trouble else state and state.problem,
+        leaving=leaving,
+    )
+
+
+def _phase(pod: Json, status: Status) -> str:
+    """For a pod of which the operator has written no explanation."""
+    if "deletionTimestamp" in pod["metadata"]:
+        return "Terminating"
+    if not pod["spec"].get("nodeName"):
+        return "Pending"
+    phases = (each.phase for each in status.engines if pod["metadata"]["name"] in each.pods)
+    phase = next(phases, "Serving")
+    return "Starting" if phase == "Serving" and not is_ready(pod) else phase
+
+
+def _explanation(pod: Json, status: Status) -> Explanation | None:
+    """The pod's own copy outlives the LLMDeployment."""
+    for each in status.leaving or []:
+        if each.pod == pod["metadata"]["name"]:
+            return each
+    try:
+        text = pod["metadata"].get("annotations", {})[names.EXPLANATION_ANNOTATION]
+        return Explanation.model_validate({"pod": pod["metadata"]["name"], **yaml.safe_load(text)})
+    except (KeyError, TypeError, yaml.YAMLError, ValidationError):
+        return None
+
+
+def _devices(pod: Json) -> list[str] | None:
+    text = pod["metadata"].get("annotations", {}).get(names.PROGRESS_ANNOTATION, "{}")
+    try:
+        return Progress.model_validate_json(text).devices
+    except ValidationError:
+        return None
