@@ -3,7 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
 
+import yaml
+
+from e2e.cluster.cache import KUBECONFIG
+from e2e.cluster.native import backend
 from e2e.cluster.native.node import all_nodes
 from e2e.harness.kubectl import Json, tool
 
@@ -30,3 +35,20 @@ async def node_lost(name: str) -> AsyncIterator[None]:
             query = ("get", "node", name, "--output=jsonpath={.spec.taints}")
             while "node.kubernetes.io" in await tool("kubectl", *query):
                 await asyncio.sleep(0.5)
+
+
+async def restart_api_server(pause_seconds: float) -> None:
+    await asyncio.to_thread(backend.restart_api_server, pause_seconds)
+
+
+@asynccontextmanager
+async def cut_off_from_the_api_server(pods: list[Json]) -> AsyncIterator[None]:
+    """Their open connections are reset, and new ones refused."""
+    port = urlsplit(yaml.safe_load(KUBECONFIG.read_text())["clusters"][0]["cluster"]["server"]).port
+    sources = ",".join(pod["status"]["podIP"] for pod in pods)
+    rule = ("INPUT", f"--source={sources}", "--protocol=tcp", f"--dport={port}", "--jump=REJECT")
+    await tool("iptables", "--wait", "--insert", *rule, "--reject-with=tcp-reset")
+    try:
+        yield
+    finally:
+        await tool("iptables", "--wait", "--delete", *rule, "--reject-with=tcp-reset")

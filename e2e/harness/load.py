@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-MAX_REQUESTS = 20_000
+MAX_REQUESTS = 50_000
 MAX_SECONDS = 900
 REPLY_TIMEOUT_SECONDS = 120
 # After a loss, so that a refused connection does not count thousands of times a second.
@@ -23,6 +23,7 @@ class Reply:
     fault: str | None
     # The longest wait for a token of a stream, the first included.
     longest_wait: float = 0
+    ended: float = field(default_factory=time.monotonic)
 
 
 @dataclass
@@ -92,11 +93,15 @@ async def complete_once(
 
 @asynccontextmanager
 async def load(
-    url: str, clients: int = 6, tokens: Sequence[int] = (10, 30, 60), streamed: float = 0.7
+    url: str,
+    clients: int = 6,
+    tokens: Sequence[int] = (10, 30, 60),
+    streamed: float = 0.7,
+    seconds: float = MAX_SECONDS,
 ) -> AsyncIterator[Tally]:
     """Sends until the block ends, then waits for the open requests, which count too."""
     tally, stop = Tally(), asyncio.Event()
-    deadline = time.monotonic() + MAX_SECONDS
+    deadline = time.monotonic() + seconds
 
     async def client(seed: int) -> None:
         dice = random.Random(seed)

@@ -5,14 +5,14 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import aiohttp
 
 from e2e.harness.departures import Departures, condition
-from e2e.harness.kubectl import Json, kubectl, watch
+from e2e.harness.kubectl import Json, KubectlError, kubectl, watch
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples/simulated"
 POLL_SECONDS = 0.05
@@ -31,6 +31,7 @@ class Namespace:
         self.deployments: dict[str, Json] = {}
         self.all_pods: dict[str, Json] = {}
         self.all_events: list[Json] = []
+        self._event_uids: set[str] = set()
         self.statuses: list[Json] = []
         self.departures = Departures()
         # Called after each change to a pod, for checks that must hold at every moment.
@@ -80,7 +81,7 @@ class Namespace:
     async def scale(self, name: str, replicas: int) -> None:
         await self.kubectl("scale", "llm", name, f"--replicas={replicas}")
 
-    async def settled(self, name: str, replicas: int) -> None:
+    async def settled(self, name: str, replicas: int, seconds: float = PATIENCE_SECONDS) -> None:
         """Wait until it is Ready at this size, with every other pod gone."""
 
         def is_settled() -> bool:
@@ -94,7 +95,7 @@ class Namespace:
                 == set(self.pods(name))
             )
 
-        await self.until(is_settled, f"{name} to be ready at size {replicas}")
+        await self.until(is_settled, f"{name} to be ready at size {replicas}", seconds)
 
     async def url(self, name: str) -> str:
         """The Service's address, once kube-proxy routes it. There is no cluster DNS."""
@@ -161,7 +162,21 @@ class Namespace:
         return "\n".join(lines)
 
     async def _follow(self, root: str, plural: str) -> None:
-        async for change in watch(f"{root}/namespaces/{self.name}/{plural}"):
+        """Through restarts of the API server."""
+        path = f"{root}/namespaces/{self.name}/{plural}"
+        while True:
+            with suppress(KubectlError):
+                await self._watch(path, plural)
+            await asyncio.sleep(1)
+
+    async def _watch(self, path: str, plural: str) -> None:
+        listed = json.loads(await kubectl("get", "--raw", path))
+        names = {item["metadata"]["name"] for item in listed["items"]}
+        if plural == "pods":
+            self.all_pods = {name: pod for name, pod in self.all_pods.items() if name in names}
+        async for change in watch(path):
+            if change["type"] == "ERROR":
+                return
             kind, body = change["type"], change["object"]
             if plural == "events":
                 self._see_event(kind, body)
@@ -177,7 +192,8 @@ class Namespace:
                 self.statuses.append(body["status"])
 
     def _see_event(self, kind: str, event: Json) -> None:
-        if kind == "ADDED":
+        if kind == "ADDED" and event["metadata"]["uid"] not in self._event_uids:
+            self._event_uids.add(event["metadata"]["uid"])
             self.all_events.append({"message": "", **event})
             self.departures.see_event(event)
 

@@ -143,6 +143,21 @@ async def test_a_leak_is_named_taints_up_to_the_cap_and_clears_by_itself(space):
     assert device not in await operator.metrics()
 
 
+async def test_a_held_pod_says_why_and_an_annotation_lets_it_go(space):
+    await serving(space)
+    pod, _ = await leak_behind(space, "llm")
+    await space.scale("llm", 0)
+    await space.until(
+        lambda: "Releasing" in json.dumps(space.all_pods[pod]["metadata"]["annotations"])
+    )
+    for described in (("pod", pod), ("llm", "llm")):
+        text = await space.kubectl("describe", *described)
+        assert ("releasing its GPUs" in text, "llmscaler.dev/skip-hold" in text) == (True, True)
+    await space.kubectl("annotate", "pod", pod, "llmscaler.dev/skip-hold=true")
+    await space.settled("llm", 0, seconds=30)
+    assert "skip-hold ended the hold" in space.events("GPUUnverified")[0]
+
+
 async def test_an_engine_on_a_dirty_gpu_is_reported_as_out_of_memory(space):
     await space.apply(node_tool("others", NODE_2, "sleep", "infinity", gpus=15))
     await serving(space, gpu={"release": {"timeoutSeconds": 1}}, podTemplate=on_node(NODE_2))

@@ -217,3 +217,14 @@ def test_a_successors_memory_does_not_keep_a_leak_standing(device, released):
     successor = Allocation(namespace="ns", pod="next", devices=["GPU-a"])
     reading = Reading(GpuReport(devices=[device], allocations=[successor]), ago(-1))
     assert leaked(reading=reading).condition("GPUsReleased").status == released
+
+
+def test_after_an_api_server_outage_a_silent_pod_waits_for_kube_proxy_but_not_for_good():
+    intent = Intent(hold=True, draining=True)
+    state = SidecarState(intent=intent, serving=True, drained=True)
+    progress = {"intent": intent, "leaving_since": NOW}
+    drained = pod("a", gate=False, ready=False, state=state, progress=progress)
+    seen = world(spec(replicas=0), [drained], routes_may_be_stale=True)
+    assert Planned(seen).names(DeletePod) == []
+    assert Planned(seen, now=ago(-225)).names(DeletePod) == ["a"]
+    assert Planned(world(spec(replicas=0), [drained])).names(DeletePod) == ["a"]

@@ -5,12 +5,13 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from e2e.cluster.cache import CACHE, PROJECT, STATE
+from e2e.cluster.cache import CACHE, KUBECONFIG, PROJECT, STATE
 from e2e.cluster.errors import ClusterError
 from e2e.cluster.native import buildah, cgroups, layout
 from e2e.cluster.native.boot_node import PRIVATE_FOLDERS
@@ -84,6 +85,22 @@ class Native:
 
     def load(self, image: str) -> None:
         concurrently(*(partial(layout.load, image, node.containerd_socket) for node in all_nodes()))
+
+
+def restart_api_server(pause_seconds: float) -> None:
+    """Kill it, and start it again as it was."""
+    [init] = _children(_find_unshare() or 0)
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in _children(init)}
+    program = str(tools() / "kube-apiserver")
+    [pid] = (pid for pid, command in commands.items() if command.startswith(program))
+    os.kill(pid, signal.SIGKILL)
+    time.sleep(pause_seconds)
+    inside = ("nsenter", f"--target={init}", "--net", "--mount", "--pid", "--", "setsid", "--fork")
+    daemons = Daemons(STATE / "logs")
+    daemons.start("kube-apiserver", [*inside, *commands[pid].rstrip("\0").split("\0")])
+    ready = (tools() / "kubectl", f"--kubeconfig={KUBECONFIG}", "get", "--raw=/readyz")
+    wait_until(partial(succeeds, *ready), "the API server to come back", seconds=120)
+    daemons.kill()
 
 
 def _find_unshare() -> int | None:

@@ -10,6 +10,7 @@ import yaml
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.explanation import Explanation
+from llmscaler.api.redaction import redacted
 from llmscaler.controller import events
 from llmscaler.controller.creation import Creator
 from llmscaler.controller.means import Means
@@ -43,7 +44,8 @@ class Application:
                 succeeded = False
                 routine = isinstance(error, KubeError) and error.stale
                 level = logging.DEBUG if routine else logging.WARNING
-                log.log(level, "%s: %s failed: %s", subject, type(action).__name__, error)
+                cause = redacted(str(error))
+                log.log(level, "%s: %s failed: %s", subject, type(action).__name__, cause)
         return succeeded
 
     async def _act(self, action: do.Action) -> None:  # noqa: C901 (one flat case per action)

@@ -10,6 +10,7 @@ from llmscaler.controller import leak_record
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import Kind
+from llmscaler.kube.outage import Outage
 from llmscaler.kube.pods import is_ready
 from llmscaler.kube.store import Key, Store, key_of
 
@@ -25,6 +26,7 @@ class Cache:
         self.on_pod_update: Callable[[Key, Json, Json], None] = lambda key, old, new: None
         self.watched_namespace = watched_namespace
         self._own_namespace = own_namespace
+        self.outage = Outage()
         self.deployments = Store()
         self.pods = Store(self._group_of_pod)
         self.services = Store()

@@ -7,6 +7,7 @@ from datetime import datetime
 from http import HTTPStatus
 
 from llmscaler.api.base import Json
+from llmscaler.api.redaction import redacted
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.controller import events, members
 from llmscaler.controller.means import Means
@@ -117,7 +118,7 @@ class Creator:
             yield
         except KubeError as error:
             if error.status in _REFUSALS:
-                self._reject(kind, f"{noun}Rejected", str(error))
+                self._reject(kind, f"{noun}Rejected", redacted(str(error)))
             elif error.status == HTTPStatus.CONFLICT and kind not in (
                 kinds.PODS,
                 *self._seen.namesakes,

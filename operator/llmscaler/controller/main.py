@@ -38,6 +38,7 @@ async def main(settings: Settings, access: Access | None = None) -> None:
         monitoring.serving(cache, settings.health_port),
         in_background(
             watches.keep_feeding(kube, cache, take_signals),
+            cache.outage.keep_watching(kube),
             _work(kube, for_lease, cache, settings),
         ),
     ):

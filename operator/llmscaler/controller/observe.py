@@ -85,6 +85,7 @@ class Observer:
             pods=tuple(pods),
             activators=tuple(activators),
             hpa=hpa,
+            routes_may_be_stale=self.cache.outage.aftermath,
             answers=self.queries.follow(key, queries),
             service_port=working_port(service) if service else None,
             has_service=service is not None,

@@ -3,6 +3,7 @@
 import re
 
 from llmscaler.api.base import Json
+from llmscaler.api.redaction import redacted
 from llmscaler.plan.world import Trouble
 
 MAX_MESSAGE = 500
@@ -37,7 +38,7 @@ def _container_trouble(container: Json) -> Trouble | None:
     # One crash is an accident, and its second attempt may yet succeed.
     if not last or container.get("restartCount", 0) < (2 if "running" in state else 1):
         return None
-    lines = last.get("message", "").strip().splitlines()
+    lines = redacted(last.get("message", "")).strip().splitlines()
     about_memory = [line for line in lines if _OUT_OF_MEMORY.search(line)]
     out_of_memory = last.get("reason") == "OOMKilled" or about_memory
     detail = (about_memory or lines or [last.get("reason", "")])[-1][:MAX_MESSAGE]

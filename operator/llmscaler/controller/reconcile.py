@@ -22,8 +22,9 @@ from llmscaler.controller.settings import Settings
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube.client import Kube
 from llmscaler.kube.store import Key
-from llmscaler.plan.actions import DeletePod
+from llmscaler.plan.actions import CreateLeader, DeletePod, Plan
 from llmscaler.plan.decide import decide
+from llmscaler.plan.world import World
 from llmscaler.promql import Prometheus
 
 LOOK_AGAIN_SECONDS = 1.0
@@ -71,11 +72,17 @@ async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -
     """Returns after how many seconds to look again."""
     snapshot = observer.observe(key)
     plan = decide(snapshot.world, now)
-    if any(isinstance(action, DeletePod) for action in plan.actions):
-        # The spec that asks for this may have been read through a CRD that was just put back.
+    if _replaces_pods(snapshot.world, plan):
+        # The spec may have been read through a CRD that was just put back, and so lack a field.
         before = observer.schema.trouble
         await observer.schema.check()
         if observer.schema.trouble != before:
             return 0
     succeeded = await Application(means, snapshot, now).run(plan)
     return LOOK_AGAIN_SECONDS if plan.waiting or not succeeded else None
+
+
+def _replaces_pods(world: World, plan: Plan) -> bool:
+    spec = world.deployment.spec if world.deployment else None
+    outdated = spec and any(pod.revision != spec.revision for pod in world.pods)
+    return bool(outdated) and any(isinstance(a, CreateLeader | DeletePod) for a in plan.actions)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Iterator
 
 from llmscaler.api import crd
@@ -14,7 +13,6 @@ from llmscaler.plan.world import Trouble
 log = logging.getLogger(__name__)
 
 CHECK_EVERY_SECONDS = 10
-FRESH_SECONDS = 1
 
 
 class Schema:
@@ -23,8 +21,6 @@ class Schema:
         self._kube = kube
         self._on_change = on_change
         self._ours = crd.definition()
-        self._checked_at = float("-inf")
-        self._one_at_a_time = asyncio.Lock()
 
     async def keep_checking(self) -> None:
         while True:
@@ -32,16 +28,11 @@ class Schema:
             await self.check()
 
     async def check(self) -> None:
-        async with self._one_at_a_time:
-            if time.monotonic() - self._checked_at < FRESH_SECONDS:
-                return
-            try:
-                installed = await self._kube.get(CRDS, None, self._ours["metadata"]["name"])
-            except KubeError as error:
-                log.warning("cannot check the CRD: %s", error)
-                return
-            finally:
-                self._checked_at = time.monotonic()
+        try:
+            installed = await self._kube.get(CRDS, None, self._ours["metadata"]["name"])
+        except KubeError as error:
+            log.warning("cannot check the CRD: %s", error)
+            return
         if (trouble := _outdated(self._ours, installed)) != self.trouble:
             log.warning("%s", trouble.message if trouble else "the CRD is up to date again")
             self.trouble = trouble

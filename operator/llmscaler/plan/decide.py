@@ -29,7 +29,8 @@ def decide(world: World, now: datetime) -> Plan:
     else:
         fleet = leave_as_it_is(engines)
     activator = activation(world, fleet, now)
-    ours = list(fates(fleet, now, activator.relief))
+    activator.fates = _wary(activator.fates, world)
+    ours = _wary(fates(fleet, now, activator.relief), world)
     orphans = list(fates(leave_as_it_is(engines_of(p for p in world.pods if not p.owned)), now))
     actions = [
         *_tend(world, ours, now, lambda pod: _peers(pod, activator.upstreams), status, engines),
@@ -65,6 +66,18 @@ def _what_matters(world: World, now: datetime) -> World:
 
     pods = tuple(routing.marked(world, pod) for pod in present(world.pods))
     return replace(world, pods=pods, activators=tuple(present(world.activators)))
+
+
+def _wary(pod_fates: Iterable[Fate], world: World) -> list[Fate]:
+    def was_in_the_service(pod: Pod) -> bool:
+        return pod.leads and pod.gate is not None and not pod.going
+
+    return [
+        replace(fate, may_be_routed=True)
+        if world.routes_may_be_stale and isinstance(fate, Leave) and was_in_the_service(fate.pod)
+        else fate
+        for fate in pod_fates
+    ]
 
 
 def _peers(pod: Pod, serving: list[str]) -> list[str] | None:

@@ -53,6 +53,9 @@ def _wait_of(fate: Leave) -> tuple[Phase, str, datetime | None, str]:
     if pod.used_by and not pod.progress.intent.draining:
         remedy = "If this lasts, status.routers says what is wrong with the router."
         return "Draining", f"waiting for router {pod.used_by} to let it go", patience, remedy
+    if fate.empty and fate.may_be_routed:
+        remedy = f"{_WAIT} The API server was away, and this takes a minute at most."
+        return "Draining", "waiting for kube-proxy to catch up", patience, remedy
     if fate.empty:
         remedy = f"{_WAIT} It is killed {revision.drain.stop_seconds} s after SIGTERM."
         return "Stopping", "stopping", pod.deadline, remedy

@@ -30,6 +30,8 @@ class Leave:
     lingers: bool = False
     # False where an end by force would take a serving engine with it.
     may_force: bool = True
+    # Its silence does not prove that no client is sent to it.
+    may_be_routed: bool = False
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ def _await_drain(fate: Leave, now: datetime) -> Step:
     pod = fate.pod
     if pod.deleted:
         return None
+    if fate.may_be_routed and now < patience_ends(pod, now):
+        return Wait()
     if fate.empty or pod.ended:
         cut = pod.state.load.requests if pod.state else 0
         found = f"{cut} open requests cannot be waited for" if cut else "nothing is left on it"

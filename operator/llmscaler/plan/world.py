@@ -167,6 +167,8 @@ class World:
     deployment: Deployment | None
     pods: tuple[Pod, ...] = ()
     activators: tuple[Pod, ...] = ()
+    # The API server has just been away, so a pod that has left the Service may still be in it.
+    routes_may_be_stale: bool = False
     # The name of an HPA that targets the deployment.
     hpa: str | None = None
     # By query: its latest value, or why there is none.

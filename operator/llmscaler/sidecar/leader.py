@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 
 from llmscaler.api import names
+from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES
 from llmscaler.sidecar.front import Front
@@ -104,8 +105,9 @@ class Leader(Front):
     def state(self) -> SidecarState:
         state, gauges = super().state(), self._gauges.latest
         load = {"waiting_in_engine": gauges.waiting, "kv_cache": gauges.kv_cache}
+        problem = self._health.problem or self._watchdog.problem
         details = {
-            "problem": self._health.problem or self._watchdog.problem,
+            "problem": problem and redacted(problem, self._pod.api_key),
             "stalled_since": self._watchdog.stalled_since,
             "recovered_at": self._watchdog.recovered_at,
             "unresponsive": self._watchdog.unresponsive,

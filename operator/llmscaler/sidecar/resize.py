@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Resize, SidecarConfig
 from llmscaler.engines.base import (
     ElasticEngine,
@@ -159,16 +160,21 @@ class Resizer:
             self.valve.open()
             await self._verify(target)
         except ResizeRefusedError as error:
-            outcome = Resize(target=target, phase="Refused", message=str(error))
+            outcome = Resize(target=target, phase="Refused", message=self._told(error))
         except EngineError as error:
             may_yet_abort = entry.shrinks and isinstance(error, UnansweredError)
             serves = not may_yet_abort and await self._answers()
-            outcome = Resize(target=target, phase="Failed", message=str(error), still_serves=serves)
+            message = self._told(error)
+            outcome = Resize(target=target, phase="Failed", message=message, still_serves=serves)
         else:
             log.info("resized to %d ranks in %.1f s", target, time.monotonic() - began)
         failed = outcome and outcome.phase == "Failed"
         self.journal.write(entry.model_copy(update={"resize": outcome}) if failed else None)
         self._end(outcome)
+
+    def _told(self, error: EngineError) -> str:
+        api_key = self.client.headers.get("Authorization", "").removeprefix("Bearer ")
+        return redacted(str(error), api_key)
 
     def _end(self, outcome: Resize | None) -> None:
         if outcome:

@@ -1,0 +1,1 @@
+"""Chaos on the real cluster."""

@@ -1,0 +1,33 @@
+"""Notices that the API server has been away, which leaves its other clients behind for a time."""
+
+import asyncio
+import time
+
+from llmscaler.kube.client import Kube, KubeError
+
+LOOK_EVERY_SECONDS = 1
+# Kubernetes' own clients reconnect with a doubling wait, of up to 30 s and as much again in jitter.
+MIN_AFTERMATH_SECONDS = 15
+MAX_AFTERMATH_SECONDS = 60
+
+
+class Outage:
+    def __init__(self) -> None:
+        self._over_at = float("-inf")
+
+    @property
+    def aftermath(self) -> bool:
+        """Whether kube-proxy may still be routing by what it knew before."""
+        return time.monotonic() < self._over_at
+
+    async def keep_watching(self, kube: Kube) -> None:
+        last_answer = time.monotonic()
+        while True:
+            try:
+                await kube.read("/version")
+                last_answer = time.monotonic()
+            except KubeError:
+                away = time.monotonic() - last_answer
+                aftermath = min(MIN_AFTERMATH_SECONDS + 3 * away, MAX_AFTERMATH_SECONDS)
+                self._over_at = max(self._over_at, time.monotonic() + aftermath)
+            await asyncio.sleep(LOOK_EVERY_SECONDS)
