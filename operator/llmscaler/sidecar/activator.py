@@ -1,10 +1,10 @@
 """The duty of the pod that stands behind the Service while no engine does."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from llmscaler.api import names
-from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Intent, SidecarConfig
 from llmscaler.engines import ENGINES
 from llmscaler.sidecar.front import Front
@@ -48,7 +48,8 @@ class Activator(Front):
         held = self.traffic.load.queued
         return Readings(in_flight=held, queued=held)
 
-    def _stand_in(self, path: str) -> Json | None:
+    def _stand_in(self, path: str) -> bytes:
         """A sleeping model is a healthy one, and looking at it does not wake it."""
         model = {"id": self._served_model, "object": "model", "created": 0, "owned_by": "llmscaler"}
-        return {"object": "list", "data": [model]} if path == "/v1/models" else None
+        listing = {"object": "list", "data": [model]}
+        return json.dumps(listing).encode() if path == "/v1/models" else b""

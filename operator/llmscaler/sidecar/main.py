@@ -1,6 +1,7 @@
 """A sidecar's life: place the launcher, do its duty, outlive the engine."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -36,6 +37,8 @@ async def main() -> None:
     # Each request takes two descriptors, and some runtimes start a container with 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # A full collection stalls every stream, mostly to look over modules that never go.
+    gc.freeze()
     sigterm = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sigterm.set)
     await run(config, pod, sigterm)

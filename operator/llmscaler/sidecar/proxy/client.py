@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from http import HTTPStatus
 
-from llmscaler.api.base import Json
 from llmscaler.sidecar.proxy.connection import Connection
 from llmscaler.sidecar.proxy.messages import (
     CHUNKED,
@@ -48,6 +47,11 @@ class Client(Connection[Request]):
         self._request: Request | None = None
         self._task: asyncio.Task[None] | None = None
         self._stays = self._is_chunked = self._resets = False
+
+    @staticmethod
+    async def over(sock: socket.socket) -> "Client":
+        _, client = await asyncio.get_running_loop().connect_accepted_socket(Client, sock)
+        return client
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -120,13 +124,14 @@ class Client(Connection[Request]):
         if self._resets:
             self._reset_on_close(False)
 
-    def answer(self, status: int, document: Json | None) -> None:
+    def answer(self, status: int, body: bytes = b"", kind: str = "application/json") -> None:
         """A reply of our own. The client's next attempt should be balanced anew."""
-        body = b"" if document is None else json.dumps(document).encode()
-        headers = [(b"Content-Type", b"application/json")] if body else []
+        headers = [(b"Content-Type", kind.encode())] if body else []
         if status == HTTPStatus.SERVICE_UNAVAILABLE:
             headers.append((b"Retry-After", b"%d" % RETRY_AFTER_SECONDS))
-        self.begin(status, headers, len(body), last=True)
+        self.begin(
+            status, headers, None if status == HTTPStatus.NO_CONTENT else len(body), last=True
+        )
         if self.takes_body(status):
             self.send(body)
 
@@ -134,7 +139,7 @@ class Client(Connection[Request]):
         if self.status is None:
             status = int(error.status)
             details = {"message": str(error), "type": "llmscaler", "param": None, "code": status}
-            self.answer(status, {"error": details})
+            self.answer(status, json.dumps({"error": details}).encode())
         else:
             # Ending the reply normally would make a broken stream look whole.
             log.info("a reply broke off: %s", error)

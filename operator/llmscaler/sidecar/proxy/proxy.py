@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from llmscaler.api.base import Json
 from llmscaler.engines.base import Engine
 from llmscaler.sidecar.proxy.bodies import Body
 from llmscaler.sidecar.proxy.client import Client
@@ -32,7 +31,7 @@ class Role:
     api_key: str | None = None
     on_turned_away: Callable[[], None] = lambda: None
     # The body of a passive path's reply while there is no upstream.
-    stand_in: Callable[[str], Json | None] | None = None
+    stand_in: Callable[[str], bytes] | None = None
     upstreams_come_and_go: bool = False
 
 
@@ -53,7 +52,7 @@ class Proxy:
             self._pool.close()
 
     async def _serve(self, sock: socket.socket) -> None:
-        _, client = await asyncio.get_running_loop().connect_accepted_socket(Client, sock)
+        client = await Client.over(sock)
         with self._traffic.connected(client.transport):
             await client.serve(self._handle)
 
