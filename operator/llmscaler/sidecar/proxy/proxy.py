@@ -14,6 +14,7 @@ from llmscaler.sidecar.proxy.client import Client
 from llmscaler.sidecar.proxy.connection import Deliver
 from llmscaler.sidecar.proxy.listener import accepting
 from llmscaler.sidecar.proxy.messages import HttpError, Request
+from llmscaler.sidecar.proxy.turns import Turns
 from llmscaler.sidecar.proxy.upstream import Pool, UnreachableError, Upstream
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import DETOUR_HEADER, OverflowedError, Route, Valve
@@ -42,6 +43,7 @@ class Proxy:
         self._valve = valve
         self._role = role
         self._pool = Pool()
+        self._turns = Turns()
 
     @asynccontextmanager
     async def listening(self, host: str | None, port: int) -> AsyncIterator[None]:
@@ -153,16 +155,18 @@ class Proxy:
         if client.takes_body(reply.status):
             # A socket's frames are no sign of life: the API process alone answers a ping.
             is_sign = is_work and HTTPStatus.OK <= reply.status < HTTPStatus.BAD_REQUEST
-            await upstream.relay(client, self._noting(client) if is_sign else client.send)
+            await upstream.relay(client, self._delivery(upstream, client, is_sign=is_sign))
         await client.finish()
 
-    def _noting(self, client: Client) -> Deliver:
-        note, send, count = self._traffic.note_chunk, client.send, 0
+    def _delivery(self, upstream: Upstream, client: Client, *, is_sign: bool) -> Deliver:
+        count = 0
 
         def deliver(piece: bytes) -> None:
             nonlocal count
-            count += 1
-            note(count, piece)
-            send(piece)
+            client.send(piece)
+            self._turns.note_read(upstream.transport)
+            if is_sign:
+                count += 1
+                self._traffic.note_chunk(count, piece)
 
         return deliver
