@@ -1,0 +1,1 @@
+"""Benchmarks: each measures llmscaler beside what users run today."""
