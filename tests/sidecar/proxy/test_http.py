@@ -161,9 +161,13 @@ async def test_a_body_that_cannot_be_sent_twice_takes_a_new_connection(wire):
 
 async def test_idle_connections_are_closed(wire, monkeypatch):
     monkeypatch.setattr(upstream, "IDLE_SECONDS", 0.01)
-    monkeypatch.setattr(client_module, "IDLE_SECONDS", 0.2)
+    wire.scripts = [[answer := asyncio.Event(), OK]]
     client = await wire.connect()
-    await client.ask(request())
+    client.writer.write(request())
+    await eventually(lambda: wire.seen)
+    monkeypatch.setattr(client_module, "IDLE_SECONDS", 0.01)
+    answer.set()
+    assert "connection" not in (await client.receive()).headers
     assert await client.receive() is None
     await eventually(lambda: not wire.open)
 
