@@ -2,20 +2,23 @@
 
 import asyncio
 import hmac
+import socket
 import time
 from contextlib import AbstractAsyncContextManager
+from http import HTTPStatus
 
-from aiohttp import hdrs, web
 from pydantic import ValidationError
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.signing import RefusedError, Verifier
-from llmscaler.serving import listening
 from llmscaler.sidecar import metrics
 from llmscaler.sidecar.duty import Duty
 from llmscaler.sidecar.presence import OperatorPresence
+from llmscaler.sidecar.proxy.client import Client
+from llmscaler.sidecar.proxy.listener import accepting
+from llmscaler.sidecar.proxy.messages import HttpError, Request
 
 LOOK_SECONDS = 0.1
 LOAD_REPORT_SECONDS = 0.5
@@ -30,75 +33,83 @@ class Control:
         self._operator = operator
         self._verifier = verifier
         self._config = config
+        self._routes = {
+            (b"PUT", sidecar.INTENT_PATH): self._put_intent,
+            (b"GET", sidecar.WATCH_PATH): self._watch,
+            (b"GET", sidecar.STATE_PATH): self._get_state,
+            (b"GET", sidecar.METRICS_PATH): self._metrics,
+            (b"GET", sidecar.STARTED_PATH): self._started,
+            (b"GET", sidecar.READY_PATH): self._ready,
+            (b"GET", sidecar.PRE_STOP_PATH): self._pre_stop,
+        }
 
     def listening(self, host: str | None) -> AbstractAsyncContextManager[None]:
-        app = web.Application()
-        app.router.add_put(sidecar.INTENT_PATH, self._put_intent)
-        app.router.add_get(sidecar.WATCH_PATH, self._watch)
-        app.router.add_get(sidecar.STATE_PATH, self._get_state)
-        app.router.add_get(sidecar.METRICS_PATH, self._metrics)
-        app.router.add_get(sidecar.STARTED_PATH, self._started)
-        app.router.add_get(sidecar.READY_PATH, self._ready)
-        app.router.add_get(sidecar.PRE_STOP_PATH, self._pre_stop)
-        return listening(app, names.CONTROL_PORT, host)
+        """On the proxy's server: a second one would cost every pod 9 MiB and a slower start."""
+        return accepting(host, names.CONTROL_PORT, self._serve)
 
     def state(self) -> SidecarState:
         return self._duty.state().model_copy(update={"engine_stopped": self.engine_stopped})
 
-    def _claims(self, request: web.Request) -> Json:
-        try:
-            return self._verifier.claims(request.headers.get(hdrs.AUTHORIZATION))
-        except RefusedError as error:
-            raise web.HTTPForbidden(text=str(error)) from error
+    async def _serve(self, sock: socket.socket) -> None:
+        await (await Client.over(sock)).serve(self._handle)
 
-    async def _put_intent(self, request: web.Request) -> web.Response:
+    async def _handle(self, client: Client, request: Request) -> None:
+        if not (route := self._routes.get((request.method, request.path))):
+            raise HttpError(HTTPStatus.NOT_FOUND, "the sidecar has no such route")
+        await route(client, request)
+
+    def _claims(self, request: Request) -> Json:
+        try:
+            return self._verifier.claims(request.values.get(b"authorization", b"").decode("latin1"))
+        except RefusedError as error:
+            raise HttpError(HTTPStatus.FORBIDDEN, str(error)) from error
+
+    async def _put_intent(self, client: Client, request: Request) -> None:
         try:
             intent = Intent.model_validate(self._claims(request).get("intent"))
         except ValidationError as error:
-            raise web.HTTPBadRequest(text="the command holds no intent") from error
+            raise HttpError(HTTPStatus.BAD_REQUEST, "the command holds no intent") from error
         if intent.serial < self.state().intent.serial:
-            raise web.HTTPConflict(text="a later intent has already arrived")
+            raise HttpError(HTTPStatus.CONFLICT, "a later intent has already arrived")
         self._duty.obey(intent)
-        return web.Response(status=web.HTTPNoContent.status_code)
+        client.answer(HTTPStatus.NO_CONTENT)
 
-    async def _watch(self, request: web.Request) -> web.StreamResponse:
+    async def _watch(self, client: Client, request: Request) -> None:
         """One line of JSON for each change of state, and as a heartbeat."""
         self._claims(request)
-        response = web.StreamResponse(headers={hdrs.CONTENT_TYPE: "application/x-ndjson"})
-        await response.prepare(request)
+        client.begin(HTTPStatus.OK, [(b"Content-Type", b"application/x-ndjson")], None, last=True)
         sent, sent_at = None, 0.0
         with self._operator.watching():
             while True:
                 state = self.state()
                 patience = sidecar.HEARTBEAT_SECONDS if state == sent else LOAD_REPORT_SECONDS
                 if _is_urgent(state, sent) or time.monotonic() - sent_at >= patience:
-                    await response.write(state.to_json().encode() + b"\n")
+                    client.send(state.to_json().encode() + b"\n")
+                    await client.flush()
                     sent, sent_at = state, time.monotonic()
                 await asyncio.sleep(LOOK_SECONDS)
 
-    async def _get_state(self, _: web.Request) -> web.Response:
+    async def _get_state(self, client: Client, _: Request) -> None:
         # The engine's own words can quote its configuration, and anyone may ask here.
         public = self.state().model_copy(update={"problem": None})
-        return web.json_response(text=public.to_json())
+        client.answer(HTTPStatus.OK, public.to_json().encode())
 
-    async def _metrics(self, _: web.Request) -> web.Response:
+    async def _metrics(self, client: Client, _: Request) -> None:
         page = metrics.page(self._config.deployment, self._duty.metrics())
-        return web.Response(body=page, headers={hdrs.CONTENT_TYPE: metrics.CONTENT_TYPE})
+        client.answer(HTTPStatus.OK, page, metrics.CONTENT_TYPE)
 
-    async def _started(self, _: web.Request) -> web.Response:
-        return web.Response()
+    async def _started(self, client: Client, _: Request) -> None:
+        client.answer(HTTPStatus.OK)
 
-    async def _ready(self, _: web.Request) -> web.Response:
-        if not self._duty.ready():
-            raise web.HTTPServiceUnavailable
-        return web.Response()
+    async def _ready(self, client: Client, _: Request) -> None:
+        client.answer(HTTPStatus.OK if self._duty.ready() else HTTPStatus.SERVICE_UNAVAILABLE)
 
-    async def _pre_stop(self, request: web.Request) -> web.Response:
-        token = request.headers.get(sidecar.HOOK_HEADER, "").encode(errors="replace")
+    async def _pre_stop(self, client: Client, request: Request) -> None:
+        token = request.values.get(sidecar.HOOK_HEADER.lower().encode(), b"")
         if not hmac.compare_digest(token, self._config.hook_token.encode()):
-            raise web.HTTPForbidden(text="wrong hook token")
+            raise HttpError(HTTPStatus.FORBIDDEN, "wrong hook token")
         await self._duty.pre_stop()
-        return web.Response()
+        client.answer(HTTPStatus.OK)
 
 
 def _is_urgent(state: SidecarState, sent: SidecarState | None) -> bool:
