@@ -42,8 +42,9 @@ async def tool(*command: str, stdin: str = "") -> str:
 
 async def watch(path: str) -> AsyncIterator[Json]:
     """Each change to the objects under an API path, starting with those that exist."""
+    # With no version the API server waits for a fresh cache, which an idle etcd 3.4 never gives.
     process = await asyncio.create_subprocess_exec(
-        *("kubectl", "get", "--raw", f"{path}?watch=true&timeoutSeconds=3600"),
+        *("kubectl", "get", "--raw", f"{path}?watch=true&resourceVersion=0&timeoutSeconds=3600"),
         stdout=asyncio.subprocess.PIPE,
         limit=MAX_LINE_BYTES,
     )

@@ -101,7 +101,8 @@ class Watchdog:
             except EngineError as error:
                 self._probe_error = str(error)
                 continue
-            counters_stand_still = self.traffic.in_flight and self._has_counters
+            # A WebSocket, which has no body, may be silent for as long as it likes.
+            counters_stand_still = any(self.traffic.body_sizes) and self._has_counters
             # The health route runs no inference, so it cannot overrule the counters.
             if not (self.health.kind == "http" and counters_stand_still):
                 self._reset()
