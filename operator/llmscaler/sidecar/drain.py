@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 # Long enough for every kube-proxy to drop the endpoint, and for a keep-alive client whose reply
 # began before the drain to come back and be told to reconnect.
 QUIET_SECONDS = 2.0
+# Once every client has hung up, only one that is sent to this pod by its address comes back.
+RECONNECT_SECONDS = 0.5
 
 
 class Drain:
@@ -59,6 +61,13 @@ class Drain:
             return True
         if self._traffic.requests:
             return False
-        quiet_since = max(self._since, self._unrouted_at, self._traffic.last_active)
-        quiet_for = time.monotonic() - quiet_since
-        return not self._serving() or quiet_for >= max(QUIET_SECONDS, self._spec.min_seconds)
+        return not self._serving() or time.monotonic() >= self._quiet_ends(self._since)
+
+    def _quiet_ends(self, since: float) -> float:
+        traffic = self._traffic
+        unrouted = max(since, self._unrouted_at)
+        return max(
+            max(unrouted, traffic.last_arrival) + QUIET_SECONDS,
+            traffic.last_active + (QUIET_SECONDS if traffic.has_clients else RECONNECT_SECONDS),
+            max(unrouted, traffic.last_active) + self._spec.min_seconds,
+        )

@@ -40,6 +40,10 @@ class Traffic:
         queued = self.requests - self.in_flight - self.detoured
         return Load(in_flight=self.in_flight, queued=queued, last_active=self._last_active_date)
 
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._connections)
+
     @contextmanager
     def connected(self, client: asyncio.Transport) -> Iterator[None]:
         self._connections.add(client)
