@@ -22,6 +22,8 @@ from llmscaler.sidecar.proxy.messages import HttpError, Request
 
 LOOK_SECONDS = 0.1
 LOAD_REPORT_SECONDS = 0.5
+# A load that has risen by this share, and by this many requests, is told at once.
+SURGE_SHARE, SURGE_REQUESTS = 0.25, 8
 
 
 class Control:
@@ -115,4 +117,9 @@ class Control:
 def _is_urgent(state: SidecarState, sent: SidecarState | None) -> bool:
     """The first request to be queued may be waiting for the model to wake."""
     first_queued = bool(sent and state.load.queued and not sent.load.queued)
-    return first_queued or state.differs_beyond_load(sent)
+    return first_queued or _has_surged(state, sent) or state.differs_beyond_load(sent)
+
+
+def _has_surged(state: SidecarState, sent: SidecarState | None) -> bool:
+    before = sent.load.requests if sent else 0
+    return state.load.requests - before >= max(SURGE_REQUESTS, SURGE_SHARE * before)
