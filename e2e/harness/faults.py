@@ -10,6 +10,7 @@ import yaml
 from e2e.cluster.cache import KUBECONFIG
 from e2e.cluster.native import backend
 from e2e.cluster.native.node import all_nodes
+from e2e.cluster.native.packages import CONTAINERD_TOOLS
 from e2e.harness.kubectl import Json, tool
 
 
@@ -19,7 +20,11 @@ async def kill_container(pod: Json, name: str) -> None:
     containers = status.get("initContainerStatuses", []) + status["containerStatuses"]
     [identifier] = (each["containerID"] for each in containers if each["name"] == name)
     [node] = (each for each in all_nodes() if each.name == pod["spec"]["nodeName"])
-    ctr = ("ctr", f"--address={node.containerd_socket}", "--namespace=k8s.io")
+    ctr = (
+        str(CONTAINERD_TOOLS / "ctr"),
+        f"--address={node.containerd_socket}",
+        "--namespace=k8s.io",
+    )
     await tool(*ctr, "tasks", "kill", "--signal=KILL", identifier.partition("://")[2])
 
 

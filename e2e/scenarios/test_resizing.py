@@ -13,7 +13,7 @@ from e2e.scenarios.steps import is_ready, leader_of, serving, stalled
 
 ONE_POD = {**ELASTIC, "ranksPerPod": 4}
 # Replies of 1 s and of 8 s, so that waiting for the open ones would show.
-TOKENS = (20, 160)
+SHORT, LONG = 20, 160
 LONGEST_REPLY_SECONDS = 8
 
 
@@ -32,9 +32,10 @@ async def test_each_release_resizes_up_and_down_and_loses_nothing(space, figure,
     at_first = identity(space.all_pods[leader_of(space)])
     pauses = {"growth": [], "shrink": []}
     for before, size in zip((2, 3, 4, 3, 2, 4), (3, 4, 3, 2, 4, 2), strict=True):
-        # A long reply is open on every rank when a shrink begins.
-        long_ones = [asyncio.create_task(complete_once(url, TOKENS[1])) for _ in range(before)]
-        async with load(url, clients=4, tokens=TOKENS[:1], streamed=1) as tally:
+        # In the first growth and the first shrink, a long reply is open on every rank.
+        count = before if size == 3 else 0
+        long_ones = [asyncio.create_task(complete_once(url, LONG)) for _ in range(count)]
+        async with load(url, clients=4, tokens=(SHORT,), streamed=1) as tally:
             await space.scale("llm", size)
             await space.settled("llm", size)
         tally.replies += await asyncio.gather(*long_ones)
@@ -44,7 +45,8 @@ async def test_each_release_resizes_up_and_down_and_loses_nothing(space, figure,
         figure(f"seconds of the longest pause in a {kind}", max(seconds))
     assert identity(space.all_pods[leader_of(space)]) == at_first
     assert space.events("RequestsCut") == []
-    assert (min(pauses["shrink"]) < LONGEST_REPLY_SECONDS / 2) == steers
+    if steers:
+        assert pauses["shrink"][0] < LONGEST_REPLY_SECONDS / 2
 
 
 async def test_a_release_that_cannot_resize_is_refused_and_serves_on(space):

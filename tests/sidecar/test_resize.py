@@ -235,3 +235,12 @@ async def test_a_restarted_sidecar_repeats_the_same_target_whatever_is_wanted_no
     await leader.reaches(lambda state: state.placement and at_rest(3)(state))
     assert [size for size, _ in engine.resizes] == [4, 4, 3]
     assert (await leader.restart()).resize is None
+
+
+async def test_requests_frozen_by_a_failed_commit_do_not_hold_up_the_drain(leader, start_sidecar):
+    await leader.open_stream()
+    leader.engine.scale_status, leader.engine.works = 500, False
+    await leader.intend(ranks=3)
+    await leader.reaches(lambda state: state.resize and state.resize.phase == "Failed")
+    await leader.intend(ranks=3, draining=True, upstreams=[(await start_sidecar()).ip])
+    assert (await leader.reaches(lambda state: state.drained)).cut == 1

@@ -23,11 +23,14 @@ class Drain:
         traffic: Traffic,
         serving: Callable[[], bool],
         frozen: Callable[[], bool],
+        hopeless: Callable[[], int] = lambda: 0,
     ) -> None:
         self._spec = spec
         self._traffic = traffic
         self._serving = serving
         self._frozen = frozen
+        # How many of the open requests will never be answered.
+        self._hopeless = hopeless
         self._since: float | None = None
         self._unrouted_at = 0.0
 
@@ -59,7 +62,7 @@ class Drain:
         # What is open on a frozen engine will never finish.
         if self.share_used >= 1 or self._frozen():
             return True
-        if self._traffic.requests:
+        if self._traffic.requests > self._hopeless():
             return False
         return not self._serving() or time.monotonic() >= self._quiet_ends(self._since)
 

@@ -22,10 +22,11 @@ class Front:
         operator: OperatorPresence,
         serving: Callable[[], bool],
         frozen: Callable[[], bool] = lambda: False,
+        hopeless: Callable[[], int] = lambda: 0,
     ) -> None:
         self.traffic = Traffic()
         self.intent = Intent()
-        self._drain = Drain(spec, self.traffic, serving, frozen)
+        self._drain = Drain(spec, self.traffic, serving, frozen, hopeless)
         self._operator = operator
         self._serving = serving
         self._terminating = False

@@ -45,6 +45,7 @@ class Leader(Front):
             operator,
             serving=lambda: self._health.serving,
             frozen=self._has_no_way_out,
+            hopeless=lambda: self.traffic.in_flight if self._resizer and self._resizer.dead else 0,
         )
         self._engine = ENGINES[config.engine]
         self._valve = Valve([pod.engine_url], config.drain.timeout_seconds + COMMIT_SECONDS)

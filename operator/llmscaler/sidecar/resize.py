@@ -51,6 +51,8 @@ class Resizer:
 
     resize: Resize | None = None
     cut: int = 0
+    # It failed a resize and then a probe, so what is in it will not come out.
+    dead: bool = False
     _call_timeout: asyncio.Timeout | None = None
 
     def __post_init__(self) -> None:
@@ -163,7 +165,8 @@ class Resizer:
             outcome = Resize(target=target, phase="Refused", message=self._told(error))
         except EngineError as error:
             may_yet_abort = entry.shrinks and isinstance(error, UnansweredError)
-            serves = not may_yet_abort and await self._answers()
+            self.dead = not await self._answers()
+            serves = not (may_yet_abort or self.dead)
             message = self._told(error)
             outcome = Resize(target=target, phase="Failed", message=message, still_serves=serves)
         else:
