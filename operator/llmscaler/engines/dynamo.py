@@ -120,6 +120,7 @@ class Dynamo:
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         if before := await self._capacity(client):
             _check_room(before, ranks)
+        # From 1.6 the worker exits when a resize fails, which shows as a dropped connection.
         reply = await self._post(client, _SCALE_PATHS, {"new_data_parallel_size": ranks}, None)
         if reply is None:
             raise ResizeRefusedError(_NO_ROUTE)
@@ -145,11 +146,7 @@ class Dynamo:
         """The reply from the first of these routes that the worker has."""
         for path in paths:
             url = self.worker_url(client.base_url, path)
-            try:
-                reply = await client.post(url, json=body, timeout=seconds)
-            except httpx.HTTPError as error:
-                # From 1.6 the worker exits when a resize fails.
-                raise EngineError(f"Dynamo's worker did not answer {path}: {error!r}") from error
+            reply = await client.post(url, json=body, timeout=seconds)
             if reply.is_success:
                 return reply
             if reply.status_code != httpx.codes.NOT_FOUND:
