@@ -108,12 +108,13 @@ class Clients:
     async def _ask(self, client: AsyncOpenAI, request: Request) -> None:
         # Never end early. vLLM can also list its tokens; of another engine we have only its count.
         options = {"ignore_eos": True} | ({"return_token_ids": True} if self._lists_tokens else {})
+        asks_for_usage = request.stream and not self._lists_tokens
         reply = await client.chat.completions.create(
             model=MODEL_PATH,
             messages=[{"role": "user", "content": "Tell me a long story."}],
             max_completion_tokens=request.tokens,
             stream=request.stream,
-            stream_options={"include_usage": True} if request.stream else omit,
+            stream_options={"include_usage": True} if asks_for_usage else omit,
             extra_body=options,
         )
         if isinstance(reply, ChatCompletion):

@@ -61,8 +61,8 @@ async def check_ranks(space, leader, dashboard, size):
     truth = json.loads(await space.kubectl("exec", leader, "--", "cat", "/tmp/ranks.json"))
     pod_ips = sorted(pod["status"]["podIP"] for pod in space.pods(NAME).values())
     assert sorted(truth) == pod_ips
-    placement = await ray.read_placement(dashboard)
-    assert placement.rank_ips == truth
+    placement = await ray.read_placement(dashboard, lingering=True)
+    assert (placement.rank_ips, placement.lingering_ips) == (truth, [])
     # A node that has left must not count as room to grow.
     assert (placement.node_ips, placement.gpus) == (pod_ips, size)
 

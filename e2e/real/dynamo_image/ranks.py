@@ -23,6 +23,9 @@ class DPMoEEngineCoreActor:
 class Ranks:
     def __init__(self, size: int, local_size: int) -> None:
         ray.init()
+        # An actor that never had a group must not be taken for one that has outlived its own.
+        self._bystander = ray.remote(DPMoEEngineCoreActor).options(num_cpus=0).remote()
+        ray.get(self._bystander.pod_ip.remote())
         self._ranks: list[tuple[Any, Any]] = []
         nodes = sorted(ray.nodes(), key=lambda node: "node:__internal_head__" in node["Resources"])
         places = [node["NodeManagerAddress"] for node in reversed(nodes) for _ in range(local_size)]
