@@ -1,0 +1,91 @@
+"""What each row is held to. A count of failures must hold in every repeat; the rest are medians."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from e2e.bench import leaving, resizing, step, trace
+from e2e.bench.contenders import OURS
+from e2e.bench.results import Row
+
+_RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge}
+
+
+@dataclass(frozen=True)
+class Goal:
+    what: str
+    value: float
+    relation: str
+    bound: float
+    # Where a bound that is not a constant comes from.
+    basis: str = ""
+
+    @property
+    def met(self) -> bool:
+        return bool(_RELATIONS[self.relation](self.value, self.bound))
+
+
+def _leaving(row: Row) -> Iterator[Goal]:
+    floor = row.median(leaving.FLOOR, "idle pod: seconds until GPU back")
+    for kind in leaving.CLIENT_KINDS:
+        lost, held = f"requests lost, {kind}", f"GPU-seconds after the last reply, {kind}"
+        yield Goal(lost, row.worst(OURS, lost), "≤", 0)
+        yield Goal(held, row.median(OURS, held), "≤", floor + 2.5, "a bare idle pod's + 2.5")
+    gone = "idle pod: seconds until pod gone"
+    yield Goal(gone, row.median(OURS, gone), "≤", 4)
+
+
+def _resizing(row: Row) -> Iterator[Goal]:
+    for version in resizing.RELEASES:
+        ours, direct = f"{OURS}, {version}", f"direct, {version}"
+        yield Goal(f"requests failed, {version}", row.worst(ours, "requests failed"), "≤", 0)
+        for pause in ("seconds of pause, growth", "seconds of pause, shrink"):
+            bound = 1.1 * row.median(direct, pause)
+            yield Goal(f"{pause}, {version}", row.median(ours, pause), "≤", bound, "direct + 10%")
+
+
+def _step(row: Row) -> Iterator[Goal]:
+    ratio = row.median("HPA", step.SECONDS) / row.median(OURS, step.SECONDS)
+    yield Goal(
+        f"times sooner than an HPA that syncs every {step.HPA_SYNC_SECONDS} s", ratio, "≥", 10
+    )
+
+
+def _trace(row: Row) -> Iterator[Goal]:
+    yield Goal("requests lost", row.worst(OURS, "requests lost"), "≤", 0)
+    for each in ("GPU-seconds", trace.LATE):
+        yield Goal(each, row.median(OURS, each), "<", row.median(trace.HPA, each), "the HPA's")
+
+
+def _outside(row: Row) -> Iterator[Goal]:
+    yield Goal("errors", row.worst(OURS, "errors"), "≤", 0)
+
+
+def _sidecar(row: Row) -> Iterator[Goal]:
+    for cpu in ("cpu_us_per_chunk_256", "cpu_us_per_chunk_2560"):
+        bound = 1.5 * row.median("nginx", cpu)
+        yield Goal(cpu, row.median(OURS, cpu), "≤", bound, "nginx + 50%")
+    for measure, bound in (("added_p50_ms_256", 1), ("memory_mib_256", 64), ("start_s", 1)):
+        yield Goal(measure, row.median(OURS, measure), "<", bound)
+
+
+def _operator(row: Row) -> Iterator[Goal]:
+    small, large = "operator at 50", "operator at 500"
+    for measure, bound in (("peak_rss_mib", 250), ("steady_cores", 0.25), ("reaction_p99_s", 1)):
+        yield Goal(f"{measure} at 500", row.median(large, measure), "<", bound)
+    yield Goal("writes_at_rest at 500", row.worst(large, "writes_at_rest"), "≤", 0)
+    for cost in ("peak_rss_mib", "steady_cores", "cold_start_cpu_s"):
+        growth = row.median(large, cost) / row.median(small, cost)
+        yield Goal(f"{cost} at 500, over that at 50", growth, "≤", 10)
+
+
+# In the order of the report.
+GOALS: dict[str, Callable[[Row], Iterator[Goal]]] = {
+    "leaving": _leaving,
+    "resizing": _resizing,
+    "step": _step,
+    "trace": _trace,
+    "outside": _outside,
+    "sidecar": _sidecar,
+    "operator": _operator,
+}
