@@ -78,10 +78,10 @@ class Cache:
 
     async def keep_correct(self, kube: Kube) -> None:
         while True:
-            await asyncio.sleep(RELIST_SECONDS)
             await self.relist(kube)
             for key in self.known():
                 self.on_change(key)
+            await asyncio.sleep(RELIST_SECONDS)
 
     async def relist(self, kube: Kube) -> None:
         """Returns once the cache is complete."""

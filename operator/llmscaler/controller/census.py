@@ -14,7 +14,8 @@ from prometheus_client.registry import Collector
 from llmscaler.api.base import Json
 from llmscaler.controller import leak_record
 from llmscaler.controller.cache import Cache
-from llmscaler.controller.tallies import SUBJECT, progress_of
+from llmscaler.controller.parse import progress_of
+from llmscaler.controller.tallies import SUBJECT
 from llmscaler.kube.store import Key, key_of
 
 _SIZES = {

@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import EVENTS
-from llmscaler.kube.times import timestamp as timestamp
+from llmscaler.kube.times import timestamp
 from llmscaler.manifests.owner import Owner
 from llmscaler.plan.actions import Event
 

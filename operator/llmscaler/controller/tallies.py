@@ -2,18 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
-from pydantic import ValidationError
 
-from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.api.progress import Progress
 from llmscaler.api.status import Outcome
 from llmscaler.controller.cache import Cache
+from llmscaler.controller.parse import progress_of
 from llmscaler.kube.store import Key
 
 SUBJECT = ("namespace", "llmdeployment")
@@ -52,15 +49,3 @@ class Tallies(Collector):
             for gone in self._counts.keys() - self._cache.known():
                 del self._counts[gone]
         self._counts[key][what] += amount
-
-
-def progress_of(pod: Json) -> Progress:
-    return _parsed(pod["metadata"].get("annotations", {}).get(names.PROGRESS_ANNOTATION, "{}"))
-
-
-@lru_cache(maxsize=8192)
-def _parsed(annotation: str) -> Progress:
-    try:
-        return Progress.model_validate_json(annotation)
-    except ValidationError:
-        return Progress()

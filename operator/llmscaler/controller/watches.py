@@ -7,11 +7,11 @@ objects, timers add a finalizer, and peering is not a lock.
 import asyncio
 import itertools
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, cast
 
 import kopf
+from kopf._cogs.structs.references import Insights
 
 from llmscaler.api.base import Json
 from llmscaler.controller.cache import Cache
@@ -27,28 +27,23 @@ RETRY_SECONDS = 1
 async def keep_feeding(kube: Kube, cache: Cache, take_signals: Callable[[], None]) -> None:
     """kopf claims SIGTERM each time that it starts, and `take_signals` takes it back."""
     logging.getLogger("kopf").setLevel(logging.WARNING)
-    # kopf looks for each kind once, and would never watch one that is still being installed.
-    await cache.relist(kube)
-    by_namespace: dict[str | None, dict[Kind, Store]] = defaultdict(dict)
-    for kind, store in cache.stores.items():
-        for source, namespace in cache.sources(kind):
-            by_namespace[namespace][source] = store
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(cache.keep_correct(kube))
-        for namespace, stores in by_namespace.items():
-            tasks.create_task(_keep_watching(kube, stores, namespace, take_signals))
+        # One kopf for each watch: when one of several fails, it leaves the others running wild.
+        for kind, store in cache.stores.items():
+            for source, namespace in cache.sources(kind):
+                tasks.create_task(_keep_watching(kube, source, namespace, store, take_signals))
 
 
 async def _keep_watching(
-    kube: Kube,
-    stores: Mapping[Kind, Store],
-    namespace: str | None,
-    take_signals: Callable[[], None],
+    kube: Kube, kind: Kind, namespace: str | None, store: Store, take_signals: Callable[[], None]
 ) -> None:
     # `kopf.operator` would end at an error in a stream, and cancel every task of ours with it.
     while True:
-        tasks = await _start_kopf(kube, stores, namespace)
+        insights = Insights()
+        tasks = await _start_kopf(kube, kind, namespace, store, insights)
         take_signals()
+        tasks.append(asyncio.create_task(_insist_on_discovery(insights)))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -56,12 +51,20 @@ async def _keep_watching(
                 task.cancel()
             endings = await asyncio.gather(*tasks, return_exceptions=True)
         errors = [each for each in endings if isinstance(each, Exception)]
-        log.warning("the watches ended, and start again: %r", errors)
+        log.warning("the watch on %s ended, and starts again: %r", kind.plural, errors)
         await asyncio.sleep(RETRY_SECONDS)
 
 
+async def _insist_on_discovery(insights: Insights) -> None:
+    """kopf looks for a kind once, and an API server that is starting does not yet list them all."""
+    await insights.ready_resources.wait()
+    if not insights.watched_resources:
+        raise LookupError("the API server does not serve that kind")
+    await asyncio.Event().wait()
+
+
 async def _start_kopf(
-    kube: Kube, stores: Mapping[Kind, Store], namespace: str | None
+    kube: Kube, kind: Kind, namespace: str | None, store: Store, insights: Insights
 ) -> list[asyncio.Task[Any]]:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
@@ -77,13 +80,13 @@ async def _start_kopf(
     async def log_in(**_: Any) -> kopf.ConnectionInfo:
         return kopf.ConnectionInfo(**await kube.credentials())
 
-    for kind, store in stores.items():
-        _feed(registry, kind, store)
-        if kind.selector:
-            settings.watching.label_selectors[kind.group, kind.version, kind.plural] = kind.selector
+    _feed(registry, kind, store)
+    if kind.selector:
+        settings.watching.label_selectors[kind.group, kind.version, kind.plural] = kind.selector
     tasks = await kopf.spawn_tasks(
         registry=registry,
         settings=settings,
+        insights=insights,
         clusterwide=namespace is None,
         namespaces=[namespace] if namespace else [],
         standalone=True,
