@@ -1,0 +1,62 @@
+"""Stands in for every sidecar of a fleet: all serve, and their load never stops changing."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+
+from aiohttp import web
+
+from llmscaler.api import names, sidecar
+from llmscaler.api.sidecar import Load, SidecarState
+from llmscaler.sidecar.control import LOAD_REPORT_SECONDS
+
+# Any four of these add up to what four ranks carry at the default target of 32.
+IN_FLIGHT = range(25, 33)
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self.followed = 0
+        self.reports = 0
+        self._random = random.Random(0)
+
+    @asynccontextmanager
+    async def listening(self, ips: Sequence[str]) -> AsyncIterator[None]:
+        app = web.Application()
+        app.add_routes([web.get(sidecar.WATCH_PATH, self._watch)])
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        try:
+            for ip in ips:
+                await web.TCPSite(runner, ip, names.CONTROL_PORT).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _watch(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse()
+        # Out of step with each other, or the operator would read many reports at each wake-up.
+        pause = self._random.uniform(0, LOAD_REPORT_SECONDS)
+        self.followed += 1
+        try:
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                while True:
+                    await response.write(self._state().to_json().encode() + b"\n")
+                    self.reports += 1
+                    await asyncio.sleep(pause)
+                    pause = LOAD_REPORT_SECONDS
+        finally:
+            self.followed -= 1
+        return response
+
+    def _state(self) -> SidecarState:
+        load = Load(
+            in_flight=self._random.choice(IN_FLIGHT),
+            last_active=datetime.now(UTC),
+            waiting_in_engine=0,
+            kv_cache=self._random.uniform(0.3, 0.6),
+        )
+        return SidecarState(serving=True, load=load)
