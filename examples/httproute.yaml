@@ -1,4 +1,4 @@
-# Puts minimal.yaml behind a Gateway named `public`. Needs Gateway API 1.2 or later.
+# Puts minimal.yaml behind a Gateway named `public`. Needs the Gateway API.
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 metadata:

@@ -156,3 +156,15 @@ def test_render_refuses_what_the_api_server_refuses_and_no_more(api):
     results = {name: render("-", stdin=text) for name, text in texts.items()}
     assert {name for name, each in results.items() if each.exit_code == 0} == admitted
     assert 5 < len(admitted) < 10
+
+
+def test_a_plugins_token_is_renewed_when_it_is_refused(api, tmp_path):
+    path = cli.account(api, tmp_path, "list", "pods,llmdeployments")
+    config, version = json.loads(path.read_text()), "client.authentication.k8s.io/v1"
+    for name, token in (("now", "expired"), ("next", config["users"][0]["user"]["token"])):
+        answer = {"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}}
+        (tmp_path / name).write_text(json.dumps(answer))
+    plugin = ["-c", 'cd "$0" && cat now && cp next now', str(tmp_path)]
+    config["users"][0]["user"] = {"exec": {"apiVersion": version, "command": "sh", "args": plugin}}
+    path.write_text(json.dumps(config))
+    assert "There is no LLMDeployment" in cli.run(api, "status", kubeconfig=path)

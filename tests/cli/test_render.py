@@ -55,6 +55,8 @@ def test_the_way_it_was_saved_changes_nothing(saved):
         ("\treplicas: 2", "-:7: not valid YAML"),
         ("  podTemplate: &a {spec: *a}", "-:7: this anchor contains itself"),
         ("  podTemplate: {spec: {hostPID: true}}", "spec.hostPID reaches into the node"),
+        ("  engine:\n    type: vllm\n    args: [--port=1]", "-:9: spec.engine: engine.args:"),
+        ("  replicas:\xa02\n  paused: true", "no-break spaces"),
         ("---\njust words", "-:8: this document has no kind"),
         ("---\nkind: LlmDeployment", "-:8: kind: must be LLMDeployment"),
     ],

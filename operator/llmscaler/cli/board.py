@@ -54,18 +54,18 @@ def _sections(view: DeploymentView) -> Iterator[RenderableType]:
             yield Text(f"{each.type} is False ({each.reason}): {each.message}", "yellow")
     for table in (_pods(view), _waits(view), _recent(view)):
         if table.row_count:
-            yield ""
-            yield table
+            yield Padding(table, (1, 0, 0, 0), expand=False)
 
 
 def _pods(view: DeploymentView) -> Table:
     engines = {each.name: each for each in view.status.engines}
-    table = screen.table("POD", "PHASE")
-    for header in ("RANKS", "IN FLIGHT", "QUEUED", "KV", "GPUS"):
+    table = screen.table(header=True)
+    for header in ("POD", "PHASE"):
+        table.add_column(header, no_wrap=True)
+    for header in ("RANKS", "REQUESTS", "KV", "GPUS", "AGE"):
         table.add_column(header, justify="right", no_wrap=True)
-    table.add_column("NODE", overflow="fold")
-    table.add_column("AGE", justify="right", no_wrap=True)
-    table.columns[0].no_wrap = True
+    # The only one that gives way on a narrow screen.
+    table.add_column("NODE")
     for pod in view.pods:
         table.add_row(
             f"  {pod.name}" if pod.role == "follower" else pod.name,
@@ -73,8 +73,8 @@ def _pods(view: DeploymentView) -> Table:
             _ranks(engines.get(pod.name)),
             *_load(pod),
             str(len(pod.gpus)) if pod.gpus else "-",
-            pod.node or "-",
             screen.ago(pod.created),
+            pod.node or "-",
         )
     return table
 
@@ -83,13 +83,13 @@ def _ranks(engine: EngineStatus | None) -> str:
     return f"{engine.ranks}/{engine.desired_ranks}" if engine else "-"
 
 
-def _load(pod: PodView) -> tuple[str, str, str]:
+def _load(pod: PodView) -> tuple[str, str]:
     if pod.in_flight is None:
         # A Releasing pod's engine has exited, and one that is Pending has none yet.
         may_have_some = pod.role != "follower" and pod.phase not in ("Pending", "Releasing")
-        return "unknown" if may_have_some else "-", "-", "-"
+        return "unknown" if may_have_some else "-", "-"
     kv_cache = "-" if pod.kv_cache is None else f"{pod.kv_cache:.0%}"
-    return str(pod.in_flight), str(pod.queued), kv_cache
+    return f"{pod.in_flight}+{pod.queued}" if pod.queued else str(pod.in_flight), kv_cache
 
 
 def _waits(view: DeploymentView) -> Table:
@@ -99,7 +99,7 @@ def _waits(view: DeploymentView) -> Table:
             deadline = (
                 f" (deadline {screen.due(pod.leaving.deadline)})" if pod.leaving.deadline else ""
             )
-            table.add_row(Text(pod.name, "yellow"), pod.leaving.blocked_by + deadline)
+            table.add_row(Text(pod.name, "yellow"), f"is {pod.leaving.blocked_by}{deadline}")
         elif pod.problem:
             table.add_row(Text(pod.name, "yellow"), pod.problem)
     for each in view.status.routers or []:

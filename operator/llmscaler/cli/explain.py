@@ -1,12 +1,13 @@
 """`llmscaler explain`: why a pod is as it is."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from rich.text import Text
 
 from llmscaler.api import names
 from llmscaler.api.base import Json, Model
+from llmscaler.api.explanation import Explanation
 from llmscaler.api.spec import Health
 from llmscaler.cli import lookup, screen
 from llmscaler.cli.board import coloured
@@ -17,12 +18,15 @@ from llmscaler.controller.parse import stored_status
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import ANY_PODS
 
+OVERDUE = timedelta(seconds=30)
+
 
 class Answer(Model):
     pod: str
     phase: str
     leaving: bool = False
     in_flight: int | None = None
+    # Follows "it is".
     blocked_by: str | None = None
     deadline: datetime | None = None
     remedy: str | None = None
@@ -39,7 +43,7 @@ async def explain(kube: Kube, name: str, output: Format) -> None:
         "Pod": answer.pod,
         "Phase": coloured(answer.phase),
         "In flight": None if answer.in_flight is None else str(answer.in_flight),
-        "Blocked by": answer.blocked_by,
+        "It is": answer.blocked_by,
         "Deadline": f"{deadline:%Y-%m-%dT%H:%M:%SZ} ({screen.due(deadline)})" if deadline else None,
         "What to do": answer.remedy,
         "GPUs": answer.verdict,
@@ -67,10 +71,8 @@ async def _answer(kube: Kube, name: str) -> Answer:
     deployment = deployments.get(owner, {})
     view = pod_view(pod, stored_status(deployment), await lookup.state_of(kube, pod))
     known = {"pod": name, "phase": view.phase, "in_flight": view.in_flight}
-    if view.leaving:
-        return Answer.model_validate(known | view.leaving.to_dict() | {"leaving": True})
-    if "deletionTimestamp" in pod["metadata"]:
-        return Answer.model_validate(known | _unexplained_deletion(pod) | {"leaving": True})
+    if view.leaving or "deletionTimestamp" in pod["metadata"]:
+        return Answer.model_validate(known | _leaving(pod, view.leaving) | {"leaving": True})
     return Answer.model_validate(known | _staying(view, kube.namespace, deployment))
 
 
@@ -84,43 +86,51 @@ def _gone(name: str, namespace: str, deployments: dict[str, Json]) -> Answer:
     raise CommandError(f"namespace {namespace} has no pod {name}{hint}")
 
 
-def _unexplained_deletion(pod: Json) -> Json:
+def _leaving(pod: Json, written: Explanation | None) -> Json:
+    """What the operator wrote, unless that has been overtaken."""
     metadata = pod["metadata"]
     finalizers = metadata.get("finalizers", [])
-    if names.FINALIZER in finalizers:
+    never_ran = not pod["spec"].get("nodeName")
+    ended = never_ran or pod["status"].get("phase") in ("Succeeded", "Failed")
+    if ended and finalizers and names.FINALIZER not in finalizers:
         return {
-            "blocked_by": "our finalizer, and the operator has not yet dealt with the deletion",
-            "remedy": "if this lasts, run `llmscaler doctor`; if the operator is gone for good, "
-            f"`llmscaler cleanup -n {metadata['namespace']}`",
+            "blocked_by": f"held by finalizers that are not ours: {', '.join(finalizers)}",
+            "remedy": "Ask whatever added them.",
         }
-    if finalizers:
-        return {
-            "blocked_by": f"finalizers that are not ours: {', '.join(finalizers)}",
-            "remedy": "ask whatever added them",
-        }
+    without_operator = (
+        "See whether the operator runs, with `llmscaler doctor`. If it is gone for good, "
+        f"run `llmscaler cleanup -n {metadata['namespace']}`."
+    )
+    if written:
+        overdue = written.deadline and datetime.now(UTC) - written.deadline > OVERDUE
+        remedy = f"{written.remedy} Its deadline has passed. {without_operator}"
+        return written.to_dict() | ({"remedy": remedy} if overdue else {})
+    if ended:
+        return {"blocked_by": "waiting for the operator's verdict", "remedy": without_operator}
     return {
-        "blocked_by": "the kubelet, which is draining and stopping its containers",
+        "blocked_by": "being drained and stopped by its kubelet",
         "deadline": metadata["deletionTimestamp"],
-        "remedy": f"wait; past the deadline, look at node {pod['spec'].get('nodeName')}",
+        "remedy": f"Wait. Past the deadline, look at node {pod['spec']['nodeName']}.",
     }
 
 
 def _staying(view: PodView, namespace: str, deployment: Json) -> Json:
     where = f"-n {namespace} {view.name}"
+    problem = view.problem and f"held up by this: {view.problem}"
     if view.phase == "Pending":
         return {
-            "blocked_by": view.problem or "the scheduler, which has not placed it yet",
-            "remedy": "add a node that it fits, ask for fewer GPUs, or scale down",
+            "blocked_by": problem or "waiting for the scheduler",
+            "remedy": "If this lasts, add a node that it fits, or scale down.",
         }
-    if view.phase == "Serving" and not view.problem:
-        return {"remedy": f"nothing: it is staying; `kubectl delete pod {where}` drains it first"}
-    reading = f"read `kubectl logs {where}` and `kubectl describe pod {where}`"
+    if view.phase == "Serving" and not problem:
+        return {"remedy": f"Nothing: it is staying. `kubectl delete pod {where}` drains it first."}
+    reading = f"Read `kubectl logs {where}` and `kubectl describe pod {where}`."
     if view.phase != "Starting":
-        usual = "a change of size" if view.phase == "Resizing" else "the rest of its engine"
-        return {"blocked_by": view.problem or usual, "remedy": reading}
+        usual = "changing size" if view.phase == "Resizing" else "waiting for its engine"
+        return {"blocked_by": problem or usual, "remedy": reading}
     health = Health.model_validate(deployment.get("spec", {}).get("health", {}))
     return {
-        "blocked_by": view.problem or "its engine, which has not answered an inference yet",
+        "blocked_by": problem or "waiting for its engine to answer an inference",
         "deadline": view.created + timedelta(seconds=health.startup_timeout_seconds),
-        "remedy": f"{reading}; at the deadline it is reported as stalled, and kept",
+        "remedy": f"{reading} At the deadline it is reported as stalled, and kept.",
     }

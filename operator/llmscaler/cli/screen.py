@@ -33,8 +33,8 @@ def warn(message: str) -> None:
     typer.echo(f"warning: {message}", err=True)
 
 
-def table(*headers: str) -> Table:
-    return Table(*headers, box=None, pad_edge=False, header_style="dim", show_header=bool(headers))
+def table(*, header: bool = False) -> Table:
+    return Table(box=None, pad_edge=False, header_style="dim", show_header=header)
 
 
 def ago(time: datetime) -> str:

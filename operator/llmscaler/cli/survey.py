@@ -10,11 +10,10 @@ from pydantic import ValidationError
 from llmscaler.api import names
 from llmscaler.api.base import Json, Model
 from llmscaler.api.explanation import Explanation
-from llmscaler.api.progress import Progress
 from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.status import Condition, Status
 from llmscaler.cli import lookup
-from llmscaler.controller.parse import stored_status
+from llmscaler.controller.parse import progress_of, stored_status
 from llmscaler.controller.pod_trouble import trouble_of
 from llmscaler.kube.client import Kube
 from llmscaler.kube.kinds import PODS
@@ -108,7 +107,7 @@ def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
         phase=leaving.phase if leaving else _phase(pod, status),
         node=pod["spec"].get("nodeName"),
         created=metadata["creationTimestamp"],
-        gpus=_devices(pod),
+        gpus=progress_of(pod).devices,
         in_flight=load.in_flight if load else None,
         queued=load.queued if load else None,
         kv_cache=load.kv_cache if load else None,
@@ -135,14 +134,6 @@ def _explanation(pod: Json, status: Status) -> Explanation | None:
             return each
     try:
         text = pod["metadata"].get("annotations", {})[names.EXPLANATION_ANNOTATION]
-        return Explanation.model_validate({"pod": pod["metadata"]["name"], **yaml.safe_load(text)})
-    except (KeyError, TypeError, yaml.YAMLError, ValidationError):
-        return None
-
-
-def _devices(pod: Json) -> list[str] | None:
-    text = pod["metadata"].get("annotations", {}).get(names.PROGRESS_ANNOTATION, "{}")
-    try:
-        return Progress.model_validate_json(text).devices
-    except ValidationError:
+        return Explanation.model_validate(yaml.safe_load(text))
+    except (KeyError, yaml.YAMLError, ValidationError):
         return None

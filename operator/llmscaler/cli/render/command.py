@@ -1,6 +1,7 @@
 """From files to objects. Nothing is printed unless every LLMDeployment is valid."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -77,7 +78,10 @@ def _is_ours(document: Document) -> bool:
 
 def _told(document: Document, at: Location, message: str) -> str:
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at)
-    return ": ".join(filter(None, (document.where(at), path.removeprefix("."), message)))
+    # A rule belongs to a section, and its message may begin with the field that is at fault.
+    named = re.match(r"[a-z]+(\.\w+)+", message)
+    below = [step for step in named[0].split(".") if step not in at] if named else []
+    return ": ".join(filter(None, (document.where((*at, *below)), path.removeprefix("."), message)))
 
 
 def _dump(rendered: list[Json], as_json: bool) -> str:

@@ -50,8 +50,9 @@ class Document:
 
 
 def read(file: str, content: bytes) -> Iterator[Document]:
+    whole = _decode(file, content)
     try:
-        for text in _streams(file, _decode(file, content)):
+        for text in _streams(file, whole):
             loader = _Loader(text)
             while loader.check_node():
                 if node := loader.get_node():
@@ -60,6 +61,8 @@ def read(file: str, content: bytes) -> Iterator[Document]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = ": indent with spaces" if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}" in whole:
+            hint = ": the file has no-break spaces, as if pasted from a page; make them plain"
         raise CommandError(f"{file}:{line}: not valid YAML: {error.problem}{hint}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise CommandError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from error
