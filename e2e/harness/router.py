@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from e2e.harness.kubectl import Json
+from e2e.harness.kubectl import Json, KubectlError
 from e2e.harness.namespace import PATIENCE_SECONDS, GaveUpError, Namespace
 
 NAME = "router"
@@ -37,6 +37,19 @@ class RouterPod:
 
     async def send(self, number: signal.Signals) -> None:
         await self.space.signal_process(NAME, self.kind, number)
+
+    async def crash(self) -> None:
+        """Returns once its container has been restarted."""
+        try:
+            await self.send(signal.SIGKILL)
+        except KubectlError as error:
+            # The container may end before the command that ended it does.
+            if "exit code 137" not in str(error):
+                raise
+        await self.space.until(
+            lambda: self.space.all_pods[NAME]["status"]["containerStatuses"][0]["restartCount"],
+            "the router to restart",
+        )
 
     async def call(self, method: str, path: str, body: Json | None = None) -> Json:
         timeout = aiohttp.ClientTimeout(10)

@@ -74,10 +74,7 @@ async def test_a_restarted_proxy_is_filled_again_and_keeps_its_own_members(space
     await space.change("decode", routers=proxy.entry("decode"))
     await proxy.lists("decode", foreign | addresses(space, "decode"))
 
-    await proxy.send(signal.SIGKILL)
-    await space.until(
-        lambda: space.all_pods["router"]["status"]["containerStatuses"][0]["restartCount"]
-    )
+    await proxy.crash()
     await proxy.lists("decode", foreign | addresses(space, "decode"))
     assert set(space.pods("decode")) == pods
 
