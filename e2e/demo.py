@@ -1,6 +1,8 @@
 """`make demo`: scale up and down under load, and count what is lost. Runs under `e2e/in`."""
 
 import asyncio
+import os
+import re
 import signal
 import sys
 import time
@@ -8,6 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
@@ -24,7 +27,10 @@ CLIENTS = 12
 REPLICATED_DWELL_SECONDS = 10
 ELASTIC_DWELL_SECONDS = 2
 
-console = Console(highlight=False, soft_wrap=True)
+# Where to save a picture of the first part and the closing table, for the README.
+PICTURE = os.environ.get("DEMO_PICTURE")
+
+console = Console(highlight=False, soft_wrap=True, record=True, width=124 if PICTURE else None)
 
 
 class Counts(NamedTuple):
@@ -131,6 +137,12 @@ class Demo:
         return table
 
 
+def save_picture(path: Path) -> None:
+    # Without the fonts that it would fetch from the web.
+    picture = re.sub(r"@font-face \{.*?\}", "", console.export_svg(title="make demo"), flags=re.S)
+    path.write_text("".join(f"{line.rstrip()}\n" for line in picture.splitlines() if line.strip()))
+
+
 async def main() -> int:
     task = asyncio.current_task()
     assert task
@@ -140,6 +152,7 @@ async def main() -> int:
         space.departures.on_milestone = demo.show_milestone
         try:
             await demo.by_hand("replicated", [1, 3, 1], REPLICATED_DWELL_SECONDS)
+            console.record = False
             await demo.by_hand("elastic", [2, 3, 4, 3, 2, 4, 2], ELASTIC_DWELL_SECONDS)
             await demo.by_hpa("replicated", 1, 3)
             await demo.by_hpa("elastic", 2, 4)
@@ -147,7 +160,10 @@ async def main() -> int:
             demo.problems.append(str(error))
         for pod, order in space.departures.out_of_order().items():
             demo.problems.append(f"{pod} left by another path: {', '.join(order)}")
+    console.record = True
     console.print(demo.table())
+    if PICTURE:
+        save_picture(Path(PICTURE))
     for problem in demo.problems[:20]:
         console.print(f"[red]FAILED:[/] {escape(problem)}")
     return 1 if demo.problems else 0
