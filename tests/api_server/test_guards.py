@@ -39,6 +39,9 @@ def test_the_service_and_the_policy_come_and_go_and_the_policy_is_not_rewritten(
     api.run("scale", "llm", "llm", "--replicas=0")
     # Ready needs the stored policy to equal the wanted one.
     wait_for(lambda: api.holding("Ready"))
+    misspelt = [{"podSelector": {"matchLabel": {"app": "x"}}}]
+    api.deploy(replicas=0, networkPolicy={"enabled": True, "clients": misspelt})
+    assert "matchLabel" in stalled(api, "NetworkPolicyRejected")
     api.deploy(replicas=0, service={"enabled": False})
     wait_for(lambda: not (api.get("service", "llm") or api.get("networkpolicy", "llm")))
     wait_for(lambda: "url" not in api.get("llm", "llm")["status"] and api.holding("Ready"))

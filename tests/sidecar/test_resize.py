@@ -1,6 +1,7 @@
 import asyncio
 import io
 
+import aiohttp
 import pytest
 
 from llmscaler.sidecar import resize
@@ -244,3 +245,17 @@ async def test_requests_frozen_by_a_failed_commit_do_not_hold_up_the_drain(leade
     await leader.reaches(lambda state: state.resize and state.resize.phase == "Failed")
     await leader.intend(ranks=3, draining=True, upstreams=[(await start_sidecar()).ip])
     assert (await leader.reaches(lambda state: state.drained)).cut == 1
+
+
+async def test_a_shrink_has_deadlines_for_the_requests_in_its_way_and_for_its_commit(
+    start_sidecar, monkeypatch
+):
+    monkeypatch.setattr(resize, "COMMIT_SECONDS", 0)
+    leader = await start_sidecar(gpus_per_elastic_rank=1, drain={"timeoutSeconds": 1})
+    leader.engine.size = 3
+    endless = await leader.open_stream()
+    await leader.intend(ranks=2)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await endless.read()
+    state = await leader.reaches(lambda state: not state.resize.running)
+    assert (state.cut, state.resize.phase, state.resize.still_serves) == (1, "Failed", False)

@@ -94,6 +94,11 @@ def test_a_shrink_that_is_still_emptying_is_taken_back():
     assert asked(at(3, engine)) == 3
 
 
+def test_a_take_back_that_comes_too_late_is_withdrawn():
+    calling = Resize(target=2, phase="Calling")
+    assert asked(at(3, elastic_engine("L", SHAPE, ["a", "b"], asked=3, resize=calling))) == 2
+
+
 def test_past_the_maximum_a_second_engine_starts_before_the_first_shrinks():
     planned = at(5, elastic_engine("L", SHAPE, ["a", "b", "c"]))
     assert (len(planned.all(CreateLeader)), asked(planned), planned.victims) == (1, None, [])

@@ -7,6 +7,7 @@ import yaml
 from llmscaler.api import crd
 from llmscaler.api.spec import Spec
 from llmscaler.controller.members import new_leader
+from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.owner import Owner
 from llmscaler.manifests.pod import pod
 from llmscaler.manifests.settings import PodSettings
@@ -142,3 +143,24 @@ def test_an_api_key_in_the_template_reaches_the_probe():
 def test_a_users_eplb_config_is_not_replaced_by_ours():
     _, engine, _ = build(spec(elastic=ELASTIC, engine={"args": ["--eplb-config", "{}"]}))
     assert [word for word in engine["command"] if word.startswith("--eplb")] == ["--eplb-config"]
+
+
+def test_a_template_cannot_forge_the_operators_record():
+    forged = {"llmscaler.dev/progress": "{}", "llmscaler.dev/leader-ip": "10.0.0.1"}
+    body, _, _ = build(spec(podTemplate={"metadata": {"annotations": forged}}))
+    assert not forged.keys() & body["metadata"]["annotations"].keys()
+
+
+@pytest.mark.parametrize(
+    ("context", "refused"),
+    [
+        ({"seLinuxOptions": {"type": "spc_t"}}, 2),
+        ({"seccompProfile": {"type": "Unconfined"}, "appArmorProfile": {"type": "Unconfined"}}, 4),
+        ({"capabilities": {"add": ["SYS_ADMIN"]}}, 1),
+        ({"capabilities": {"add": ["IPC_LOCK"]}, "seLinuxOptions": {"level": "s0"}}, 0),
+        (["garbage"], 0),
+    ],
+)
+def test_host_access_is_found_on_the_pod_and_on_its_containers(context, refused):
+    template = {"spec": {"securityContext": context, "containers": [{"securityContext": context}]}}
+    assert len(list(host_access(template))) == refused

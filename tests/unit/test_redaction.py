@@ -14,6 +14,8 @@ from llmscaler.controller.pod_trouble import trouble_of
         "unrecognized arguments: --admin-api-key s3cr3t",
         "unrecognized arguments: --hf_token=s3cr3t",
         "Authorization: Bearer s3cr3t",
+        "AWS_SECRET_ACCESS_KEY=s3cr3t",
+        "cannot reach https://user:s3cr3t@example.com/model",
         "RAY_AUTH_TOKEN=s3cr3t",
     ],
 )

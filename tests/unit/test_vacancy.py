@@ -82,6 +82,9 @@ def test_a_leak_stands_until_the_gpu_reads_clean():
     leader = engine(3, gpus(4), vacated_at=ago(60))
     leader = replace(leader, progress=at(3, leader).progress("L"))
     assert (at(3, leader).condition("GPUsReleased").status, verdict(leader)) == ("False", None)
+    for blind in (reading({}, error="down"), Node("node", has_evidence=True)):
+        unseen = replace(leader, node=blind)
+        assert (verdict(unseen), grows(unseen)) == (None, False)
     assert verdict(replace(leader, node=gpus(3))) == "RankGPUReleased"
 
 

@@ -6,7 +6,8 @@ MASK = "[hidden]"
 
 _SECRET = re.compile(
     r"\b(?:hf_|sk-)[\w-]{8,}"
-    r"|(?P<label>\bBearer\s+|(?:api.?key|token|password|secret)\b[\"']?\s*[=:][\s\[\"']*"
+    r"|(?<=://)[^\s/@]+(?=@)"
+    r"|(?P<label>\bBearer\s+|(?:(?:api|access).?key|token|password|secret(?:_\w+)?)\b[\"']?\s*[=:][\s\[\"']*"
     r"|--(?:[\w-]*api.key|hf.token)[\"',\s]+)[^\s\"',\])}]+",
     re.IGNORECASE,
 )

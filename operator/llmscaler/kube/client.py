@@ -22,6 +22,8 @@ OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
+# Or a field that a user has misspelt would be dropped without a word.
+_STRICT = {"fieldValidation": "Strict"}
 
 
 class KubeError(Exception):
@@ -91,11 +93,12 @@ class Kube:
 
     async def create(self, kind: Kind, body: Json) -> Json:
         path = kind.path(body["metadata"]["namespace"])
-        # Or a misspelt field in a podTemplate would be dropped without a word.
-        return await self._request("POST", path, body, query={"fieldValidation": "Strict"})
+        return await self._request("POST", path, body, query=_STRICT)
 
     async def replace(self, kind: Kind, body: Json, subresource: str = "") -> Json:
-        return await self._request("PUT", _path_of(kind, body, subresource), body)
+        # A status must get past an older CRD too, to say that it is old.
+        query = None if subresource else _STRICT
+        return await self._request("PUT", _path_of(kind, body, subresource), body, query=query)
 
     async def patch(
         self, kind: Kind, seen: Json, patch: Json, subresource: str = "", style: str = MERGE

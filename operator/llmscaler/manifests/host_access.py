@@ -10,12 +10,19 @@ _HARMLESS_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "IPC_LOCK"),
     *("NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 )
+_CONTAINER_TYPES = (None, "", "container_t", "container_init_t", "container_kvm_t")
+_APP_ARMOR = "container.apparmor.security.beta.kubernetes.io/"
 
 
 def host_access(template: Json | None) -> Iterator[str]:
     """The paths of the fields. Whatever the template holds, this does not raise."""
     spec = _at(template, "spec")
     yield from (f"spec.{name}" for name in ("hostNetwork", "hostPID", "hostIPC") if _at(spec, name))
+    yield from (f"spec.{field}" for field in _unconfined(_at(spec, "securityContext")))
+    annotations = _at(_at(template, "metadata"), "annotations")
+    for name, value in annotations.items() if isinstance(annotations, dict) else ():
+        if name.startswith(_APP_ARMOR) and value == "unconfined":
+            yield f"metadata.annotations[{name}]"
     for index, volume in enumerate(_items(spec, "volumes")):
         if _at(volume, "hostPath") is not None:
             yield f"spec.volumes[{index}].hostPath"
@@ -26,6 +33,7 @@ def host_access(template: Json | None) -> Iterator[str]:
 
 def _in_container(container: Any) -> Iterator[str]:
     context = _at(container, "securityContext")
+    yield from _unconfined(context)
     if _at(context, "privileged"):
         yield "securityContext.privileged"
     if _at(context, "procMount") not in (None, "Default"):
@@ -35,6 +43,15 @@ def _in_container(container: Any) -> Iterator[str]:
         yield "securityContext.capabilities.add"
     if any(_at(port, "hostPort") for port in _items(container, "ports")):
         yield "ports[].hostPort"
+
+
+def _unconfined(context: Any) -> Iterator[str]:
+    for profile in ("seccompProfile", "appArmorProfile"):
+        if _at(_at(context, profile), "type") == "Unconfined":
+            yield f"securityContext.{profile}"
+    labels = _at(context, "seLinuxOptions")
+    if _at(labels, "user") or _at(labels, "role") or _at(labels, "type") not in _CONTAINER_TYPES:
+        yield "securityContext.seLinuxOptions"
 
 
 def _at(value: Any, field: str) -> Any:

@@ -25,13 +25,14 @@ class Member:
         return self.leader_ip is None
 
     def metadata(self, labels: dict[str, str]) -> Json:
-        annotations = {
+        annotations: Json = {
             names.REVISION_ANNOTATION: self.revision.to_json(),
             names.PUBLIC_KEY_ANNOTATION: self.public_key,
+            # A null removes what a podTemplate has put there.
+            names.PROGRESS_ANNOTATION: None,
+            names.LEADER_IP_ANNOTATION: self.leader_ip,
         }
         labels = {**labels, names.MEMBER_LABEL: self.owner.name}
-        if self.leader_ip:
-            annotations[names.LEADER_IP_ANNOTATION] = self.leader_ip
-        else:
+        if self.leads:
             labels[names.SERVICE_LABEL] = self.owner.name
         return {**self.owner.metadata(self.name, labels), "annotations": annotations}

@@ -30,8 +30,8 @@ def merge(base: Json, overlay: Json) -> Json:
 
 
 def _merge_field(field: str, old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict) and field not in _REPLACED_FIELDS:
-        return merge(old, new)
+    if isinstance(new, dict) and field not in _REPLACED_FIELDS:
+        return merge(old if isinstance(old, dict) else {}, new)
     if isinstance(old, list) and isinstance(new, list):
         if field in _APPENDED_LISTS:
             return old + [item for item in new if item not in old]

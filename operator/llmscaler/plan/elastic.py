@@ -63,9 +63,10 @@ def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime)
     if engine.state and not engine.state.serving and engine.resize is None:
         # It comes back at its launch size, and must pass the checks again before it grows.
         return None
-    if engine.placement is None or (
-        engine.resize and engine.resize.phase in ("Calling", "Verifying")
-    ):
+    if engine.resize and engine.resize.phase in ("Calling", "Verifying"):
+        # A take-back that came too late would otherwise grow it again, unchecked.
+        return engine.resize.target
+    if engine.placement is None:
         return engine.asked
     if target <= engine.size:
         return target

@@ -98,6 +98,14 @@ def _is_overdue(pod: Pod, now: datetime) -> bool:
 
 
 def _look(engine: Engine, pod: Pod, now: datetime) -> Sight:
+    sight, known = _read(engine, pod, now), pod.progress.vacancy
+    # Only a clean reading ends a leak.
+    if known and known.outcome == "Leaked" and sight.outcome in (None, "Unverified"):
+        return Sight(pod, "Leaked", known.message)
+    return sight
+
+
+def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
     assert engine.placement
     node, progress, ranks = pod.node, pod.progress, len(engine.ranks_on(pod))
     if pod.ip in engine.placement.lingering_ips:

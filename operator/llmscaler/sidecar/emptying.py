@@ -1,5 +1,6 @@
 """Gets requests out of a resize's way: vLLM aborts those on the ranks that it removes."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import UNSTEERABLE, Narrowing, Valve
 from llmscaler.sidecar.waiting import until
 
+# The requests that were still in the way when the time ran out.
+InTheWay = list[asyncio.Task[object]]
+
 
 @dataclass(frozen=True)
 class Emptying:
@@ -16,38 +20,36 @@ class Emptying:
     valve: Valve
     seconds: float
 
-    async def for_growth(self, manner: Manner, taken_back: Callable[[], bool]) -> int:
-        """Both methods return how many requests were still in the way when the time ran out."""
+    async def for_growth(self, manner: Manner, taken_back: Callable[[], bool]) -> InTheWay:
         if manner.serves_while_preparing:
-            return 0
+            return []
         if not manner.keeps_requests:
             return await self._whole_engine(taken_back)
         self.valve.shut()
-        return 0
+        return []
 
-    async def for_shrink(self, manner: Manner, ranks: int, taken_back: Callable[[], bool]) -> int:
+    async def for_shrink(
+        self, manner: Manner, ranks: int, taken_back: Callable[[], bool]
+    ) -> InTheWay:
         if not (manner.steering and manner.keeps_requests):
             return await self._whole_engine(taken_back)
         deadline = time.monotonic() + self.seconds
 
-        def steerable() -> int:
-            counts = self.traffic.by_rank.items()
-            return sum(count for rank, count in counts if rank is None or rank >= ranks)
-
-        def at_risk() -> int:
-            return steerable() + self.traffic.by_rank[UNSTEERABLE]
+        def at_risk(*also: int) -> InTheWay:
+            requests = self.traffic.ranks_of.items()
+            return [task for task, n in requests if n is None or n >= ranks or n in also]
 
         self.valve.narrow(Narrowing(manner.steering, ranks))
-        await until(lambda: taken_back() or not steerable(), self.seconds)
+        await until(lambda: taken_back() or not at_risk(), self.seconds)
         # Requests that cannot be steered are kept back only once they are the last in the way.
         self.valve.narrow(Narrowing(manner.steering, ranks, strict=True))
-        await until(lambda: taken_back() or not at_risk(), deadline - time.monotonic())
+        await until(lambda: taken_back() or not at_risk(UNSTEERABLE), deadline - time.monotonic())
         if not manner.serves_while_preparing:
             self.valve.shut()
-        return at_risk()
+        return at_risk(UNSTEERABLE)
 
-    async def _whole_engine(self, taken_back: Callable[[], bool]) -> int:
+    async def _whole_engine(self, taken_back: Callable[[], bool]) -> InTheWay:
         """Here rather than by the engine's own drain, which can be neither undone nor timed out."""
         self.valve.shut()
         await until(lambda: taken_back() or not self.traffic.in_flight, self.seconds)
-        return self.traffic.in_flight
+        return list(self.traffic.ranks_of)

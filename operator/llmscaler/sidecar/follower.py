@@ -63,15 +63,20 @@ class Follower:
 
     async def _state_of(self, leader: httpx.AsyncClient) -> SidecarState | None:
         """Draining the engine cannot be taken back, so one failed look at Ray must not cause it."""
+        state = None
         for _ in range(PLACEMENT_ATTEMPTS):
             try:
                 reply = await leader.get(sidecar.STATE_PATH)
                 state = SidecarState.model_validate_json(reply.content)
-            except (httpx.HTTPError, ValidationError) as error:
+                if state.placement or not state.serving:
+                    break
+            except (httpx.ConnectError, httpx.ConnectTimeout, ValidationError) as error:
                 log.info("no leader to wait for: %r", error)
                 return None
-            if state.placement or not state.serving:
-                break
+            except httpx.HTTPError as error:
+                # It is there but busy, and is taken to serve until it says otherwise.
+                log.info("the leader did not answer: %r", error)
+                state = state or SidecarState(serving=True)
             await asyncio.sleep(1)
         return state
 

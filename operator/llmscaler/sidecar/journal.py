@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 class Entry(Model):
     resize: Resize
     shrinks: bool
+    # No request may reach the engine until the call has ended.
+    paused: bool
     # In seconds since the epoch.
     deadline: float
 

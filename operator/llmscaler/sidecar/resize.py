@@ -60,7 +60,7 @@ class Resizer:
         self._unfinished = self.journal.read()
         if entry := self._unfinished:
             self.resize = entry.resize
-            if self.wedged or (entry.resize.running and entry.shrinks):
+            if self.wedged or (entry.resize.running and entry.paused):
                 self.valve.shut()
 
     @property
@@ -88,9 +88,13 @@ class Resizer:
         """The engine serves while it prepares; this is the first sign of the commit."""
         if (timeout := self._call_timeout) and self.valve.is_open:
             self.valve.shut()
-            limit = self.config.drain.timeout_seconds + COMMIT_SECONDS
+            limit = asyncio.get_running_loop().time() + self._commit_seconds
             if (deadline := timeout.when()) and not timeout.expired():
-                timeout.reschedule(min(deadline, asyncio.get_running_loop().time() + limit))
+                timeout.reschedule(min(deadline, limit))
+
+    @property
+    def _commit_seconds(self) -> float:
+        return self.config.drain.timeout_seconds + COMMIT_SECONDS
 
     def _is_due(self, target: int) -> bool:
         placement = self.placement.latest
@@ -114,9 +118,16 @@ class Resizer:
         if target > size and not manner.serves_while_preparing:
             self.valve.max_seconds += self.config.health.startup_timeout_seconds
         if await self._make_way(manner, size, target):
-            deadline = time.time() + self.config.health.startup_timeout_seconds
-            calling = Resize(target=target, phase="Calling")
-            await self._carry_out(Entry(resize=calling, shrinks=target < size, deadline=deadline))
+            shrinks = target < size
+            # A shrink loads nothing, so all of its call is commit.
+            seconds = self.config.health.startup_timeout_seconds
+            entry = Entry(
+                resize=Resize(target=target, phase="Calling"),
+                shrinks=shrinks,
+                paused=shrinks or not self.valve.is_open,
+                deadline=time.time() + (min(seconds, self._commit_seconds) if shrinks else seconds),
+            )
+            await self._carry_out(entry)
         else:
             log.info("the resize was taken back")
             self._end(None)
@@ -147,7 +158,8 @@ class Resizer:
             in_the_way = await emptying.for_shrink(manner, target, taken_back)
         if taken_back():
             return False
-        self.cut += in_the_way if target < size else 0
+        # Left open, they would hang, end as if whole, or make the engine wait with its gate shut.
+        self.cut += sum(request.cancel() for request in in_the_way)
         return True
 
     async def _carry_out(self, entry: Entry) -> None:
@@ -183,7 +195,7 @@ class Resizer:
         if outcome:
             log.error("%s", outcome.message)
         self.resize = outcome
-        self.valve.max_seconds = self.config.drain.timeout_seconds + COMMIT_SECONDS
+        self.valve.max_seconds = self._commit_seconds
         self.valve.unsteady = False
         if self.wedged:
             self.valve.shut()

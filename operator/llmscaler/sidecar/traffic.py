@@ -20,8 +20,8 @@ class Traffic:
         self.requests = 0
         # The part of that which the engine has.
         self.in_flight = 0
-        # Those by the rank that they were steered to. None is wherever the engine put them.
-        self.by_rank: Counter[int | None] = Counter()
+        # The task of each, and the rank it was steered to. None is wherever the engine put it.
+        self.ranks_of: dict[asyncio.Task[object], int | None] = {}
         # The part that another engine has, and counts as its own load.
         self.detoured = 0
         self.last_arrival = self.last_active = time.monotonic()
@@ -73,13 +73,15 @@ class Traffic:
     @contextmanager
     def forwarding(self, body_size: int, rank: int | None) -> Iterator[None]:
         self.in_flight += 1
-        self.by_rank[rank] += 1
+        task = asyncio.current_task()
+        assert task
+        self.ranks_of[task] = rank
         self.body_sizes[body_size] += 1
         try:
             yield
         finally:
             self.in_flight -= 1
-            self.by_rank[rank] -= 1
+            del self.ranks_of[task]
             self.body_sizes[body_size] -= 1
             if not self.body_sizes[body_size]:
                 del self.body_sizes[body_size]

@@ -154,7 +154,7 @@ async def test_a_socket_carries_frames_and_is_a_request_on_an_unknown_rank(unsta
         for data in (b"x", BLOCK * 128):
             await socket.send_bytes(data)
             assert await socket.receive_bytes() == data
-        assert (wire.traffic.in_flight, wire.traffic.by_rank) == (1, {None: 1})
+        assert (wire.traffic.in_flight, [*wire.traffic.ranks_of.values()]) == (1, [None])
         assert wire.traffic.chunks == 0
     assert socket.close_code == aiohttp.WSCloseCode.OK
     await eventually(lambda: not wire.traffic.requests)
