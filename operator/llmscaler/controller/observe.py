@@ -18,6 +18,7 @@ from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.network_policy import is_current, network_policy
 from llmscaler.manifests.owner import Owner
 from llmscaler.manifests.service import working_port
+from llmscaler.plan.demand import Gauge
 from llmscaler.plan.routing import routers_of
 from llmscaler.plan.world import Deployment, Node, PolicyState, Rejection, Trouble, World
 
@@ -66,8 +67,6 @@ class Observer:
                 activators.append(pod)
             else:
                 pods.append(pod)
-        ips = {pod.uid: pod.ip for pod in pods + activators if pod.ip and not pod.ended}
-        self.sidecars.follow(key, ips, load_matters=policy is not None)
 
         hpa = min((each["metadata"]["name"] for each in self.cache.hpas.group(key)), default=None)
         queries = [each.query for each in policy.queries or []] if policy and not hpa else []
@@ -98,6 +97,8 @@ class Observer:
             budget_rejection=rejections.get(kinds.BUDGETS),
             policy_rejection=rejections.get(kinds.POLICIES),
         )
+        ips = {pod.uid: pod.ip for pod in pods + activators if pod.ip and not pod.ended}
+        self.sidecars.follow(key, ips, Gauge(world, policy) if policy else None)
         return Snapshot(world, body, bodies, namesakes, rejections)
 
     def _deployment(self, body: Json) -> Deployment:

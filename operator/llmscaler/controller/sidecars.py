@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import aiohttp
 
 from llmscaler.api import names, sidecar
-from llmscaler.api.sidecar import Intent, SidecarState
+from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.api.signing import Signer
 from llmscaler.kube.store import Key
 
@@ -18,6 +18,9 @@ RECONNECT_STEP_SECONDS = 0.1
 MAX_RECONNECT_SECONDS = 2.0
 WATCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=3 * sidecar.HEARTBEAT_SECONDS)
 COMMAND_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+# Reads the loads of a deployment's pods, by UID. A new reading is worth a reconcile.
+Gauge = Callable[[Mapping[str, Load]], Hashable]
 
 
 class SidecarError(Exception):
@@ -30,8 +33,17 @@ class _Link:
     task: asyncio.Task[None] = field(init=False)
     state: SidecarState | None = None
     delivered: Intent | None = None
-    # Whether a change in load alone is worth a reconcile.
-    load_matters: bool = False
+
+
+class _Meter:
+    def __init__(self, gauge: Gauge, links: Mapping[str, _Link]) -> None:
+        self._gauge = gauge
+        self._loads = {uid: link.state.load for uid, link in links.items() if link.state}
+        self._planned_for = gauge(self._loads)
+
+    def is_moved_by(self, uid: str, load: Load) -> bool:
+        self._loads[uid] = load
+        return self._gauge(self._loads) != self._planned_for
 
 
 class Sidecars:
@@ -47,9 +59,10 @@ class Sidecars:
         self._signer = signer
         self._on_change = on_change
         self._links: dict[Key, dict[str, _Link]] = {}
+        self._meters: dict[Key, _Meter] = {}
 
-    def follow(self, key: Key, ips_by_uid: Mapping[str, str], *, load_matters: bool) -> None:
-        """Follow exactly these pods of a deployment."""
+    def follow(self, key: Key, ips_by_uid: Mapping[str, str], gauge: Gauge | None) -> None:
+        """Follow exactly these pods of a deployment. With no gauge, load alone wakes nothing."""
         links = self._links.setdefault(key, {})
         for uid, link in list(links.items()):
             if ips_by_uid.get(uid) != link.ip:
@@ -58,7 +71,9 @@ class Sidecars:
             if uid not in links:
                 link = links[uid] = _Link(ip)
                 link.task = self._tasks.create_task(self._keep_following(key, uid, link))
-            links[uid].load_matters = load_matters
+        self._meters.pop(key, None)
+        if links and gauge:
+            self._meters[key] = _Meter(gauge, links)
         if not links:
             del self._links[key]
 
@@ -112,9 +127,11 @@ class Sidecars:
             raise_for_status=True,
         ) as stream:
             async for line in stream.content:
-                before, link.state = link.state, SidecarState.model_validate_json(line)
-                if link.state.differs_beyond_load(before) or (
-                    link.load_matters and link.state != before
+                state = SidecarState.model_validate_json(line)
+                before, link.state = link.state, state
+                meter = self._meters.get(key)
+                if state.differs_beyond_load(before) or (
+                    meter and meter.is_moved_by(uid, state.load)
                 ):
                     self._on_change(key)
 

@@ -1,9 +1,11 @@
 """What each of the autoscaler's targets asks for. Unknown is not zero."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from math import ceil
 
+from llmscaler.api.sidecar import Load
 from llmscaler.api.spec import MAX_RANKS, Autoscaling
 from llmscaler.plan.engine import Engine, engines_of
 from llmscaler.plan.world import World
@@ -31,6 +33,39 @@ def signals(world: World, policy: Autoscaling) -> list[Signal]:
             reason = f"query {number} reads {answer:g}, for a target of {each.target:g} per rank"
             found.append(Signal(_ranks(answer, each.target), reason))
     return found
+
+
+class Gauge:
+    """Tells a load that wobbles from one that matters, for a hundredth of the cost of a plan.
+
+    While nothing but the load changes, `signals` asks for the same as long as this reads the same.
+    """
+
+    def __init__(self, world: World, policy: Autoscaling) -> None:
+        self._policy = policy
+        self._activators = {pod.uid for pod in world.activators}
+        self._counted: set[str] = set()
+        self._serving_sizes: dict[str, int] = {}
+        for engine in filter(_may_have_requests, engines_of(world.pods)):
+            if engine.leader and engine.state and not engine.state.stalled_since:
+                self._counted.add(engine.leader.uid)
+                if engine.state.serving:
+                    self._serving_sizes[engine.leader.uid] = engine.size
+
+    def __call__(self, loads: Mapping[str, Load]) -> Hashable:
+        """`loads` is by the pods' UIDs."""
+        requests = 0
+        for uid, load in loads.items():
+            if uid in self._counted:
+                requests += load.requests
+            elif uid in self._activators:
+                requests += load.queued
+        ranks = _ranks(requests, self._policy.target_concurrency)
+        if not (target := self._policy.target_kv_cache_percent):
+            return ranks
+        serving = [(loads[uid], size) for uid, size in self._serving_sizes.items() if uid in loads]
+        used = sum(_kv_cache_used(load, size) for load, size in serving)
+        return ranks, _ranks(used, target), any(load.kv_cache is None for load, _ in serving)
 
 
 def idle_since(world: World, now: datetime) -> datetime | None:
@@ -75,15 +110,17 @@ def _kv_cache(engines: list[Engine], target_percent: int) -> Signal:
     for engine in engines:
         if engine.state is None or not engine.state.serving or engine.state.stalled_since:
             continue
-        load = engine.state.load
-        if load.kv_cache is None:
+        if engine.state.load.kv_cache is None:
             unknown.append(engine.name)
-        # The gauge can freeze at a high value after its requests are gone.
-        elif load.in_flight:
-            used += load.kv_cache * 100 * engine.size
+        used += _kv_cache_used(engine.state.load, engine.size)
     reason = f"KV caches add up to {used:.0f}%, for a target of {target_percent}% per rank"
     missing = f"no KV-cache metric from {', '.join(unknown[:3])}" if unknown else None
     return Signal(_ranks(used, target_percent), reason, missing)
+
+
+def _kv_cache_used(load: Load, size: int) -> float:
+    # The engine's gauge can freeze at a high value after its requests are gone.
+    return load.kv_cache * 100 * size if load.kv_cache and load.in_flight else 0
 
 
 def _ranks(total: float, target: float) -> int:

@@ -1,0 +1,61 @@
+"""Which of a sidecar's reports wake the loop."""
+
+import asyncio
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from llmscaler.api import names, sidecar
+from llmscaler.api.sidecar import Load, SidecarState
+from llmscaler.api.signing import Signer
+from llmscaler.controller.sidecars import Sidecars
+from llmscaler.sidecar.waiting import until
+
+KEY, PODS = ("ns", "llm"), {"uid": "127.0.0.1"}
+
+
+def tens(loads):
+    return sum(load.requests for load in loads.values()) // 10
+
+
+@pytest.fixture
+async def wakes(monkeypatch):
+    """Sends a report, and tells whether that woke the loop, which then follows with `gauge`."""
+    reports, woken = asyncio.Queue(), []
+
+    async def watch(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while True:
+            await response.write((await reports.get()).to_json().encode() + b"\n")
+
+    async def send(gauge, in_flight, **fields):
+        sidecars.follow(KEY, PODS, gauge)
+        woken.clear()
+        state = SidecarState(load=Load(in_flight=in_flight), **fields)
+        reports.put_nowait(state)
+        await until(lambda: sidecars.state(KEY, "uid") == state)
+        return woken == [KEY]
+
+    app = web.Application()
+    app.add_routes([web.get(sidecar.WATCH_PATH, watch)])
+    async with (
+        TestServer(app) as server,
+        aiohttp.ClientSession() as session,
+        asyncio.TaskGroup() as tasks,
+    ):
+        monkeypatch.setattr(names, "CONTROL_PORT", server.port)
+        sidecars = Sidecars(session, tasks, Signer(), woken.append)
+        yield send
+        sidecars.follow(KEY, {}, None)
+
+
+async def test_load_wakes_the_loop_only_when_it_moves_the_gauge(wakes):
+    assert [await wakes(tens, each) for each in (1, 9, 10, 12, 3)] == [1, 0, 1, 0, 1]
+
+
+async def test_without_a_gauge_all_but_load_does(wakes):
+    assert [await wakes(None, each) for each in (1, 99)] == [True, False]
+    assert await wakes(None, 99, serving=True)
