@@ -79,7 +79,9 @@ async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -
         if observer.schema.trouble != before:
             return 0
     succeeded = await Application(means, snapshot, now).run(plan)
-    return LOOK_AGAIN_SECONDS if plan.waiting or not succeeded else None
+    if plan.waiting or not succeeded:
+        return LOOK_AGAIN_SECONDS
+    return (plan.due - now).total_seconds() if plan.due else None
 
 
 def _replaces_pods(world: World, plan: Plan) -> bool:

@@ -1,6 +1,7 @@
 """What the planner can ask for. Each action is safe alone, whichever of the others fail."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.progress import Progress
@@ -171,3 +172,5 @@ class Plan:
     actions: tuple[Action, ...]
     # Something depends on time passing, so look again even if nothing changes.
     waiting: bool
+    # If not, the one moment at which something does.
+    due: datetime | None = None

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from llmscaler.api.spec import Spec
+from llmscaler.api.spec import Autoscaling, Spec
 from llmscaler.api.status import AutoscalingStatus, Decision, Status
 from llmscaler.plan import demand
 from llmscaler.plan.actions import Scale
 from llmscaler.plan.conditions import Claim
-from llmscaler.plan.scaling_rule import Choice, choose
+from llmscaler.plan.scaling_rule import Choice, choose, deadlines
 from llmscaler.plan.world import World
 
 CONDITION = "Autoscaling"
@@ -25,6 +25,12 @@ class Scaling:
     claim: Claim
     memory: AutoscalingStatus
     action: Scale | None = None
+    # When to look again if nothing changes.
+    due: datetime | None = None
+
+    @property
+    def lacks_data(self) -> bool:
+        return self.claim.status == "Unknown"
 
 
 def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scaling | None:
@@ -56,9 +62,19 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
     choice = choose(spec.autoscaling, spec.replicas, signals, memory, idle_since, now)
     if choice.replicas != spec.replicas:
         return _scaled(claim, memory, spec, choice, now)
-    if choice.memory.lows and now - (choice.memory.lows_checked or now) >= CHECK_IN_EVERY:
-        return Scaling(claim, choice.memory.model_copy(update={"lows_checked": now}))
-    return Scaling(claim, choice.memory)
+    memory = choice.memory
+    if memory.lows and now - (memory.lows_checked or now) >= CHECK_IN_EVERY:
+        memory = memory.model_copy(update={"lows_checked": now})
+    return Scaling(claim, memory, due=_due(spec.autoscaling, memory, idle_since, now))
+
+
+def _due(
+    policy: Autoscaling, memory: AutoscalingStatus, idle_since: datetime | None, now: datetime
+) -> datetime | None:
+    moments = list(deadlines(policy, memory, idle_since))
+    if memory.lows and memory.lows_checked:
+        moments.append(memory.lows_checked + CHECK_IN_EVERY)
+    return min((each for each in moments if each > now), default=None)
 
 
 def _scaled(

@@ -57,7 +57,8 @@ def decide(world: World, now: datetime) -> Plan:
     for engine in fleet.kept:
         actions += vacancy.readings_due(engine, fleet.staying.get(engine, 0), now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
-    return Plan(tuple(actions), waiting or not ready or bool(scaling or world.leak_nodes))
+    waiting |= not ready or bool(world.leak_nodes) or bool(scaling and scaling.lacks_data)
+    return Plan(tuple(actions), waiting, scaling.due if scaling else None)
 
 
 def _what_matters(world: World, now: datetime) -> World:

@@ -1,6 +1,6 @@
 """The autoscaler's rule: grow at once, shrink to the highest need of the last window."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -47,11 +47,27 @@ def choose(
     idle_for = now - idle_since if idle_since and not largest.ranks else timedelta(0)
     if policy.min_replicas == 0 and idle_for.total_seconds() >= policy.idle_seconds:
         return settle(0, f"no request for {policy.idle_seconds} s")
-    memory = _noted(memory, need, current, min(window / 10, MAX_NOTE_INTERVAL), now)
+    memory = _noted(memory, need, current, _note_interval(policy), now)
     enough = min(
         (low.replicas for low in memory.lows if now - low.since >= window), default=current
     )
     return settle(enough, f"{enough} was enough for {policy.stabilization_seconds} s; now {reason}")
+
+
+def deadlines(
+    policy: Autoscaling, memory: AutoscalingStatus, idle_since: datetime | None
+) -> Iterator[datetime]:
+    """The moments at which the same signals can lead to another choice."""
+    for low in memory.lows:
+        yield low.since + timedelta(seconds=policy.stabilization_seconds)
+    if memory.lows_checked:
+        yield memory.lows_checked + _note_interval(policy)
+    if idle_since:
+        yield idle_since + timedelta(seconds=policy.idle_seconds)
+
+
+def _note_interval(policy: Autoscaling) -> timedelta:
+    return min(timedelta(seconds=policy.stabilization_seconds) / 10, MAX_NOTE_INTERVAL)
 
 
 def _noted(
