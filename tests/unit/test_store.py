@@ -28,3 +28,11 @@ def test_a_list_drops_a_missed_deletion_but_not_what_came_after_it():
     store.put(body("missed", 6))
     assert store.all() == [body("newer", 21)]
     assert changes == [(body("missed", 5), None)]
+
+
+def test_a_list_holds_no_second_copy_of_what_is_known_and_only_the_useful_part_of_the_rest():
+    store = Store(trim=lambda each: each.pop("status", None))
+    store.put(body("a", 10) | {"status": {}})
+    assert store.all() == [body("a", 10)]
+    assert store.compact(body("a", 10)) is store.get(("ns", "a"))
+    assert store.compact(body("a", 11) | {"status": {}}) == body("a", 11)

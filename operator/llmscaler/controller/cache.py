@@ -28,11 +28,11 @@ class Cache:
         self._own_namespace = own_namespace
         self.outage = Outage()
         self.deployments = Store()
-        self.pods = Store(self._group_of_pod)
+        self.pods = Store(self._group_of_pod, _trim_pod)
         self.services = Store()
         self.budgets = Store()
         self.policies = Store()
-        self.nodes = Store(leak_record.is_tainted)
+        self.nodes = Store(leak_record.is_tainted, _trim_node)
         self.hpas = Store(_target_of)
         self.stores = {
             kinds.DEPLOYMENTS: self.deployments,
@@ -88,15 +88,16 @@ class Cache:
         await asyncio.gather(*(self._relist(kube, kind) for kind in self.stores))
 
     async def _relist(self, kube: Kube, kind: Kind) -> None:
+        store = self.stores[kind]
         while True:
             try:
-                lists = [await kube.list(*source) for source in self.sources(kind)]
+                lists = [await kube.list(*s, compact=store.compact) for s in self.sources(kind)]
                 break
             except KubeError as error:
                 log.warning("cannot list %s: %s", kind.plural, error)
                 await asyncio.sleep(RETRY_SECONDS)
         items = [item for listed, _ in lists for item in listed]
-        self.stores[kind].correct(items, min(version for _, version in lists))
+        store.correct(items, min(version for _, version in lists))
 
     def _group_of_pod(self, pod: Json) -> Hashable:
         return (
@@ -128,11 +129,22 @@ class Cache:
                 self.on_change(key)
 
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
-        # A node's status changes all the time, and we read none of it.
-        if new:
-            new.pop("status", None)
         if old and (new is None or new["spec"] != old["spec"]):
             self.wake_node(old["metadata"]["name"])
+
+
+def _trim_pod(pod: Json) -> None:
+    """Pods are only ever patched, and a follower takes no more than this from its leader."""
+    spec = pod["spec"]
+    spec.pop("volumes", None)
+    for container in spec.get("initContainers", []) + spec.get("containers", []):
+        for field in container.keys() - {"name", "image", "env"}:
+            del container[field]
+
+
+def _trim_node(node: Json) -> None:
+    # It changes all the time, and we read none of it.
+    node.pop("status", None)
 
 
 def _deployment_of(pod: Json) -> Key | None:

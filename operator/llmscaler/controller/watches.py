@@ -15,7 +15,7 @@ from kopf._cogs.structs.references import Insights
 
 from llmscaler.api.base import Json
 from llmscaler.controller.cache import Cache
-from llmscaler.kube.client import Kube
+from llmscaler.kube.client import PAGE_SIZE, Kube
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.store import Store
 
@@ -69,6 +69,9 @@ async def _start_kopf(
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
+    settings.watching.chunk_size = PAGE_SIZE
+    # Each object's worker holds its last event, whole, for as long as it lingers.
+    settings.queueing.idle_timeout = 0.1
     settings.watching.connect_timeout = 10
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -17,7 +17,8 @@ from llmscaler.kube.access import Access
 from llmscaler.kube.kinds import Kind
 
 TIMEOUT_SECONDS = 10
-PAGE_SIZE = 500
+# A page of pods takes a tenth of a MiB for each while it is parsed, and holds up the loop.
+PAGE_SIZE = 100
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 MERGE = "application/merge-patch+json"
@@ -78,15 +79,19 @@ class Kube:
         return await self._request("GET", kind.path(namespace, name))
 
     async def list(
-        self, kind: Kind, namespace: str | None = None, selector: str | None = None
+        self,
+        kind: Kind,
+        namespace: str | None = None,
+        selector: str | None = None,
+        compact: Callable[[Json], Json] = lambda body: body,
     ) -> tuple[list[Json], int]:
         """Every object, and the resource version at which that was so."""
         labels = ",".join(filter(None, (kind.selector, selector)))
         query: Json = {"limit": PAGE_SIZE, "labelSelector": labels}
-        items = []
+        items: list[Json] = []
         while True:
             page = await self._request("GET", kind.path(namespace), query=query)
-            items += page["items"]
+            items += map(compact, page.pop("items"))
             if not (token := page["metadata"].get("continue")):
                 return items, int(page["metadata"]["resourceVersion"])
             query["continue"] = token

@@ -19,9 +19,15 @@ def version_of(body: Json) -> int:
 class Store:
     """The three feeds race, so the resource version decides which of them is right."""
 
-    def __init__(self, group_of: Callable[[Json], Hashable] = key_of) -> None:
+    def __init__(
+        self,
+        group_of: Callable[[Json], Hashable] = key_of,
+        trim: Callable[[Json], None] = lambda body: None,
+    ) -> None:
+        """`trim` drops, in place, what is not worth keeping of an object."""
         self.on_change: Callable[[Json | None, Json | None], None] = lambda old, new: None
         self._group_of = group_of
+        self._trim = trim
         self._objects: dict[Key, Json] = {}
         self._groups: dict[Hashable, set[Key]] = defaultdict(set)
         self._removed_at: dict[Key, int] = {}
@@ -36,9 +42,19 @@ class Store:
     def group(self, group: Hashable) -> list[Json]:
         return [self._objects[key] for key in self._groups.get(group, ())]
 
+    def compact(self, body: Json) -> Json:
+        """The form in which it is kept: our own copy if we have one, so a list needs no second."""
+        held = self._objects.get(key_of(body))
+        if held and version_of(held) == version_of(body):
+            return held
+        # A third of a pod's size, and of no use to us.
+        body["metadata"].pop("managedFields", None)
+        self._trim(body)
+        return body
+
     def put(self, body: Json) -> None:
         if version_of(body) > self._known_version(key_of(body)):
-            self._set(key_of(body), body)
+            self._set(key_of(body), self.compact(body))
 
     def remove(self, body: Json) -> None:
         key = key_of(body)
@@ -71,8 +87,6 @@ class Store:
             if not self._groups[group]:
                 del self._groups[group]
         if new:
-            # A third of a pod's size, and of no use to us.
-            new["metadata"].pop("managedFields", None)
             self._objects[key] = new
             self._groups[self._group_of(new)].add(key)
         self.on_change(old, new)
