@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 RELIST_SECONDS = 30
 RETRY_SECONDS = 2
+WAKE_STEP_SECONDS = 0.01
 
 
 class Cache:
@@ -79,9 +80,7 @@ class Cache:
     async def keep_correct(self, kube: Kube) -> None:
         while True:
             await self.relist(kube)
-            for key in self.known():
-                self.on_change(key)
-            await asyncio.sleep(RELIST_SECONDS)
+            await asyncio.gather(self._wake_in_turn(), asyncio.sleep(RELIST_SECONDS))
 
     async def relist(self, kube: Kube) -> None:
         """Returns once the cache is complete."""
@@ -98,6 +97,12 @@ class Cache:
                 await asyncio.sleep(RETRY_SECONDS)
         items = [item for listed, _ in lists for item in listed]
         store.correct(items, min(version for _, version in lists))
+
+    async def _wake_in_turn(self) -> None:
+        """All at once, they would keep a real change waiting at the back of the queue."""
+        for key in self.known():
+            self.on_change(key)
+            await asyncio.sleep(WAKE_STEP_SECONDS)
 
     def _group_of_pod(self, pod: Json) -> Hashable:
         return (
