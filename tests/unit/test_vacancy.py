@@ -88,7 +88,23 @@ def test_a_leak_stands_until_the_gpu_reads_clean():
     assert verdict(replace(leader, node=gpus(3))) == "RankGPUReleased"
 
 
+@pytest.mark.parametrize(
+    "node", [Node("node", has_evidence=True), gpus(4, asked_at=ago(10)), reading({}, error="down")]
+)
+def test_a_leak_outlasts_a_restart_and_a_late_or_failed_reading(node):
+    leader = engine(3, gpus(4), vacated_at=ago(90))
+    leader = replace(leader, progress=at(3, leader).progress("L"), node=node)
+    assert (verdict(leader), grows(leader)) == (None, False)
+
+
+def test_a_vacancy_is_not_given_up_before_anyone_has_looked():
+    leader = engine(3, Node("node", has_evidence=True), vacated_at=ago(600))
+    assert (verdict(leader), grows(leader)) == (None, False)
+    assert at(3, leader).all(ReadGpus)
+
+
 def test_growth_needs_a_recent_reading_but_goes_ahead_where_none_can_be_had():
     assert not grows(engine(2, gpus(2, asked_at=ago(60))))
     assert grows(engine(2, Node("node")))
-    assert grows(engine(2, reading({}, error="down")))
+    assert grows(engine(2, reading({}, asked_at=ago(20), error="down")))
+    assert not grows(engine(2, reading({}, asked_at=ago(600), error="down")))

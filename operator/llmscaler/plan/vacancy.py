@@ -14,11 +14,13 @@ from llmscaler.plan import verdict
 from llmscaler.plan.actions import Event, ReadGpus, Record
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.records import record
-from llmscaler.plan.world import Pod
+from llmscaler.plan.world import Pod, Reading
 
 READ_EVERY = timedelta(seconds=1)
 # A growth goes by no reading older than this.
 RECENT = timedelta(seconds=5)
+# A reading that fails may do so by a timeout, long after it was asked for.
+RECENT_FAILURE = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -118,17 +120,27 @@ def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
         tried = reading and (reading.report.error or reading.asked_at >= pod.created + RECENT)
         return Sight(pod, "Unverified" if tried else None, "its GPUs are not known")
     vacated_at = progress.vacated_at if is_unconfirmed(pod) else None
-    patience = RECENT + timedelta(seconds=reading.report.max_age_seconds if reading else 0)
     usable = (
         reading is not None
         and ranks >= (progress.ranks or 0)
-        and (reading.report.error or reading.asked_at >= max(pod.created, now - patience))
+        and _is_recent(reading, pod, now)
         and (vacated_at is None or verdict.is_fresh(node, vacated_at))
     )
-    sight = _count(pod, ranks) if usable else Sight(pod, None, "its GPUs are being read")
-    if sight.outcome is None and vacated_at and _is_overdue(pod, now):
+    if not usable:
+        # However late it is: nothing has been asked yet, as after a restart of the operator.
+        return Sight(pod, None, "its GPUs are being read")
+    sight = _count(pod, ranks)
+    if sight.outcome is None and _is_overdue(pod, now):
         return Sight(pod, "Unverified", sight.message)
     return sight
+
+
+def _is_recent(reading: Reading, pod: Pod, now: datetime) -> bool:
+    report = reading.report
+    if report.error:
+        return now - reading.asked_at <= RECENT_FAILURE
+    patience = RECENT + timedelta(seconds=report.max_age_seconds)
+    return reading.asked_at >= max(pod.created, now - patience)
 
 
 def _count(pod: Pod, ranks: int) -> Sight:
