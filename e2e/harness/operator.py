@@ -13,11 +13,13 @@ from e2e.harness.kubectl import Json, kubectl, tool
 
 SCOPE = ("--namespace", "llmscaler")
 OPERATOR = "app.kubernetes.io/component=operator"
+NODE_AGENT = "app.kubernetes.io/component=node-agent"
+CHART = str(PROJECT / "charts/llmscaler")
 PKI = KUBECONFIG.parent / "pki"
 
 
-async def pods() -> list[Json]:
-    listed = await kubectl(*SCOPE, "get", "pods", "--selector", OPERATOR, "--output=json")
+async def pods(selector: str = OPERATOR) -> list[Json]:
+    listed = await kubectl(*SCOPE, "get", "pods", "--selector", selector, "--output=json")
     items: list[Json] = json.loads(listed)["items"]
     return items
 
@@ -38,14 +40,20 @@ async def down() -> AsyncIterator[None]:
 @asynccontextmanager
 async def upgraded(*values: str) -> AsyncIterator[None]:
     """The chart with other values, for the length of the block."""
-    chart = str(PROJECT / "charts/llmscaler")
     settings = (f"--set-string={value}" for value in values)
     options = (*SCOPE, "--wait", "--force-conflicts")
-    await tool("helm", "upgrade", "llmscaler", chart, "--reuse-values", *settings, *options)
+    await tool("helm", "upgrade", "llmscaler", CHART, "--reuse-values", *settings, *options)
     try:
         yield
     finally:
         await tool("helm", "rollback", "llmscaler", *options)
+
+
+async def only_runs(image: str) -> None:
+    """Helm does not wait for the replicas that an upgrade replaces to end."""
+    async with asyncio.timeout(120):
+        while {pod["spec"]["containers"][0]["image"] for pod in await pods()} != {image}:
+            await asyncio.sleep(0.3)
 
 
 async def metrics() -> str:
