@@ -1,6 +1,7 @@
 """The operator process. Every replica watches; the one that holds the Lease writes."""
 
 import asyncio
+import gc
 import logging
 import secrets
 import signal
@@ -21,8 +22,12 @@ from llmscaler.tasks import in_background
 
 log = logging.getLogger(__name__)
 
+# More objects than a page of pods has. At the default of 700, collecting is most of a list's cost.
+COLLECT_GARBAGE_EVERY = 50_000
+
 
 async def main(settings: Settings, access: Access | None = None) -> None:
+    gc.set_threshold(COLLECT_GARBAGE_EVERY)
     stop = asyncio.Event()
 
     def take_signals() -> None:
