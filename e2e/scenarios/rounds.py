@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SIDE_BY_SIDE = 3
+SIDE_BY_SIDE = 4
 
 
 def main(suite: str) -> int:

@@ -56,9 +56,15 @@ class Term(Kube):
         request = super()._request(method, path, body, content_type, query)
         write = asyncio.create_task(self._account_for(request, self.ends_at))
         self._writes.add(write)
-        write.add_done_callback(self._writes.discard)
+        write.add_done_callback(self._forget)
         # Cancelling the caller would not stop the write, only our learning of its fate.
         return await asyncio.shield(write)
+
+    def _forget(self, write: asyncio.Task[Json]) -> None:
+        self._writes.discard(write)
+        # Its caller may be gone, and asyncio would log a failure that nobody has asked for.
+        if not write.cancelled():
+            write.exception()
 
     async def _account_for(self, request: Coroutine[Any, Any, Json], expires_at: float) -> Json:
         try:
