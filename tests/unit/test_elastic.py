@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from llmscaler.api.sidecar import Intent, Resize
+import pytest
+
+from llmscaler.api.sidecar import Intent, Load, Resize
 from llmscaler.plan.actions import CreateFollower, CreateLeader, DeletePod
 from llmscaler.plan.world import Trouble
 from tests.builders import (
@@ -114,6 +116,27 @@ def test_engines_learn_of_each_other_and_then_resize_one_at_a_time():
         pods[index] = replace(changed(pods[index], intent=intent), state=state)
     planned = at(4, pods)
     assert [asked(planned, "L"), asked(planned, "M")] == [2, None]
+
+
+@pytest.mark.parametrize("busier", ["L", "M"])
+def test_of_two_engines_that_become_one_the_same_one_goes_on_growing(busier):
+    def engine(name, *followers, **more):
+        return elastic_engine(name, SHAPE, *followers, load=Load(in_flight=name == busier), **more)
+
+    planned = at(3, [*engine("L", ["a"], spare=["b"]), *engine("M", ["c"])])
+    assert [each.desired_ranks for each in planned.status.engines] == [3, 0]
+    assert not planned.all(CreateFollower)
+
+
+def test_a_new_engine_waits_for_the_resize_of_an_old_one():
+    def asked_beside(**resize):
+        old = elastic_engine("M", spec(elastic=ELASTIC, model="old"), ["c"], asked=3, **resize)
+        leader, *followers = elastic_engine("L", SHAPE, ["a"], spare=["b"])
+        intent = leader.progress.intent.model_copy(update={"upstreams": [old[0].ip]})
+        return asked(at(3, [changed(leader, intent=intent), *followers, *old]))
+
+    assert asked_beside() == 3
+    assert asked_beside(resize=Resize(target=3, phase="Calling")) is None
 
 
 def test_a_size_below_the_launch_size_is_never_asked_for():

@@ -48,6 +48,7 @@ Relief = Literal["Coming", "There"]
 
 def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator[Fate]:
     busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
+    busy += [engine for engine in fleet.standing_in if engine.resizing]
     for engine, target in fleet.staying.items():
         if not engine.revision.elastic:
             yield from _as_it_is(engine)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from math import ceil
 
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import Failure
@@ -83,6 +84,7 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
 
     total = sizing.reachable(spec, spec.replicas)
     count = sizing.engine_count(spec, total, sum(not engine.leaving for engine in current))
+    current.sort(key=lambda engine: _worth(engine, ceil(total / max(count, 1))), reverse=True)
     # In a fixed order, or a change in load would move ranks from one engine to another.
     kept = [engine for engine in engines if engine in current[:count]]
     sizes = [engine.planned_size for engine in kept] + [0] * (count - len(kept))
@@ -115,14 +117,23 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     return fleet
 
 
-def _worth(engine: Engine) -> tuple[bool, bool, bool, float, float]:
+def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, int, float, float]:
     """The least worthy go first: those that never became ready, then the least loaded."""
     assert engine.leader
     # A silent sidecar may be a busy one.
     load = engine.state.load.requests if engine.state else float("inf")
     scheduled = engine.leader.node is not None
     sound = engine.works and not engine.unresponsive
-    return sound, not engine.leaving, scheduled, load, -engine.leader.created.timestamp()
+    # Before the load, or two engines would take turns to grow in each other's place.
+    head_start = min(engine.planned_size, share)
+    return (
+        sound,
+        not engine.leaving,
+        scheduled,
+        head_start,
+        load,
+        -engine.leader.created.timestamp(),
+    )
 
 
 def _retire(fleet: Fleet, unwanted: list[Engine], floor: int, why: str) -> None:
