@@ -198,3 +198,10 @@ def test_a_pod_on_a_dead_node_is_no_capacity():
 def test_a_pod_that_a_dead_node_never_ends_is_forgotten():
     stuck = pod("stuck", state=None, finalizer=False, deadline=ago(31), progress=DRAINING)
     assert Planned(world(spec(), [pod("a"), stuck])).condition("Ready").status == "True"
+
+
+def test_an_old_engine_that_is_not_in_the_service_does_not_stand_in_for_one_that_is():
+    old = spec(model="old")
+    just_loaded = starting("loaded", old, containers_ready=True, state=None)
+    pods = [pod("serves", old), just_loaded, starting("new")]
+    assert "serves" not in Planned(world(spec(), pods)).victims
