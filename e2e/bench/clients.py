@@ -89,6 +89,8 @@ async def open_loop(
         for second, tokens in arrivals:
             if second > MAX_SECONDS:
                 break
-            await asyncio.sleep(began + second - time.monotonic())
+            # Even a sleep of 0 takes a turn of the loop, and a busy loop would never catch up.
+            if (early := began + second - time.monotonic()) > 0:
+                await asyncio.sleep(early)
             group.create_task(one(tokens))
     return replies

@@ -26,7 +26,7 @@ LOST = Panel("leaving", "requests lost, keep-alive", "Requests lost in a scale-d
 HELD = Panel(
     "leaving",
     "seconds until the GPU is back, keep-alive",
-    "Seconds from a scale-down until the GPU is back",
+    "Seconds until its GPU is back (keep-alive)",
 )
 FAILED = Panel("resizing", "requests failed", "Requests failed in a resize, 2 → 4 → 2")
 STEP = Panel("step", step.SECONDS, "Seconds from a load step to the full size")
