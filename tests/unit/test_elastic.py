@@ -160,6 +160,13 @@ def test_an_engine_that_serves_after_a_failed_resize_stays_until_it_is_in_the_wa
     assert at(3, [*engine, no_room]).victims == ["L", "a"]
 
 
+def test_a_failed_resize_does_not_shield_an_old_engine_from_a_rollout():
+    resize = Resize(target=3, phase="Failed", message="408", still_serves=True)
+    engine = elastic_engine("L", SHAPE, ["a"], asked=3, resize=resize)
+    new = spec(elastic=ELASTIC, model="new", rollout={"maxSurge": 0, "maxUnavailable": 1})
+    assert Planned(world(new, engine)).victims == ["L", "a"]
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

@@ -101,13 +101,12 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     needed_while_growing = total if fleet.capacity_is_coming else 0
     _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
     _retire(fleet, displaced, total, "its node is going away")
-    _retire(
-        fleet, outdated, _rollout_floor(world, spec, fleet, shares, now), "the spec has changed"
-    )
-    # On a full cluster its replacement needs its GPUs.
-    floor = 0 if _cluster_is_full(fleet, now) else total
+    rollout_floor = _rollout_floor(world, spec, fleet, shares, now)
+    _retire(fleet, outdated, rollout_floor, "the spec has changed")
     for engine in spoilt:
-        _retire(fleet, [engine], floor, engine.failure or "")
+        floor = total if engine.revision == spec.revision else rollout_floor
+        # On a full cluster its replacement needs its GPUs.
+        _retire(fleet, [engine], 0 if _cluster_is_full(fleet, now) else floor, engine.failure or "")
     # Many small old engines can use up the surge without any of them being free to go.
     at_a_standstill = not (fleet.leaving or fleet.to_start) and all(
         engine.routable and engine.size == target for engine, target in fleet.staying.items()
