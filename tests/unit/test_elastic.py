@@ -71,6 +71,11 @@ def test_a_pod_that_holds_a_rank_is_never_deleted_however_long_it_takes():
     assert not Planned(seen, now=ago(-86_400)).all(DeletePod)
 
 
+def test_a_long_shrink_gives_no_head_start_on_the_deadline_of_the_whole_engine():
+    leader, a, b = elastic_engine("L", SHAPE, ["a", "b"], asked=2)
+    assert not at(0, [leader, a, changed(unrouted(b), leaving_since=ago(400))]).all(DeletePod)
+
+
 def test_an_emptied_pod_is_deleted():
     leader, a, b = elastic_engine("L", SHAPE, ["a"], spare=["b"])
     assert at(2, [leader, a, unrouted(b)]).names(DeletePod) == ["b"]

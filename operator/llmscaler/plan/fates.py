@@ -129,7 +129,8 @@ def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
         yield Leave(leader, why, empty, lingers)
     for pod in engine.followers:
         # Until the leader is deleted its drain can be taken back, and then it needs its ranks.
-        yield Leave(pod, why, empty and (leader is None or leader.going), lingers)
+        gone = leader is None or leader.going
+        yield Leave(pod, why, empty and gone, lingers, may_force=gone)
 
 
 def may_linger(engine: Engine, now: datetime) -> bool:
