@@ -4,10 +4,22 @@ from dataclasses import replace
 
 import pytest
 
+from llmscaler.api.gpus import Allocation
 from llmscaler.api.sidecar import Intent, Placement, SidecarState
 from llmscaler.plan.actions import CreateFollower, ReadGpus, Record
 from llmscaler.plan.world import Node
-from tests.builders import ELASTIC, NOW, Planned, ago, changed, pod, reading, spec, world
+from tests.builders import (
+    ELASTIC,
+    NOW,
+    Planned,
+    ago,
+    changed,
+    elastic_engine,
+    pod,
+    reading,
+    spec,
+    world,
+)
 
 ONE_POD = {**ELASTIC, "ranksPerPod": 4}
 DEVICES = ["a", "b", "c", "d"]
@@ -101,6 +113,20 @@ def test_a_vacancy_is_not_given_up_before_anyone_has_looked():
     leader = engine(3, Node("node", has_evidence=True), vacated_at=ago(600))
     assert (verdict(leader), grows(leader)) == (None, False)
     assert at(3, leader).all(ReadGpus)
+
+
+def test_a_pod_that_waited_long_for_a_node_is_looked_at_before_it_is_grown_onto():
+    def grows_onto_follower(admitted, **report):
+        shape = spec(elastic=ELASTIC, replicas=3)
+        *others, new = elastic_engine("L", shape, ["a"], spare=["b"])
+        node = reading({"GPU-b": 70_000}, asked_at=ago(1), **report)
+        new = replace(changed(new, devices=None), node=node, admitted=admitted)
+        return Planned(world(shape, [*others, new])).progress("L") is not None
+
+    listed = [Allocation(namespace="ns", pod="b", devices=["GPU-b"])]
+    assert not grows_onto_follower(ago(2))
+    assert not grows_onto_follower(ago(60), allocations=listed)
+    assert grows_onto_follower(ago(60))
 
 
 def test_growth_needs_a_recent_reading_but_goes_ahead_where_none_can_be_had():

@@ -64,6 +64,7 @@ def pod(
         owned=owned_by(body, owner_uid),
         trusts_our_key=annotations.get(names.PUBLIC_KEY_ANNOTATION) == public_key,
         node=view_node(node, revision.gpu.resource, _can_move(spec, revision)) if node else None,
+        admitted=_time(status.get("startTime")),
         ip=status.get("podIP"),
         leader_ip=annotations.get(names.LEADER_IP_ANNOTATION),
         gate=holds.get(names.GATE),

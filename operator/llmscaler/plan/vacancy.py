@@ -116,8 +116,7 @@ def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
         return Sight(pod, "Unverified", "Ray shows no actor, but nothing reports the node's GPUs")
     reading = node.reading
     if not progress.devices:
-        # Some sources never list them, and an exporter does so only after half a minute.
-        tried = reading and (reading.report.error or reading.asked_at >= pod.created + RECENT)
+        tried = reading and _fails_to_list(reading, pod, now)
         return Sight(pod, "Unverified" if tried else None, "its GPUs are not known")
     vacated_at = progress.vacated_at if is_unconfirmed(pod) else None
     usable = (
@@ -133,6 +132,17 @@ def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
     if sight.outcome is None and _is_overdue(pod, now):
         return Sight(pod, "Unverified", sight.message)
     return sight
+
+
+def _fails_to_list(reading: Reading, pod: Pod, now: datetime) -> bool:
+    """Some sources never list a pod's GPUs, and an exporter does so only after half a minute."""
+    report, resource = reading.report, pod.revision.gpu.resource
+    if report.error:
+        return _is_recent(reading, pod, now)
+    about_to_be_noted = any(
+        each.pod == pod.name and each.resource in (None, resource) for each in report.allocations
+    )
+    return not about_to_be_noted and reading.asked_at >= (pod.admitted or pod.created) + RECENT
 
 
 def _is_recent(reading: Reading, pod: Pod, now: datetime) -> bool:

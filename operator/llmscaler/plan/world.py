@@ -60,6 +60,8 @@ class Pod:
     owned: bool = True
     trusts_our_key: bool = True
     node: Node | None = None
+    # When the kubelet took it on, and gave it its GPUs.
+    admitted: datetime | None = None
     ip: str | None = None
     # For a follower: the address that it joins.
     leader_ip: str | None = None
