@@ -183,7 +183,7 @@ def leaked(**node):
 
 def test_the_node_is_tainted_before_the_hold_ends():
     assert (leaked().all(TaintNode), leaked().all(RemoveFinalizer)) == (
-        [TaintNode("node", (LEAK,))],
+        [TaintNode("node", (LEAK,), "a")],
         [],
     )
     [removal] = leaked(quarantined=frozenset(["GPU-a"])).all(RemoveFinalizer)

@@ -82,8 +82,8 @@ class Application:
                 await self._publish(pod, event)
             case do.ReadGpus(node, resource):
                 means.evidence.refresh(node, resource)
-            case do.TaintNode(node, leaks):
-                await means.quarantine.taint(node, leaks, (world.namespace, world.name))
+            case do.TaintNode(node, leaks, leaker):
+                await means.quarantine.taint(node, leaks, leaker, (world.namespace, world.name))
             case do.RemoveFinalizer(pod, verdict):
                 await self._publish(pod, verdict, once_for=pod.uid)
                 finalizers = self.seen.pods[pod.name]["metadata"]["finalizers"]

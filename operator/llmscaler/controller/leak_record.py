@@ -13,6 +13,7 @@ class Entry(Model):
     leak: Leak
     namespace: str
     deployment: str
+    pod: str = ""
     since: datetime
 
 

@@ -16,11 +16,18 @@ from llmscaler.controller.nodes import Nodes
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import NODES
 from llmscaler.kube.store import Key
-from llmscaler.plan.verdict import is_freed
+from llmscaler.plan.verdict import is_covered, is_freed, is_fresh
+from llmscaler.plan.world import Node
 
 log = logging.getLogger(__name__)
 
 LOOK_EVERY_SECONDS = 2
+
+
+def is_over(entry: Entry, node: Node) -> bool:
+    """A GPU that another pod has taken will not read clean for as long as that pod lives."""
+    covered = is_fresh(node, entry.since) and is_covered(entry.leak, entry.pod, node)
+    return covered or is_freed(entry.leak, node, entry.since)
 
 
 class Quarantine:
@@ -30,14 +37,14 @@ class Quarantine:
         # Deployments are reconciled side by side, and two could each take the last place.
         self._one_at_a_time = asyncio.Lock()
 
-    async def taint(self, name: str, leaks: Sequence[Leak], owner: Key) -> None:
+    async def taint(self, name: str, leaks: Sequence[Leak], leaker: str, owner: Key) -> None:
         async with self._one_at_a_time:
             node = self._nodes.cache.nodes.get(("", name))
             if node is None or self._nodes.taint_refusal(node):
                 return
             now = datetime.now(UTC)
             added = [
-                Entry(leak=each, namespace=owner[0], deployment=owner[1], since=now)
+                Entry(leak=each, namespace=owner[0], deployment=owner[1], pod=leaker, since=now)
                 for each in leaks
             ]
             by_device = {each.leak.device: each for each in [*leak_record.read(node), *added]}
@@ -57,13 +64,15 @@ class Quarantine:
         standing = [
             each
             for each in entries
-            if not is_freed(each.leak, self._nodes.view(name, each.leak.resource), each.since)
+            if not is_over(each, self._nodes.view(name, each.leak.resource))
         ]
         for each in standing:
             self._nodes.evidence.refresh(name, each.leak.resource)
         if standing != entries:
             await self._write(node, standing)
-            log.info("%s: %d of its leaked GPUs are free again", name, len(entries) - len(standing))
+            log.info(
+                "%s: %d of its leaked GPUs are free or taken", name, len(entries) - len(standing)
+            )
 
     async def _write(self, node: Json, entries: list[Entry]) -> None:
         patched = await self._kube.patch(NODES, node, leak_record.patch(node, entries))

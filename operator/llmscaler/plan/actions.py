@@ -98,6 +98,8 @@ class ReadGpus:
 class TaintNode:
     node: str
     leaks: tuple[Leak, ...]
+    # The pod that left them.
+    leaker: str
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ def _quarantine(fate: Leave, now: datetime) -> Step:
         return None
     if _is_quarantined(pod) or pod.node.taint_refusal or now - found.time > VERDICT_IS_RECORDED:
         return None
-    return TaintNode(pod.node.name, tuple(found.leaks))
+    return TaintNode(pod.node.name, tuple(found.leaks), pod.name)
 
 
 def _is_quarantined(pod: Pod) -> bool:
