@@ -166,6 +166,14 @@ def test_a_slow_start_is_reported_at_its_deadline():
     )
 
 
+def test_without_a_surge_a_large_engine_starts_once_small_ones_have_made_room():
+    def starts(old):
+        wanted = spec(replicas=8, elastic={"maxRanksPerEngine": 4}, rollout={"maxSurge": 0})
+        return len(Planned(world(wanted, [pod(f"old{n}") for n in range(old)])).all(CreateLeader))
+
+    assert (starts(8), starts(4)) == (0, 1)
+
+
 def test_many_small_old_engines_do_not_block_a_rollout():
     old = [pod(f"old-{number}") for number in range(4)]
     planned = Planned(world(spec(replicas=4, elastic=ELASTIC), old))

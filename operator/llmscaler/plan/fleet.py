@@ -111,7 +111,8 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     at_a_standstill = not (fleet.leaving or fleet.to_start) and all(
         engine.routable and engine.size == target for engine, target in fleet.staying.items()
     )
-    if at_a_standstill and len(kept) < count and spec.rollout.max_surge:
+    has_made_room = spec.rollout.max_surge or fleet.capacity < total
+    if at_a_standstill and len(kept) < count and has_made_room:
         fleet.to_start = 1
     return fleet
 
