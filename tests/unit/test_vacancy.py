@@ -109,6 +109,13 @@ def test_a_leak_outlasts_a_restart_and_a_late_or_failed_reading(node):
     assert (verdict(leader), grows(leader)) == (None, False)
 
 
+def test_where_nothing_reads_the_gpus_a_leak_ends_with_the_actor_that_showed_it():
+    leader = engine(3, Node("node"), ["10.2.0.1"], vacated_at=ago(60))
+    assert verdict(leader) == "RankGPULeaked"
+    freed = replace(engine(3, Node("node")), progress=at(3, leader).progress("L"))
+    assert verdict(freed) == "RankGPUUnverified"
+
+
 def test_a_vacancy_is_not_given_up_before_anyone_has_looked():
     leader = engine(3, Node("node", has_evidence=True), vacated_at=ago(600))
     assert (verdict(leader), grows(leader)) == (None, False)

@@ -22,6 +22,8 @@ RECENT = timedelta(seconds=5)
 # A reading that fails may do so by a timeout, long after it was asked for.
 RECENT_FAILURE = timedelta(seconds=30)
 
+_ACTOR_LINGERS = "Ray still shows the actor of a removed rank"
+
 
 @dataclass(frozen=True)
 class Sight:
@@ -101,17 +103,18 @@ def _is_overdue(pod: Pod, now: datetime) -> bool:
 
 def _look(engine: Engine, pod: Pod, now: datetime) -> Sight:
     sight, known = _read(engine, pod, now), pod.progress.vacancy
-    # Only a clean reading ends a leak.
-    if known and known.outcome == "Leaked" and sight.outcome in (None, "Unverified"):
-        return Sight(pod, "Leaked", known.message)
-    return sight
+    if not (known and known.outcome == "Leaked"):
+        return sight
+    # Only a clean reading ends a leak, unless it was Ray that showed it: there may be no reading.
+    unsure = sight.outcome == "Unverified" and known.message != _ACTOR_LINGERS
+    return Sight(pod, "Leaked", known.message) if sight.outcome is None or unsure else sight
 
 
 def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
     assert engine.placement
     node, progress, ranks = pod.node, pod.progress, len(engine.ranks_on(pod))
     if pod.ip in engine.placement.lingering_ips:
-        return Sight(pod, "Leaked", "Ray still shows the actor of a removed rank")
+        return Sight(pod, "Leaked", _ACTOR_LINGERS)
     if not (node and node.has_evidence):
         return Sight(pod, "Unverified", "Ray shows no actor, but nothing reports the node's GPUs")
     reading = node.reading
