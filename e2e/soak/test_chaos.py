@@ -44,12 +44,14 @@ async def keep_scaling(space, name, dice, ends_at, counts):
         await asyncio.sleep(dice.uniform(0.5, 5))
 
 
-async def keep_breaking(space, dice, ends_at, counts):
+async def keep_breaking(space, dice, ends_at, counts, tallies):
     for mishap in cycle(mishaps.ALL):
         await asyncio.sleep(dice.uniform(15, 35))
         if time.monotonic() >= ends_at:
             return
-        print(f"{time.monotonic():.0f} {mishap.__name__}")
+        sent, lost = sum(t.sent for t in tallies), [t.faults[-1:] for t in tallies if t.faults]
+        so_far = f"{counts['scale events']} scale events, {sent} requests, lost: {lost}"
+        print(f"{time.monotonic():.0f} {mishap.__name__}, after {so_far}", flush=True)
         await mishap(space, dice)
         counts[mishap.__name__.replace("_", " ")] += 1
 
@@ -70,7 +72,7 @@ async def test_chaos_loses_nothing_and_leaves_nothing_behind(space, figure):
             for url in urls
         ]
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(keep_breaking(space, random.Random(SEED), ends_at, counts))
+            tasks.create_task(keep_breaking(space, random.Random(SEED), ends_at, counts, tallies))
             for name in DEPLOYMENTS:
                 dice = random.Random(f"{SEED} {name}")
                 tasks.create_task(keep_scaling(space, name, dice, ends_at, counts))
