@@ -1,0 +1,115 @@
+"""An API server in memory. An object is never changed in place, so nothing needs copying."""
+
+from collections import defaultdict
+from http import HTTPStatus
+
+from llmscaler.kube.client import KubeError
+
+PODS, DEPLOYMENTS, NODES = "pods", "llmdeployments", "nodes"
+
+
+class ApiServer:
+    def __init__(self, clock):
+        self.version = 0
+        # By plural and name: there is one namespace.
+        self.objects = defaultdict(dict)
+        self.on_event = lambda plural, body, gone: None
+        self._clock = clock
+
+    def find(self, plural, name):
+        return self.objects[plural].get(name)
+
+    def get(self, plural, name):
+        if body := self.find(plural, name):
+            return body
+        raise KubeError(f"{plural} {name} not found", HTTPStatus.NOT_FOUND)
+
+    def list(self, plural, selector=""):
+        wanted = {tuple(term.split("=")) for term in selector.split(",") if term}
+        bodies = self.objects[plural].values()
+        return [each for each in bodies if wanted <= each["metadata"].get("labels", {}).items()]
+
+    def create(self, plural, body):
+        if self.find(plural, body["metadata"]["name"]):
+            raise KubeError("it already exists", HTTPStatus.CONFLICT)
+        born = {
+            "uid": f"{self.version:08}-uid",
+            "generation": 1,
+            "creationTimestamp": self._clock.stamp(),
+        }
+        return self._store(plural, {**body, "metadata": body["metadata"] | born})
+
+    def unchanged(self, plural, seen):
+        """The object, if the preconditions hold."""
+        body = self.get(plural, seen["metadata"]["name"])
+        if body["metadata"]["resourceVersion"] != seen["metadata"]["resourceVersion"]:
+            raise KubeError("the object has been modified", HTTPStatus.CONFLICT)
+        return body
+
+    def update(self, plural, body):
+        metadata = body["metadata"]
+        old = self.get(plural, metadata["name"])
+        if body == old:
+            return old
+        if body.get("spec") != old.get("spec"):
+            body = {**body, "metadata": metadata | {"generation": metadata["generation"] + 1}}
+        gone = metadata.get("deletionGracePeriodSeconds") == 0 and not metadata.get("finalizers")
+        return self._store(plural, body, gone)
+
+    def patch(self, plural, name, patch):
+        return self.update(plural, merged(self.get(plural, name), patch))
+
+    def set_conditions(self, name, conditions, **status):
+        """A strategic merge: a pod's conditions are matched by type."""
+        before = self.get(PODS, name).get("status", {}).get("conditions", [])
+        by_type = {each["type"]: each for each in [*before, *conditions]}
+        return self.patch(PODS, name, {"status": {**status, "conditions": [*by_type.values()]}})
+
+    def delete(self, plural, name, force=False):
+        body = self.get(plural, name)
+        ended = body.get("status", {}).get("phase") in ("Succeeded", "Failed")
+        graceful = plural == PODS and "nodeName" in body["spec"] and not (ended or force)
+        grace = body["spec"].get("terminationGracePeriodSeconds", 30) if graceful else 0
+        if grace >= body["metadata"].get("deletionGracePeriodSeconds", grace + 1):
+            return body
+        marks = {"deletionTimestamp": self._clock.stamp(grace), "deletionGracePeriodSeconds": grace}
+        return self.patch(plural, name, {"metadata": marks})
+
+    def collect_garbage(self):
+        owners = {each["metadata"]["uid"] for each in self.objects[DEPLOYMENTS].values()}
+        for plural, bodies in list(self.objects.items()):
+            for name, body in list(bodies.items()):
+                if any(o["uid"] not in owners for o in body["metadata"].get("ownerReferences", [])):
+                    self.delete(plural, name)
+
+    def _store(self, plural, body, gone=False):
+        self.version += 1
+        body = {**body, "metadata": body["metadata"] | {"resourceVersion": str(self.version)}}
+        if gone:
+            del self.objects[plural][body["metadata"]["name"]]
+        else:
+            self.objects[plural][body["metadata"]["name"]] = body
+        self.on_event(plural, body, gone)
+        return body
+
+
+def merged(target, patch):
+    """A JSON merge patch."""
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(target) if isinstance(target, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = merged(result.get(key), value)
+    return result
+
+
+def holds(body, kind):
+    conditions = body.get("status", {}).get("conditions", []) if body else []
+    return any(each["type"] == kind and each["status"] == "True" for each in conditions)
+
+
+def is_deleted(body):
+    return body is None or "deletionTimestamp" in body["metadata"]

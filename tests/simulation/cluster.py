@@ -1,0 +1,142 @@
+"""All that is not the operator: the scheduler, the node controller, and the parts put together."""
+
+from collections import Counter
+from itertools import count
+from random import Random
+
+from tests.simulation.api_server import DEPLOYMENTS, NODES, PODS, ApiServer, is_deleted
+from tests.simulation.kubelet import Pod, condition
+from tests.simulation.machines import NAMESPACE, Machine
+from tests.simulation.traffic import Clients, Router
+
+NAME = "llm"
+KEY = (NAMESPACE, NAME)
+ROUTER = "router"
+UNREACHABLE = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute"}
+NOTICES_LOSS_AFTER = 40
+EVICTS_AFTER = NOTICES_LOSS_AFTER + 60
+
+
+class Cluster:
+    def __init__(self, history, clock):
+        self.history, self.clock = history, clock
+        self.random = Random(history.seed)
+        self.numbers = count(1)
+        self.counts = Counter()
+        # What has happened, for a person to read. Its length tells whether anything goes on.
+        self.log = []
+        self.api = ApiServer(clock)
+        self.machines, self.pods = {}, {}
+        self.clients = Clients(self)
+        self.router = Router(self, history.router)
+        self.checks = None
+        self.memory_lingers = 0
+        self.resize_fault = None
+        for source in history.sources:
+            self.add_machine(source)
+        self._add_router()
+
+    @property
+    def deployment(self):
+        return self.api.find(DEPLOYMENTS, NAME)
+
+    def note(self, text):
+        self.log.append((self.clock.seconds, text))
+
+    def delay(self, least, most):
+        """Mostly short, which keeps a history cheap."""
+        return least + (most - least) * self.random.random() ** 3
+
+    def take_resize_fault(self, fault):
+        if due := self.resize_fault == fault:
+            self.resize_fault = None
+        return due
+
+    def take_address(self):
+        if not self.history.reuses_addresses:
+            return f"10.0.0.{next(self.numbers)}"
+        taken = {pod.ip for pod in self.pods.values() if pod.sidecar or pod.machine in self._lost()}
+        return next(ip for number in count(1) if (ip := f"10.0.0.{number}") not in taken)
+
+    def grace_of(self, pod):
+        return pod.body["spec"]["terminationGracePeriodSeconds"] if pod.body else 2
+
+    def add_machine(self, source):
+        name = f"node{next(self.numbers)}"
+        self.machines[name] = Machine(name, self.history.gpus_per_node, source, self.clock)
+        self.api.create(NODES, {"metadata": {"name": name}, "spec": {}})
+
+    def lose(self, machine):
+        if machine.lost_at is None:
+            machine.lost_at = self.clock.seconds
+            for pod in self._pods_on(machine):
+                pod.end()
+
+    def replace(self, machine):
+        self.lose(machine)
+        del self.machines[machine.name]
+        self.api.delete(NODES, machine.name)
+        self.add_machine(machine.source)
+
+    def admit(self, body):
+        self.pods[body["metadata"]["name"]] = Pod(self, body)
+
+    def step(self):
+        now = self.clock.seconds
+        self.api.collect_garbage()
+        for machine in self.machines.values():
+            machine.step(now)
+        self.router.step(now)
+        self.clients.step(now)
+        for pod in list(self.pods.values()):
+            if pod.stage == "Pending" and not is_deleted(pod.body):
+                self._schedule(pod)
+            pod.step(now)
+            if pod.body and pod.machine and pod.machine.lost_at is not None:
+                self._give_up_on(pod, now - pod.machine.lost_at)
+            if pod.stage == "Ended" and not pod.body:
+                del self.pods[pod.name]
+        for machine in self._lost():
+            if now - machine.lost_at >= NOTICES_LOSS_AFTER:
+                self.api.patch(NODES, machine.name, {"spec": {"taints": [UNREACHABLE]}})
+
+    def _lost(self):
+        return [each for each in self.machines.values() if each.lost_at is not None]
+
+    def _pods_on(self, machine):
+        return [pod for pod in self.pods.values() if pod.machine is machine]
+
+    def _schedule(self, pod):
+        def fits(machine):
+            spec = self.api.get(NODES, machine.name)["spec"]
+            takes_pods = not (spec.get("unschedulable") or spec.get("taints"))
+            has_room = len(machine.free) >= pod.revision.gpus_per_pod
+            return takes_pods and has_room and machine.lost_at is None
+
+        if machines := list(filter(fits, self.machines.values())):
+            pod.bind(self.random.choice(machines))
+            self.api.patch(PODS, pod.name, {"spec": {"nodeName": pod.machine.name}})
+            self.api.set_conditions(
+                pod.name, [condition("PodScheduled", True)], startTime=self.clock.stamp()
+            )
+        elif "status" not in pod.body:
+            why = {"reason": "Unschedulable", "message": "Insufficient nvidia.com/gpu"}
+            self.api.set_conditions(pod.name, [condition("PodScheduled", False, **why)])
+            self.counts["pods: unschedulable"] += 1
+
+    def _give_up_on(self, pod, silence):
+        if pod.machine.name not in self.machines:
+            self.api.set_conditions(pod.name, [condition("Ready", False)], phase="Failed")
+            self.api.delete(PODS, pod.name, force=True)
+        elif silence >= NOTICES_LOSS_AFTER:
+            self.api.set_conditions(pod.name, [condition("Ready", False)])
+            if silence >= EVICTS_AFTER:
+                self.api.delete(PODS, pod.name)
+
+    def _add_router(self):
+        metadata = {"namespace": NAMESPACE, "name": ROUTER, "labels": {"app": ROUTER}}
+        ports = [{"protocol": "TCP", "port": 80, "targetPort": 80}]
+        service = {"selector": metadata["labels"], "ports": ports}
+        self.api.create("services", {"metadata": metadata, "spec": service})
+        status = {"phase": "Running", "podIP": "10.9.0.1"}
+        self.api.create(PODS, {"metadata": metadata, "spec": {}, "status": status})

@@ -1,0 +1,115 @@
+"""An engine and its Ray cluster. A replicated engine is one of a single rank."""
+
+from dataclasses import dataclass
+
+from llmscaler.api.sidecar import Placement
+from tests.simulation.clock import NEVER
+from tests.simulation.machines import Gpu, Memory
+
+RESTART_SECONDS = 10
+
+
+@dataclass(eq=False)
+class Rank:
+    gpu: Gpu
+    memory: Memory
+
+    @property
+    def pod(self):
+        return self.memory.pod
+
+
+class Engine:
+    def __init__(self, leader):
+        self.leader = leader
+        self.ranks = []
+        # Placed by a growth that has not been committed.
+        self.arriving = []
+        self.loaded_at = NEVER
+        self.serving = False
+        self.frozen_at = None
+        self._cluster = leader.cluster
+
+    def step(self, now):
+        nodes = self.ray_nodes(now)
+        if any(rank.pod not in nodes for rank in self.ranks + self.arriving):
+            self.leader.crash("a rank has died")
+        elif self.ranks:
+            self.serving = now >= self.loaded_at
+        elif len(self._vacant(nodes)) >= self.leader.revision.min_ranks:
+            self._launch(nodes, now)
+
+    def ray_nodes(self, now):
+        leader = self.leader
+        if not leader.runs(now):
+            return []
+        followers = (pod for pod in self._cluster.pods.values() if pod.leader is leader)
+        return [leader] + [
+            pod
+            for pod in followers
+            if pod.runs(now) and now >= max(pod.runs_from, leader.runs_from) + pod.joins_after
+        ]
+
+    def placement(self, now):
+        nodes = self.ray_nodes(now)
+        lingering = {
+            pod.ip
+            for pod in nodes
+            for gpu in pod.gpus
+            for memory in gpu.memory
+            if memory.actor_lingers and memory.pod is pod
+        }
+        return Placement(
+            rank_ips=[rank.pod.ip for rank in self.ranks],
+            node_ips=sorted(pod.ip for pod in nodes),
+            gpus=sum(len(pod.gpus) for pod in nodes),
+            lingering_ips=sorted(lingering),
+        )
+
+    def prepare(self, size, now):
+        """Ray knows nothing of memory, nor of a pod that is on its way out."""
+        vacant = self._vacant(self.ray_nodes(now))
+        chosen = self._cluster.random.sample(vacant, size - len(self.ranks))
+        self._cluster.checks.growing(self, chosen)
+        self.arriving = [self._occupy(gpu) for gpu in chosen]
+
+    def commit(self, size):
+        self.ranks, self.arriving = self.ranks + self.arriving, []
+        for rank in self.ranks[size:]:
+            rank.memory.actor_lingers = self._cluster.random.random() < 0.3
+            self._release(rank)
+        del self.ranks[size:]
+
+    def stop(self):
+        for rank in self.ranks + self.arriving:
+            self._release(rank)
+        self.ranks, self.arriving, self.serving, self.frozen_at = [], [], False, None
+        for pod in self._cluster.pods.values():
+            for gpu in pod.gpus if self.leader in (pod, pod.leader) else ():
+                for memory in gpu.memory:
+                    memory.actor_lingers = False
+
+    def holds_rank(self, pod):
+        return any(rank.pod is pod for rank in self.ranks + self.arriving)
+
+    def _launch(self, nodes, now):
+        random, size = self._cluster.random, self.leader.revision.min_ranks
+        first = random.choice(self.leader.gpus)
+        others = [gpu for gpu in self._vacant(nodes) if gpu is not first]
+        chosen = [first, *random.sample(others, size - 1)]
+        if any(gpu.memory for gpu in chosen):
+            self.leader.crash("CUDA out of memory")
+        else:
+            self.ranks = [self._occupy(gpu) for gpu in chosen]
+            self.loaded_at = now + self._cluster.delay(1, 20)
+
+    def _vacant(self, nodes):
+        return [gpu for pod in nodes for gpu in pod.gpus if not gpu.has_rank]
+
+    def _occupy(self, gpu):
+        memory = Memory(gpu.pod, next(self._cluster.numbers))
+        gpu.memory.append(memory)
+        return Rank(gpu, memory)
+
+    def _release(self, rank):
+        rank.memory.freed_at = self._cluster.clock.seconds + self._cluster.memory_lingers

@@ -1,0 +1,86 @@
+"""Plausible bugs in the planner. Each comes with a history in which it does its harm."""
+
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from llmscaler.plan import conditions, decide, elastic, fates, fleet, teardown, vacancy, verdict
+from llmscaler.plan.actions import DeletePod, Event
+from tests.simulation.history import History
+
+
+@dataclass(frozen=True)
+class Mutant:
+    caught_by: str
+    history: History
+    module: object
+    name: str
+    replacement: object
+
+    def applied(self):
+        return patch.object(self.module, self.name, self.replacement)
+
+
+def _delete_at_once(fate, now):
+    return None if fate.pod.deleted else DeletePod(fate.pod, Event("Drained", fate.pod.name))
+
+
+def _each_for_itself(whole, now, relief=None):
+    for engine, target in whole.staying.items():
+        yield from fates.fates(fleet.Fleet(staying={engine: target}), now, relief)
+
+
+def _stall_beside_ready(which, reason, message, standing=conditions.standing):
+    claims = standing(which, reason, message)
+    return [*claims[:2], conditions.Claim("Stalled", "True", reason, message)]
+
+
+def _restamp(claims, deployment, now, stamped=conditions.stamped):
+    fresh = {"last_transition_time": now}
+    return [each.model_copy(update=fresh) for each in stamped(claims, deployment, now)]
+
+
+MUTANTS = {
+    "a drain is not waited for": Mutant(
+        "no early deletion",
+        History(((0, "load", 9, 30), (None, "scale", 1))),
+        *(teardown, "_await_drain", _delete_at_once),
+    ),
+    "a follower is taken to be empty": Mutant(
+        "no early deletion",
+        History(((0, "load", 9, 30), (None, "scale", 2)), replicas=4, shape=(2, 4, 1)),
+        *(elastic, "is_empty", lambda engine, follower: True),
+    ),
+    "a rollout has no floor": Mutant(
+        "capacity",
+        History(((None, "set_image", "b"),)),
+        *(fleet, "_rollout_floor", lambda *_: 0),
+    ),
+    "a leak is waited out": Mutant(
+        "true release",
+        History(((None, "scale", 1),), memory_lingers=40),
+        *(verdict, "_leak", lambda *_: verdict.Finding("Released", "the time is up")),
+    ),
+    "a vacated GPU is not looked at": Mutant(
+        "clean growth",
+        History(
+            ((None, "scale", 3), (None, "scale", 4)), replicas=4, shape=(2, 4, 2), memory_lingers=40
+        ),
+        *(vacancy, "obstacle", lambda engine, now: None),
+    ),
+    "engines do not take turns": Mutant(
+        "one resize",
+        History(((None, "scale", 7), (2, "scale", 4)), replicas=8, shape=(2, 4, 1)),
+        *(decide, "fates", _each_for_itself),
+    ),
+    "Stalled is never cleared": Mutant(
+        "conditions", History(), *(conditions, "standing", _stall_beside_ready)
+    ),
+    "the finalizer is forgotten": Mutant(
+        "convergence",
+        History(((None, "scale", 1),)),
+        *(teardown, "_let_go", lambda *_: teardown.Wait()),
+    ),
+    "conditions are stamped anew": Mutant(
+        "writes cease", History(replicas=0), *(conditions, "stamped", _restamp)
+    ),
+}

@@ -1,0 +1,158 @@
+"""One life of the operator: the real parts, wired as `reconcile_forever` wires them."""
+
+import asyncio
+from contextlib import ExitStack, contextmanager, suppress
+from random import Random
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from llmscaler.api.signing import Signer
+from llmscaler.controller import evidence, members, quarantine, routers
+from llmscaler.controller.cache import RELIST_SECONDS, Cache
+from llmscaler.controller.means import Means
+from llmscaler.controller.nodes import Nodes
+from llmscaler.controller.observe import Observer
+from llmscaler.controller.queries import Queries
+from llmscaler.controller.reconcile import reconcile
+from llmscaler.controller.sidecars import Sidecars
+from llmscaler.gpu.settings import EvidenceSettings
+from llmscaler.manifests.settings import PodSettings
+from llmscaler.routers import process as router_process
+from tests.simulation.clock import NEVER
+from tests.simulation.cluster import KEY, ROUTER
+from tests.simulation.wires import Crash, Kube, PlainSigner, Session, Wire
+
+SIGNER = Signer()
+PODS = PodSettings(sidecar_image="llmscaler")
+EVIDENCE = EvidenceSettings()
+
+
+@contextmanager
+def confined_to(cluster):
+    """The operator's time, chance and routers are the cluster's."""
+    names = Random(0)
+    secrets = SimpleNamespace(choice=names.choice, token_urlsafe=lambda: "token")
+    with ExitStack() as stack:
+        for module, name, stand_in in (
+            (evidence, "datetime", cluster.clock),
+            (quarantine, "datetime", cluster.clock),
+            (router_process, "time", cluster.clock),
+            (members, "secrets", secrets),
+            (routers, "ROUTERS", {cluster.history.router: cluster.router}),
+        ):
+            stack.enter_context(patch.object(module, name, stand_in))
+        yield
+
+
+class CurrentSchema:
+    trouble = None
+
+    async def check(self):
+        pass
+
+
+class Operator:
+    def __init__(self, cluster, weather):
+        self._cluster, self._weather = cluster, weather
+        self._wire = Wire(cluster, weather)
+        self._kube = kube = Kube(self._wire)
+        self._tasks, self._events = set(), []
+        self._woken, self._due, self._listed_at = True, NEVER, -NEVER
+
+        self.cache = cache = Cache("llmscaler")
+        cache.on_change = self._wake
+        # A set's order differs from one process to the next, and a history must not.
+        group = cache.pods.group
+        cache.pods.group = lambda key: sorted(group(key), key=lambda pod: pod["metadata"]["name"])
+        self._stores = {kind.plural: store for kind, store in cache.stores.items()}
+        self._session = Session(self._wire)
+        self.sidecars = sidecars = Sidecars(self._session, self, PlainSigner(), self._wake)
+        readings = evidence.Evidence(EVIDENCE, cache, None, None, SIGNER, self)
+        readings.source = self._source
+        nodes = Nodes(cache, readings, max_tainted=1)
+        taints = quarantine.Quarantine(kube, nodes)
+        lists = routers.Routers(kube, None, self, self._wake)
+        self._observer = Observer(
+            *(cache, sidecars, nodes, Queries(None, self, self._wake), lists, CurrentSchema()),
+            public_key=SIGNER.public_pem,
+            allow_host_access=False,
+        )
+        self._means = Means(kube, cache, sidecars, lists, readings, taints, SIGNER, PODS)
+        self.create_task(taints.keep_lifting())
+
+    @property
+    def crashed(self):
+        return self._wire.crashed
+
+    def create_task(self, coroutine):
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        return task
+
+    def on_event(self, plural, body, gone):
+        dropped = self._cluster.clock.seconds < self._weather.watches_drop_until.get(plural, 0)
+        if dropped:
+            self._cluster.counts["watch events: dropped"] += 1
+        elif plural in self._stores and body["metadata"]["name"] != ROUTER:
+            self._events.append((plural, body, gone))
+
+    async def step(self):
+        clock = self._cluster.clock
+        await self._feed_cache(clock.seconds)
+        self._session.step(clock.seconds)
+        await clock.settle()
+        written = self._weather.written
+        await self._reconcile()
+        # Woken by a reading, which would be old after a long step. A write makes the step short.
+        if self._weather.written == written:
+            await self._reconcile()
+        self._reap()
+
+    async def _reconcile(self):
+        clock = self._cluster.clock
+        if self.crashed or not (self._woken or clock.seconds >= self._due):
+            return
+        self._woken = False
+        self._cluster.counts["reconciles"] += 1
+        self._cluster.checks.planning(self)
+        with suppress(Crash):
+            delay = await reconcile(KEY, self._observer, self._means, clock.now())
+            self._due = clock.seconds + (NEVER if delay is None else delay)
+            await clock.settle()
+
+    async def stop(self):
+        self._wire.crashed = True
+        for task in self._tasks:
+            task.cancel()
+        await self._cluster.clock.settle()
+        self._reap()
+
+    async def _feed_cache(self, now):
+        events, self._events = self._events, []
+        for plural, body, gone in events:
+            if now < self._weather.watches_stall_until.get(plural, 0):
+                self._events.append((plural, body, gone))
+            elif gone:
+                self._stores[plural].remove(body)
+            else:
+                self._stores[plural].put(body)
+        if self._events:
+            self._cluster.counts["steps with a stale cache"] += 1
+        if now - self._listed_at >= RELIST_SECONDS:
+            self._listed_at = now
+            for kind, store in self.cache.stores.items():
+                store.correct(*await self._kube.list(kind))
+            self._woken |= KEY in self.cache.known()
+
+    def _reap(self):
+        for task in [each for each in self._tasks if each.done()]:
+            self._tasks.remove(task)
+            if not task.cancelled() and not isinstance(task.exception(), Crash):
+                task.result()
+
+    def _wake(self, key):
+        self._woken = True
+
+    def _source(self, node, resource):
+        machine = self._cluster.machines.get(node)
+        return machine if machine and machine.source else None
