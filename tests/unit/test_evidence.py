@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from llmscaler.api.signing import Signer
+from llmscaler.cli.gpu_nodes import Installation, Sources
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.evidence import Evidence
 from llmscaler.gpu.settings import EvidenceSettings
@@ -55,3 +56,21 @@ async def test_each_node_gets_its_best_source_and_a_failing_agent_is_passed_over
         assert source("a", "amd.com/gpu") == "NoneType"
         evidence.refresh("a", NVIDIA)
     assert source("a") == "ExporterPod"
+
+
+class ExporterInMonitoring:
+    async def list(self, kind, namespace, selector):
+        seen = namespace in (None, "monitoring") and "dcgm" in selector
+        return [running("a", "monitoring")] * seen, 1
+
+
+@pytest.mark.parametrize(
+    ("watched", "dcgm", "result"),
+    [(None, {}, "ok"), ("team", {}, "warn"), ("team", {"namespace": "monitoring"}, "ok")],
+)
+async def test_doctor_counts_only_an_exporter_that_the_operator_would_find(watched, dcgm, result):
+    settings = {"watchNamespace": watched, "gpuEvidence": {"exporters": {"dcgm": dcgm}}}
+    installation = Installation.model_validate({"namespace": "llmscaler", **settings})
+    sources = await Sources.find(ExporterInMonitoring(), installation)
+    node = {"metadata": {"name": "a"}, "status": {"allocatable": {NVIDIA: "8"}}}
+    assert sources.finding(node, NVIDIA).result == result

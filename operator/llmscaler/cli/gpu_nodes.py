@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 
 from pydantic import Field
 
@@ -10,6 +11,7 @@ from llmscaler.api.base import Json, Model
 from llmscaler.cli.finding import Finding
 from llmscaler.controller import leak_record
 from llmscaler.gpu import node_agent
+from llmscaler.gpu.choice import ExporterPods, choose_exporter, find_exporters
 from llmscaler.gpu.settings import PRESETS, EvidenceSettings
 from llmscaler.kube.client import Kube
 from llmscaler.kube.kinds import ANY_PODS, NODES, PODS
@@ -21,6 +23,7 @@ class Installation(Model):
 
     namespace: str
     name: str = "llmscaler"
+    watch_namespace: str | None = None
     prometheus: Json | None = None
     gpu_evidence: EvidenceSettings = Field(default_factory=EvidenceSettings)
 
@@ -50,20 +53,15 @@ class Sources:
     installation: Installation
     # By node: whether it is ready.
     agents: dict[str, bool]
-    # By exporter and node: the pod's name.
-    exporters: dict[tuple[str, str], str]
+    exporters: ExporterPods
 
     @classmethod
     async def find(cls, kube: Kube, installation: Installation) -> "Sources":
         selector = f"{names.COMPONENT_LABEL}=node-agent"
         agents, _ = await kube.list(PODS, installation.namespace, selector)
-        exporters = {
-            (name, pod["spec"]["nodeName"]): pod["metadata"]["name"]
-            for name, exporter in installation.gpu_evidence.exporters.items()
-            for selector in exporter.selectors
-            for pod in (await kube.list(ANY_PODS, exporter.namespace, selector))[0]
-            if pod["status"].get("phase") == "Running"
-        }
+        exporters = await find_exporters(
+            installation.gpu_evidence, installation.watch_namespace, partial(kube.list, ANY_PODS)
+        )
         ready = {pod["spec"].get("nodeName"): is_ready(pod) for pod in sorted(agents, key=is_ready)}
         return cls(installation, ready, exporters)
 
@@ -91,12 +89,10 @@ class Sources:
         return Finding("warn", check, f"{gpus}, but verdicts will be Unverified, as {cause}")
 
     def _exporter(self, node: str, resource: str) -> str | None:
-        settings = self.installation.gpu_evidence
-        for name, exporter in settings.exporters.items():
-            if not resource.startswith(exporter.resource_prefix):
-                continue
-            if pod := self.exporters.get((name, node)):
-                return f"the {name} exporter {pod}"
-            if self.installation.prometheus and settings.through_prometheus:
-                return f"Prometheus, if it has the {name} exporter's series"
-        return None
+        settings, prometheus = self.installation.gpu_evidence, bool(self.installation.prometheus)
+        choice = choose_exporter(settings, self.exporters, node, resource, prometheus=prometheus)
+        if choice is None:
+            return None
+        if choice.pod:
+            return f"the {choice.name} exporter {choice.pod.name}"
+        return f"Prometheus, if it has the {choice.name} exporter's series"

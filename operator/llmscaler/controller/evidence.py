@@ -5,6 +5,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 
 import httpx
 
@@ -13,6 +14,7 @@ from llmscaler.api.signing import Signer
 from llmscaler.controller.cache import Cache
 from llmscaler.gpu import node_agent
 from llmscaler.gpu.base import Source
+from llmscaler.gpu.choice import ExporterPods, choose_exporter, find_exporters
 from llmscaler.gpu.exporter import ExporterPod
 from llmscaler.gpu.prometheus import ExporterInPrometheus
 from llmscaler.gpu.settings import EvidenceSettings
@@ -37,8 +39,7 @@ class Evidence:
     signer: Signer
     tasks: asyncio.TaskGroup
 
-    # By exporter and node.
-    _exporter_ips: dict[tuple[str, str], str] = field(default_factory=dict)
+    _exporter_pods: ExporterPods = field(default_factory=dict)
     _agent_shunned_until: dict[str, float] = field(default_factory=dict)
     # By node and resource.
     _readings: dict[tuple[str, str], Reading] = field(default_factory=dict)
@@ -71,32 +72,25 @@ class Evidence:
             self._readings = {k: each for k, each in self._readings.items() if exists(("", k[0]))}
 
     async def discover(self, kube: Kube) -> None:
-        # Confined to one namespace, we may look elsewhere only where the settings point.
         watched = self.cache.watched_namespace
         try:
-            found = {
-                (name, pod["spec"]["nodeName"]): pod["status"]["podIP"]
-                for name, exporter in self.settings.exporters.items()
-                for selector in exporter.selectors
-                for pod in (await kube.list(ANY_PODS, exporter.namespace or watched, selector))[0]
-                if pod["status"].get("phase") == "Running" and pod["status"].get("podIP")
-            }
+            found = await find_exporters(self.settings, watched, partial(kube.list, ANY_PODS))
         except KubeError as error:
             log.warning("cannot look for GPU exporters: %s", error)
             return
-        changed = found.items() ^ self._exporter_ips.items()
-        self._exporter_ips = found
+        changed = found.items() ^ self._exporter_pods.items()
+        self._exporter_pods = found
         for node in {node for (_, node), _ in changed}:
             self.cache.wake_node(node)
 
     def _exporter(self, node: str, resource: str) -> Source | None:
-        for name, exporter in self.settings.exporters.items():
-            if not resource.startswith(exporter.resource_prefix):
-                continue
-            if ip := self._exporter_ips.get((name, node)):
-                return ExporterPod(self.client, exporter, ip)
-            if self.prometheus and self.settings.through_prometheus:
-                return ExporterInPrometheus(self.prometheus, exporter, node)
+        choice = choose_exporter(
+            self.settings, self._exporter_pods, node, resource, prometheus=bool(self.prometheus)
+        )
+        if choice and choice.pod:
+            return ExporterPod(self.client, choice.exporter, choice.pod.ip)
+        if choice and self.prometheus:
+            return ExporterInPrometheus(self.prometheus, choice.exporter, node)
         return None
 
     async def _read(self, node: str, resource: str, source: Source) -> None:
