@@ -1,3 +1,10 @@
+{{- define "llmscaler.rules.apiService" }}
+- apiGroups: [apiregistration.k8s.io]
+  resources: [apiservices]
+  resourceNames: [v1beta2.{{ . }}]
+  verbs: [get, patch]
+{{- end }}
+
 {{- if .Values.metricsApi.enabled }}
 {{- $group := "custom.metrics.k8s.io" }}
 {{- $name := printf "%s-metrics" .Release.Name }}
@@ -36,26 +43,8 @@ spec:
   service: {namespace: {{ .Release.Namespace }}, name: {{ $name }}, port: 443}
   groupPriorityMinimum: 100
   versionPriority: 200
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
-rules:
-  - apiGroups: [apiregistration.k8s.io]
-    resources: [apiservices]
-    resourceNames: [v1beta2.{{ $group }}]
-    verbs: [get, patch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $name }}
-  labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}}
+{{- $rules := include "llmscaler.rules.apiService" $group }}
+{{- include "llmscaler.grant" (dict "root" . "account" .Release.Name "name" $name "rules" $rules) }}
 ---
 # To read which certificate the API server's front proxy presents.
 apiVersion: rbac.authorization.k8s.io/v1

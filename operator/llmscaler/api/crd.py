@@ -65,6 +65,17 @@ def fields(schema: Json, path: str = "") -> Iterator[tuple[str, Json]]:
         yield from fields(field, below)
 
 
+def missing_fields(ours: Json, installed: Json) -> list[str]:
+    """The paths that our definition has and an installed one lacks, parents first."""
+    known = set(_paths(installed))
+    return [path for path in _paths(ours) if path not in known]
+
+
+def _paths(definition: Json) -> list[str]:
+    versions = (each for each in definition["spec"]["versions"] if each["name"] == names.VERSION)
+    return [path for each in versions for path, _ in fields(each["schema"]["openAPIV3Schema"])]
+
+
 def _columns() -> list[Json]:
     def column(name: str, kind: str, path: str, **extra: int) -> Json:
         return {"name": name, "type": kind, "jsonPath": path, **extra}

@@ -41,6 +41,7 @@ ENGINE_CONTAINER = "engine"
 SIDECAR_CONTAINER = "sidecar"
 ACTIVATOR_CONTAINER = "activator"
 
+METRICS_GROUP = "custom.metrics.k8s.io"
 # The same in Prometheus and in the custom metrics API, so that one HPA works with either.
 IN_FLIGHT_METRIC = "llmscaler_requests_in_flight"
 QUEUED_METRIC = "llmscaler_requests_queued"

@@ -17,7 +17,9 @@ from llmscaler.cli.options import Format
 from llmscaler.cli.survey import standing
 from llmscaler.controller.parse import stored_status
 from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.hpas import target_of
 from llmscaler.kube.kinds import DEPLOYMENTS, HPAS
+from llmscaler.kube.store import key_of
 
 LOOK_EVERY_SECONDS = 0.5
 # Any other stall may pass by itself, as when a node is added.
@@ -92,8 +94,7 @@ class Change:
         # The right to scale need not come with the right to see HPAs.
         with suppress(KubeError):
             for hpa in (await self.kube.list(HPAS, self.kube.namespace))[0]:
-                target = hpa["spec"]["scaleTargetRef"]
-                if (target["kind"], target["name"]) == (names.KIND, body["metadata"]["name"]):
+                if target_of(hpa) == key_of(body):
                     return f"HorizontalPodAutoscaler {hpa['metadata']['name']}"
         return "spec.autoscaling" if "autoscaling" in body["spec"] else None
 

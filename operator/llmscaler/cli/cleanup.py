@@ -13,6 +13,7 @@ from llmscaler.cli.errors import CommandError
 from llmscaler.controller import leak_record
 from llmscaler.kube.client import STRATEGIC, Kube, KubeError
 from llmscaler.kube.kinds import NODES, PODS
+from llmscaler.kube.pods import has_ended
 
 LOOK_EVERY_SECONDS = 0.5
 ATTEMPTS = 5
@@ -60,7 +61,7 @@ def _may_run(pod: Json) -> bool:
     # On a node that has gone, a pod outlasts its grace period for good.
     deadline = pod["metadata"].get("deletionTimestamp")
     overdue = deadline and datetime.fromisoformat(deadline) < datetime.now(UTC)
-    return not overdue and pod["status"].get("phase") not in ("Succeeded", "Failed")
+    return not overdue and not has_ended(pod)
 
 
 async def _free_pods(kube: Kube, namespace: str | None) -> list[str]:

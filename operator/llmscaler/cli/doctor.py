@@ -22,7 +22,6 @@ from llmscaler.kube.client import Kube, KubeError
 
 # Native sidecars are on by default from here.
 OLDEST_KUBERNETES = (1, 29)
-METRICS_GROUP = "custom.metrics.k8s.io"
 OPERATOR = f"{names.PART_OF_LABEL}={names.PART_OF},{names.COMPONENT_LABEL}=operator"
 
 COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "unknown": "dim"}
@@ -75,7 +74,7 @@ class Examination:
                 raise
             yield Finding("fail", "CRD", "is not installed: install the chart")
             return
-        if missing := sorted(_fields(ours) - _fields(installed)):
+        if missing := sorted(crd.missing_fields(ours, installed)):
             listed = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
             yield Finding("warn", "CRD", f"is older than this command, and lacks {listed}")
         else:
@@ -114,12 +113,13 @@ class Examination:
         return Finding("fail", "operator", f"none holds the Lease {namespace}/{name}: {advice}")
 
     async def _metrics_api(self) -> AsyncIterator[Finding]:
+        group = names.METRICS_GROUP
         services, _ = await self.kube.list(kinds.API_SERVICES)
-        servers = [each for each in services if each["spec"].get("group") == METRICS_GROUP]
+        servers = [each for each in services if each["spec"].get("group") == group]
         owners = sorted({_backend(each) for each in servers})
         down = [each for each in servers if not _available(each)]
         if len(owners) > 1:
-            problem = f"{' and '.join(owners)} both serve {METRICS_GROUP}, and an HPA asks one"
+            problem = f"{' and '.join(owners)} both serve {group}, and an HPA asks one"
             yield Finding("fail", "metrics API", f"{problem}: turn off one of them")
         for each in down:
             problem = f"{each['metadata']['name']} of {_backend(each)} does not answer"
@@ -127,7 +127,7 @@ class Examination:
         if not owners:
             yield Finding("ok", "metrics API", "none: only an HPA on requests would need one")
         elif len(owners) == 1 and not down:
-            yield Finding("ok", "metrics API", f"{owners[0]} alone serves {METRICS_GROUP}")
+            yield Finding("ok", "metrics API", f"{owners[0]} alone serves {group}")
 
 
 def _kubernetes(version: Json) -> Finding:
@@ -136,11 +136,6 @@ def _kubernetes(version: Json) -> Finding:
         return Finding("ok", "Kubernetes", name)
     oldest = ".".join(map(str, OLDEST_KUBERNETES))
     return Finding("fail", "Kubernetes", f"{name} has no native sidecars: upgrade to {oldest}")
-
-
-def _fields(definition: Json) -> set[str]:
-    versions = (each for each in definition["spec"]["versions"] if each["name"] == names.VERSION)
-    return {path for each in versions for path, _ in crd.fields(each["schema"]["openAPIV3Schema"])}
 
 
 def _backend(api_service: Json) -> str:

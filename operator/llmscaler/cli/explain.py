@@ -17,6 +17,7 @@ from llmscaler.cli.survey import PodView, pod_view
 from llmscaler.controller.parse import stored_status
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import ANY_PODS
+from llmscaler.kube.pods import deployment_of, has_ended
 
 OVERDUE = timedelta(seconds=30)
 
@@ -66,9 +67,9 @@ async def _answer(kube: Kube, name: str) -> Answer:
         if error.status != HTTPStatus.NOT_FOUND:
             raise
         return _gone(name, kube.namespace, deployments)
-    if not (owner := lookup.owner_of(pod)):
+    if not (key := deployment_of(pod)):
         raise CommandError(f"pod {name} does not belong to an {names.KIND}")
-    deployment = deployments.get(owner, {})
+    deployment = deployments.get(key[1], {})
     view = pod_view(pod, stored_status(deployment), await lookup.state_of(kube, pod))
     known = {"pod": name, "phase": view.phase, "in_flight": view.in_flight}
     if view.leaving or "deletionTimestamp" in pod["metadata"]:
@@ -91,7 +92,7 @@ def _leaving(pod: Json, written: Explanation | None) -> Json:
     metadata = pod["metadata"]
     finalizers = metadata.get("finalizers", [])
     never_ran = not pod["spec"].get("nodeName")
-    ended = never_ran or pod["status"].get("phase") in ("Succeeded", "Failed")
+    ended = never_ran or has_ended(pod)
     if ended and finalizers and names.FINALIZER not in finalizers:
         return {
             "blocked_by": f"held by finalizers that are not ours: {', '.join(finalizers)}",

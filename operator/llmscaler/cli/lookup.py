@@ -13,6 +13,7 @@ from llmscaler.api.sidecar import STATE_PATH, SidecarState
 from llmscaler.cli.errors import CommandError
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import DEPLOYMENTS, PODS
+from llmscaler.kube.pods import has_ended
 
 STATE_TIMEOUT_SECONDS = 3
 
@@ -50,16 +51,10 @@ async def deployment(kube: Kube, name: str) -> Json:
     raise CommandError(f"namespace {kube.namespace} has no {names.KIND} {name}{hint}")
 
 
-def owner_of(pod: Json) -> str | None:
-    labels = pod["metadata"].get("labels", {})
-    owner: str | None = labels.get(names.DEPLOYMENT_LABEL) or labels.get(names.ACTIVATOR_LABEL)
-    return owner
-
-
 async def state_of(kube: Kube, pod: Json) -> SidecarState | None:
     """Through the API server's proxy. None if the user may not use it, or nothing answers."""
     metadata, status = pod["metadata"], pod.get("status", {})
-    if not status.get("podIP") or status.get("phase") in ("Succeeded", "Failed"):
+    if not status.get("podIP") or has_ended(pod):
         return None
     path = PODS.path(metadata["namespace"], f"{metadata['name']}:{names.CONTROL_PORT}")
     try:

@@ -4,20 +4,18 @@ import asyncio
 from collections import defaultdict
 from datetime import datetime
 
-import yaml
-from pydantic import ValidationError
-
 from llmscaler.api import names
 from llmscaler.api.base import Json, Model
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.status import Condition, Status
 from llmscaler.cli import lookup
-from llmscaler.controller.parse import progress_of, stored_status
+from llmscaler.controller import parse
 from llmscaler.controller.pod_trouble import trouble_of
 from llmscaler.kube.client import Kube
 from llmscaler.kube.kinds import PODS
-from llmscaler.kube.pods import is_ready
+from llmscaler.kube.pods import deployment_of, is_ready
+from llmscaler.plan.world import Node, Pod
 
 SIDECARS_AT_ONCE = 32
 
@@ -68,8 +66,8 @@ async def survey(kube: Kube, name: str | None, everywhere: bool) -> list[Deploym
     }
     pods = defaultdict(list)
     for pod in (await kube.list(PODS, namespace))[0]:
-        if owner := lookup.owner_of(pod):
-            pods[pod["metadata"]["namespace"], owner].append(pod)
+        if key := deployment_of(pod):
+            pods[key].append(pod)
     limit = asyncio.Semaphore(SIDECARS_AT_ONCE)
 
     async def view_pod(pod: Json, status: Status) -> PodView:
@@ -78,7 +76,7 @@ async def survey(kube: Kube, name: str | None, everywhere: bool) -> list[Deploym
 
     async def view(key: tuple[str, str]) -> DeploymentView:
         body = bodies.get(key)
-        status = stored_status(body or {})
+        status = parse.stored_status(body or {})
         views = await asyncio.gather(*(view_pod(pod, status) for pod in pods[key]))
         return DeploymentView(
             namespace=key[0],
@@ -97,7 +95,8 @@ def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
     metadata = pod["metadata"]
     name, labels = metadata["name"], metadata["labels"]
     role = labels.get(names.ROLE_LABEL, "activator")
-    leaving = _explanation(pod, status)
+    parsed = parse.pod(pod, owner_uid=None, public_key="", state=state, view_node=_unseen_node)
+    leaving = _explanation(parsed, status)
     trouble = None if is_ready(pod) else trouble_of(pod.get("status", {}))
     load = state.load if state and role != "follower" else None
     return PodView(
@@ -107,13 +106,17 @@ def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
         phase=leaving.phase if leaving else _phase(pod, status),
         node=pod["spec"].get("nodeName"),
         created=metadata["creationTimestamp"],
-        gpus=progress_of(pod).devices,
+        gpus=parsed.progress.devices,
         in_flight=load.in_flight if load else None,
         queued=load.queued if load else None,
         kv_cache=load.kv_cache if load else None,
         problem=f"{trouble.reason}: {trouble.message}" if trouble else state and state.problem,
         leaving=leaving,
     )
+
+
+def _unseen_node(name: str, resource: str, can_move: bool) -> Node:
+    return Node(name)
 
 
 def _phase(pod: Json, status: Status) -> str:
@@ -127,13 +130,6 @@ def _phase(pod: Json, status: Status) -> str:
     return "Starting" if phase == "Serving" and not is_ready(pod) else phase
 
 
-def _explanation(pod: Json, status: Status) -> Explanation | None:
+def _explanation(pod: Pod, status: Status) -> Explanation | None:
     """The pod's own copy outlives the LLMDeployment."""
-    for each in status.leaving or []:
-        if each.pod == pod["metadata"]["name"]:
-            return each
-    try:
-        text = pod["metadata"].get("annotations", {})[names.EXPLANATION_ANNOTATION]
-        return Explanation.model_validate(yaml.safe_load(text))
-    except (KeyError, yaml.YAMLError, ValidationError):
-        return None
+    return next((each for each in status.leaving or [] if each.pod == pod.name), pod.explanation)

@@ -9,9 +9,10 @@ from llmscaler.api.base import Json
 from llmscaler.controller import leak_record
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.hpas import target_of
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.outage import Outage
-from llmscaler.kube.pods import is_ready
+from llmscaler.kube.pods import deployment_of, is_ready
 from llmscaler.kube.store import Key, Store, key_of
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Cache:
         self.budgets = Store()
         self.policies = Store()
         self.nodes = Store(leak_record.is_tainted, _trim_node)
-        self.hpas = Store(_target_of)
+        self.hpas = Store(target_of)
         self.stores = {
             kinds.DEPLOYMENTS: self.deployments,
             kinds.PODS: self.pods,
@@ -52,7 +53,7 @@ class Cache:
 
     def known(self) -> set[Key]:
         """Includes deployments that are gone but whose pods are not."""
-        of_pods = {key for pod in self.pods.all() if (key := _deployment_of(pod))}
+        of_pods = {key for pod in self.pods.all() if (key := deployment_of(pod))}
         return of_pods | set(map(key_of, self.deployments.all()))
 
     def node_agent(self, node: str) -> Json | None:
@@ -67,7 +68,7 @@ class Cache:
 
     def wake_node(self, node: str) -> None:
         pods = (pod for pod in self.pods.all() if pod["spec"].get("nodeName") == node)
-        for key in {key for pod in pods if (key := _deployment_of(pod))}:
+        for key in {key for pod in pods if (key := deployment_of(pod))}:
             self.on_change(key)
 
     def sources(self, kind: Kind) -> list[tuple[Kind, str | None]]:
@@ -106,7 +107,7 @@ class Cache:
 
     def _group_of_pod(self, pod: Json) -> Hashable:
         return (
-            _agents_on(pod["spec"].get("nodeName")) if self._is_agent(pod) else _deployment_of(pod)
+            _agents_on(pod["spec"].get("nodeName")) if self._is_agent(pod) else deployment_of(pod)
         )
 
     def _is_agent(self, pod: Json) -> bool:
@@ -120,17 +121,17 @@ class Cache:
             self.on_change(key_of(body))
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        if old and new and (key := _deployment_of(new)):
+        if old and new and (key := deployment_of(new)):
             self.on_pod_update(key, old, new)
         for pod in filter(None, (old, new)):
             if self._is_agent(pod) and (node := pod["spec"].get("nodeName")):
                 self.wake_node(node)
-            elif key := _deployment_of(pod):
+            elif key := deployment_of(pod):
                 self.on_change(key)
 
     def _hpa_changed(self, old: Json | None, new: Json | None) -> None:
         for hpa in filter(None, (old, new)):
-            if key := _target_of(hpa):
+            if key := target_of(hpa):
                 self.on_change(key)
 
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
@@ -150,18 +151,6 @@ def _trim_pod(pod: Json) -> None:
 def _trim_node(node: Json) -> None:
     # It changes all the time, and we read none of it.
     node.pop("status", None)
-
-
-def _deployment_of(pod: Json) -> Key | None:
-    labels = pod["metadata"].get("labels", {})
-    name = labels.get(names.DEPLOYMENT_LABEL) or labels.get(names.ACTIVATOR_LABEL)
-    return (pod["metadata"]["namespace"], name) if name else None
-
-
-def _target_of(hpa: Json) -> Key | None:
-    target = hpa["spec"]["scaleTargetRef"]
-    ours = target["kind"] == names.KIND and target.get("apiVersion", "").startswith(names.GROUP)
-    return (hpa["metadata"]["namespace"], target["name"]) if ours else None
 
 
 def _agents_on(node: str | None) -> Hashable:

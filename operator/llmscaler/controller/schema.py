@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from llmscaler.api import crd
 from llmscaler.api.base import Json
@@ -40,24 +40,16 @@ class Schema:
 
 
 def _outdated(ours: Json, installed: Json) -> Trouble | None:
-    known = set(_fields_of(installed))
-    missing = [path for path in _fields_of(ours) if path not in known]
-    outermost = [path for path in missing if path.rpartition(".")[0] not in missing]
+    missing = crd.missing_fields(ours, installed)
+    outermost = [path for path in missing if _parent(path) not in missing]
     if not outermost:
         return None
     return Trouble(
         "CRDOutdated",
         f"the CRD is older than the operator and lacks {', '.join(outermost[:5])}; nothing is "
-        "scaled or rolled until you run `llmscaler crd | kubectl apply --server-side -f -`",
+        "scaled or rolled until you upgrade the chart, or apply crds/ if skipCrd is set",
     )
 
 
-def _fields_of(definition: Json) -> Iterator[str]:
-    for version in definition["spec"]["versions"]:
-        yield from _fields(version["schema"]["openAPIV3Schema"], "")
-
-
-def _fields(schema: Json, prefix: str) -> Iterator[str]:
-    for name, child in schema.get("items", schema).get("properties", {}).items():
-        yield prefix + name
-        yield from _fields(child, f"{prefix}{name}.")
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0].removesuffix("[]")

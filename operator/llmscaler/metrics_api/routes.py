@@ -17,7 +17,7 @@ from llmscaler.kube.times import timestamp
 from llmscaler.metrics_api import values
 from llmscaler.metrics_api.values import METRICS, Leader, Metric, MissingError
 
-GROUP, VERSION = "custom.metrics.k8s.io", "v1beta2"
+GROUP, VERSION = names.METRICS_GROUP, "v1beta2"
 DEPLOYMENTS = f"{names.PLURAL}.{names.GROUP}"
 SIDECAR_TIMEOUT = aiohttp.ClientTimeout(total=2)
 
