@@ -95,9 +95,10 @@ async def test_the_queue_is_bounded_in_count_bytes_and_time():
             pass
 
 
-async def test_routes_that_the_engine_leaves_open_need_the_api_key(sidecar):
+@pytest.mark.parametrize("path", ["/score", "/tokenize", "/detokenize"])
+async def test_routes_that_the_engine_leaves_open_need_the_api_key(sidecar, path):
     async def status(**headers):
-        async with sidecar.session.post(f"{sidecar.url}/score", headers=headers) as reply:
+        async with sidecar.session.post(f"{sidecar.url}{path}", headers=headers) as reply:
             return reply.status
 
     assert [await status(), await status(Authorization="Bearer x")] == [401, 401]

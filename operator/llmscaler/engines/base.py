@@ -64,7 +64,7 @@ class Engine(Protocol):
     api_key_env: str
     # Paths that clients may reach. Everything else, admin routes above all, is hidden.
     inference_paths: re.Pattern[str]
-    # Those among them that run the model without asking for the API key.
+    # Those among them that the engine serves without asking for the API key.
     unguarded_paths: re.Pattern[str]
     # Also reachable, but neither demand nor a reason to delay a drain.
     passive_paths: re.Pattern[str]

@@ -38,7 +38,7 @@ class Vllm:
         r"|/v2/(embed|rerank)|/(tokenize|detokenize|rerank|score|classify|pooling)",
         re.ASCII,
     )
-    unguarded_paths = re.compile(r"/(rerank|score|classify|pooling)")
+    unguarded_paths = re.compile(r"/(tokenize|detokenize|rerank|score|classify|pooling)")
     passive_paths = re.compile(r"/v1/models|/(health|ping|version|metrics)")
     socket_paths = re.compile(r"/v1/realtime")
     newer_flags: Mapping[str, tuple[str, str]] = MappingProxyType(
