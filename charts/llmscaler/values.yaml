@@ -34,7 +34,7 @@ watchNamespace: ""
 # Leaves the CRD to another release, or to an administrator.
 skipCrd: false
 
-# json or text, for the operator and the node agent.
+# json or text, for the operator, the node agent, and the sidecars and activators of new pods.
 logFormat: json
 
 operator:

@@ -45,6 +45,10 @@ def test_the_metrics_api_is_off_by_default():
     assert not kinds & {"APIService", "DaemonSet", "PodMonitor", "PrometheusRule"}
 
 
+def test_the_log_format_reaches_the_settings_for_pods():
+    assert Settings.model_validate(settings_of(rendered())).pods.log_format == "json"
+
+
 def test_the_pod_monitor_names_the_sidecars_port():
     monitor = rendered(MONITORING)["PodMonitor", "llmscaler-sidecars"]
     assert monitor["spec"]["podMetricsEndpoints"] == [

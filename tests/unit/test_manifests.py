@@ -1,12 +1,16 @@
 import json
+import logging
 from pathlib import Path
 
 import pytest
 import yaml
 
+from llmscaler import logs
 from llmscaler.api import crd
 from llmscaler.api.spec import Spec
 from llmscaler.controller.members import new_leader
+from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.manifests import activator
 from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.owner import Owner
 from llmscaler.manifests.pod import pod
@@ -164,3 +168,25 @@ def test_a_template_cannot_forge_the_operators_record():
 def test_host_access_is_found_on_the_pod_and_on_its_containers(context, refused):
     template = {"spec": {"securityContext": context, "containers": [{"securityContext": context}]}}
     assert len(list(host_access(template))) == refused
+
+
+@pytest.mark.parametrize(("make", "ours"), [(pod, "initContainers"), (activator.pod, "containers")])
+def test_the_log_format_reaches_our_containers_and_rolls_nothing(make, ours):
+    member = new_leader(Owner("ns", "llm", "0123456789"), spec().revision, SETTINGS, "key")
+    bodies = [
+        make(member, PodSettings(sidecar_image="sidecar", log_format=each)) for each in logs.FORMATS
+    ]
+    assert [env(body["spec"][ours][0])[logs.FORMAT_ENV] for body in bodies] == list(logs.FORMATS)
+    # A pod is compared with the spec by its revision annotation alone.
+    assert bodies[0]["metadata"] == bodies[1]["metadata"]
+
+
+@pytest.mark.parametrize("formatter", logs.FORMATS.values())
+def test_a_crashed_sidecar_shows_its_cause_in_either_log_format(formatter):
+    error = OSError("no port")
+    error.__cause__ = ValueError("long " * 200)
+    record = logging.makeLogRecord({"msg": "crashed", "exc_info": (OSError, error, None)})
+    ended = {"exitCode": 1, "message": formatter.format(record) + "\n"}
+    container = {"name": "sidecar", "restartCount": 1, "state": {"terminated": ended}}
+    trouble = trouble_of({"initContainerStatuses": [container]})
+    assert trouble.message.endswith("status 1: OSError: no port")

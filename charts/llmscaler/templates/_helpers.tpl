@@ -94,6 +94,7 @@ pods:
   sidecarPullPolicy: {{ .Values.image.pullPolicy | quote }}
   imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
   sidecarResources: {{ toJson .Values.sidecar.resources }}
+  logFormat: {{ .Values.logFormat | default "text" }}
   allowHostAccess: {{ .Values.allowHostAccess | default false }}
   template: {{ .Values.podDefaults | default dict | toJson }}
   {{- $images := dict }}

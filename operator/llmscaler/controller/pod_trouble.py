@@ -2,6 +2,7 @@
 
 import re
 
+from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.redaction import redacted
 from llmscaler.plan.world import Trouble
@@ -38,9 +39,17 @@ def _container_trouble(container: Json) -> Trouble | None:
     # One crash is an accident, and its second attempt may yet succeed.
     if not last or container.get("restartCount", 0) < (2 if "running" in state else 1):
         return None
-    lines = redacted(last.get("message", "")).strip().splitlines()
+    lines = redacted(_log_tail(container["name"], last)).strip().splitlines()
     about_memory = [line for line in lines if _OUT_OF_MEMORY.search(line)]
     out_of_memory = last.get("reason") == "OOMKilled" or about_memory
     detail = (about_memory or lines or [last.get("reason", "")])[-1][:MAX_MESSAGE]
     message = f"container {container['name']} exited with status {last['exitCode']}: {detail}"
     return Trouble("OutOfMemory" if out_of_memory else "CrashLoop", message)
+
+
+def _log_tail(container: str, terminated: Json) -> str:
+    text: str = terminated.get("message", "")
+    if container not in (names.SIDECAR_CONTAINER, names.ACTIVATOR_CONTAINER):
+        return text
+    # In JSON, a traceback is one line that ends with its cause. The kubelet may cut its start off.
+    return text.strip().removesuffix('"}').replace("\\n", "\n")

@@ -18,7 +18,7 @@ def pod(member: Member, settings: PodSettings) -> Json:
         **sidecar_container.defaults(settings, names.ACTIVATOR_CONTAINER),
         **sidecar_container.listening(),
         "command": ["llmscaler", "activator"],
-        "env": sidecar_container.identity_env(config),
+        "env": [*sidecar_container.log_env(settings), *sidecar_container.identity_env(config)],
         "volumeMounts": [sidecar_container.KEY_MOUNT],
         "lifecycle": {"preStop": sidecar_container.pre_stop_hook(member)},
     }

@@ -1,5 +1,7 @@
 """What the administrator, not the resource, decides about pods."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from llmscaler.api.base import Json, Model
@@ -10,6 +12,7 @@ class PodSettings(Model):
     sidecar_image: str
     sidecar_pull_policy: str = "IfNotPresent"
     sidecar_resources: Json = Field(default_factory=dict)
+    log_format: Literal["json", "text"] = "text"
     engine_images: dict[EngineType, str] = Field(default_factory=dict)
     image_pull_secrets: list[Json] = Field(default_factory=list)
     # Merged over our defaults, and under each resource's podTemplate.

@@ -1,5 +1,6 @@
 """The native sidecar: it starts before the engine and is stopped after it."""
 
+from llmscaler import logs
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.gpus import MAX_AGE_SECONDS
@@ -41,6 +42,7 @@ def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json
         "image": settings.sidecar_image,
         "imagePullPolicy": settings.sidecar_pull_policy,
         "resources": settings.sidecar_resources,
+        "env": log_env(settings),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "runAsNonRoot": True,
@@ -83,6 +85,10 @@ def listening() -> Json:
 
 def identity_env(settings: SidecarConfig) -> list[Json]:
     return [env.POD_IP, env.POD_UID, *env.plain({sidecar.CONFIG_ENV: settings.to_json()})]
+
+
+def log_env(settings: PodSettings) -> list[Json]:
+    return env.plain({logs.FORMAT_ENV: settings.log_format})
 
 
 def pre_stop_hook(member: Member) -> Json:
