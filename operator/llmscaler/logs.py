@@ -8,17 +8,9 @@ from types import TracebackType
 
 FORMAT_ENV = "LLMSCALER_LOG_FORMAT"
 
-# Whatever else a record has was passed as `extra`.
-_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-
 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        extra = {
-            name: value
-            for name, value in vars(record).items()
-            if name not in _STANDARD_FIELDS and isinstance(value, str | int | float)
-        }
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -27,7 +19,7 @@ class JsonFormatter(logging.Formatter):
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line | {name: extra[name] for name in extra.keys() - line.keys()})
+        return json.dumps(line)
 
 
 FORMATS = {

@@ -16,7 +16,7 @@ CRASHING = """
 import logging, warnings
 from llmscaler.cli.running import as_service
 async def main():
-    logging.getLogger("part").info("two\\nlines of %s", "text", extra={"pod": "p"})
+    logging.getLogger("part").info("two\\nlines of %s", "text")
     warnings.warn("careful")
     raise RuntimeError("boom")
 as_service(main)
@@ -32,7 +32,7 @@ def test_json_logs_are_json_to_the_last_line():
     result = python(CRASHING, LLMSCALER_LOG_FORMAT="json")
     said, warned, crashed = map(json.loads, result.stderr.splitlines())
     assert said.pop("time").endswith("+00:00")
-    assert said == {"level": "info", "logger": "part", "message": "two\nlines of text", "pod": "p"}
+    assert said == {"level": "info", "logger": "part", "message": "two\nlines of text"}
     assert "careful" in warned["message"]
     assert (crashed["exception"].splitlines()[-1], result.returncode) == ("RuntimeError: boom", 1)
 

@@ -154,6 +154,11 @@ class Dynamo:
         return None
 
 
+def lacks_worker(health: bytes) -> bool:
+    """The frontend calls itself healthy even so."""
+    return b'"instances":[]' in health
+
+
 def _check_room(capacity: _Capacity, ranks: int) -> None:
     """A growth with too few GPUs hangs, and then ends the worker."""
     size, per_rank = capacity.data_parallel_size, capacity.tensor_parallel_size

@@ -4,6 +4,7 @@ import httpx
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Probe
+from llmscaler.engines import dynamo
 from llmscaler.engines.base import EngineError
 
 # Per probe: the path, the request, and the field of the reply that must not be empty.
@@ -16,8 +17,7 @@ _REQUESTS: dict[Probe, tuple[str, Json, str]] = {
 
 async def probe(client: httpx.AsyncClient, kind: Probe) -> None:
     if kind == "http":
-        # Dynamo's frontend calls itself healthy with no worker.
-        if b'"instances":[]' in _check(await client.get("/health")).content:
+        if dynamo.lacks_worker(_check(await client.get("/health")).content):
             raise EngineError("the engine has no worker yet")
         return
     path, body, field = _REQUESTS[kind]

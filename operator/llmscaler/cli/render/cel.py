@@ -18,19 +18,13 @@ _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
     ast.In: lambda item, items: item in items,
-    ast.Add: operator.add,
-    ast.Mult: operator.mul,
     ast.Mod: operator.mod,
 }
 _METHODS: dict[str, Callable[..., Any]] = {
     "size": len,
     "matches": lambda text, pattern: re.search(pattern, text, re.ASCII) is not None,
-    "startsWith": str.startswith,
-    "contains": operator.contains,
 }
-_MACROS = {"all": all, "exists": any}
 
 
 class UnknownError(Exception):
@@ -41,7 +35,7 @@ def holds(rule: str, value: object) -> bool:
     source = _TOKEN.sub(lambda token: _SPELLINGS.get(token[0], token[0]), rule)
     try:
         tree = ast.parse(source, mode="eval").body
-        return bool(_value(tree, {"self": value, "true": True, "false": False}))
+        return bool(_value(tree, {"self": value}))
     except (SyntaxError, LookupError, TypeError, re.error) as error:
         raise UnknownError(rule) from error
 
@@ -70,9 +64,8 @@ def _call(node: ast.expr, scope: Json) -> Any:
     match node:
         case ast.Call(ast.Name("has"), [ast.Attribute(parent, name)]):
             return name in _value(parent, scope)
-        case ast.Call(ast.Attribute(items, macro), [ast.Name(name), test]) if macro in _MACROS:
-            results = (_value(test, scope | {name: each}) for each in _value(items, scope))
-            return _MACROS[macro](results)
+        case ast.Call(ast.Attribute(items, "all"), [ast.Name(name), test]):
+            return all(_value(test, scope | {name: each}) for each in _value(items, scope))
         case ast.Call(ast.Attribute(subject, method), arguments):
             return _METHODS[method](*(_value(each, scope) for each in (subject, *arguments)))
     raise SyntaxError(ast.unparse(node))
