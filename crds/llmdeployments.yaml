@@ -320,8 +320,8 @@ spec:
                     type: string
                   startupTimeoutSeconds:
                     default: 1800
-                    description: How long an engine may take to load, or to resize, before it is reported
-                      as stalled.
+                    description: How long an engine may take to load before it is reported as stalled,
+                      or to resize before it is replaced.
                     maximum: 86400
                     minimum: 1
                     type: integer

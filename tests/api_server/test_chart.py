@@ -87,14 +87,14 @@ def test_the_schema_knows_the_engines_and_exporter_fields_that_the_operator_does
     assert set(schema["definitions"]["exporter"]["properties"]) == set(fields)
 
 
-def test_it_renders_with_the_values_that_an_upgrade_reuses_from_the_first_release(tmp_path):
+def test_it_renders_the_same_when_reused_values_lack_the_optional_ones(tmp_path):
     chart, values = (
         shutil.copytree(CHART, tmp_path / "chart"),
         yaml.safe_load((CHART / "values.yaml").read_text()),
     )
-    later = "imageRegistry podDefaults allowHostAccess watchNamespace skipCrd alerts dashboard"
-    first = {key: value for key, value in values.items() if key not in later.split()}
-    (chart / "values.yaml").write_text(json.dumps(first))
+    optional = "imageRegistry podDefaults allowHostAccess watchNamespace skipCrd alerts dashboard"
+    reused = {key: value for key, value in values.items() if key not in optional.split()}
+    (chart / "values.yaml").write_text(json.dumps(reused))
     old, new = (helm("template", each, "--set=logFormat=text") for each in (chart, CHART))
     assert old == new
 
