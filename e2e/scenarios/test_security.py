@@ -136,9 +136,11 @@ async def inbound_connections(space, pod):
 
     def endpoint(text):
         address, port = text.split(":")
-        return str(ipaddress.ip_address(bytes.fromhex(address)[::-1])), int(port, 16)
+        return str(ipaddress.ip_address(bytes.fromhex(address[-8:])[::-1])), int(port, 16)
 
-    table = (await space.kubectl("exec", pod, "--", "cat", "/proc/net/tcp")).splitlines()[1:]
+    # The sidecar's sockets are dual-stack, and listed with the IPv4 address at the end.
+    text = await space.kubectl("exec", pod, "--", "cat", "/proc/net/tcp", "/proc/net/tcp6")
+    table = [line for line in text.splitlines() if "local_address" not in line]
     rows = [(endpoint(row[1]), endpoint(row[2]), row[3]) for row in map(str.split, table)]
     listening = {local[1] for local, _, state in rows if state == "0A"}
     return {
