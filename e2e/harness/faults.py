@@ -51,7 +51,7 @@ async def cut_off_from_the_api_server(pods: list[Json]) -> AsyncIterator[None]:
     """Their open connections are reset, and new ones refused."""
     port = urlsplit(yaml.safe_load(KUBECONFIG.read_text())["clusters"][0]["cluster"]["server"]).port
     sources = ",".join(pod["status"]["podIP"] for pod in pods)
-    rule = ("INPUT", f"--source={sources}", "--protocol=tcp", f"--dport={port}", "--jump=REJECT")
+    rule = ("INPUT", "--source", sources, "--protocol", "tcp", "--dport", str(port), "-j", "REJECT")
     await tool("iptables", "--wait", "--insert", *rule, "--reject-with=tcp-reset")
     try:
         yield

@@ -15,6 +15,7 @@ from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import Status
 from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.kube.pods import has_ended
 from llmscaler.plan.world import Deployment, Node, Pod, Trouble
 
 # With one of these, a pod is scheduled onto a node that is going away. None tolerates every key.
@@ -75,7 +76,7 @@ def pod(
         # A container keeps its restart count and its last exit long after it has recovered.
         trouble=None if holds.get(names.GATE) and holds.get("Ready") else trouble_of(status),
         deadline=_time(metadata.get("deletionTimestamp")),
-        ended=status.get("phase") in ("Succeeded", "Failed"),
+        ended=has_ended(body),
         end_message=status.get("message") or status.get("reason", "no reason was given"),
         finalizer=names.FINALIZER in metadata.get("finalizers", []),
         state=state,
