@@ -39,7 +39,8 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
 
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
-        httpx.AsyncClient(trust_env=False) as client,
+        # Plain HTTP only, and loading certificates would slow a takeover.
+        httpx.AsyncClient(trust_env=False, verify=False) as client,
         asyncio.TaskGroup() as tasks,
     ):
         sidecars = Sidecars(session, tasks, signer, on_change=queue.add)

@@ -13,6 +13,8 @@ from llmscaler.plan.world import Trouble
 log = logging.getLogger(__name__)
 
 CHECK_EVERY_SECONDS = 10
+# Made at start, so that a takeover does not wait for it.
+OURS = crd.definition()
 
 
 class Schema:
@@ -20,7 +22,6 @@ class Schema:
         self.trouble: Trouble | None = None
         self._kube = kube
         self._on_change = on_change
-        self._ours = crd.definition()
 
     async def keep_checking(self) -> None:
         while True:
@@ -29,11 +30,11 @@ class Schema:
 
     async def check(self) -> None:
         try:
-            installed = await self._kube.get(CRDS, None, self._ours["metadata"]["name"])
+            installed = await self._kube.get(CRDS, None, OURS["metadata"]["name"])
         except KubeError as error:
             log.warning("cannot check the CRD: %s", error)
             return
-        if (trouble := _outdated(self._ours, installed)) != self.trouble:
+        if (trouble := _outdated(OURS, installed)) != self.trouble:
             log.warning("%s", trouble.message if trouble else "the CRD is up to date again")
             self.trouble = trouble
             self._on_change()

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 DURATION_SECONDS = 15
 RENEW_WITHIN_SECONDS = 10
 RENEW_EVERY_SECONDS = 2
-LOOK_EVERY_SECONDS = 0.5
+LOOK_EVERY_SECONDS = 0.25
 # Short enough that one dead connection does not cost the term.
 ATTEMPT_SECONDS = 4
 
