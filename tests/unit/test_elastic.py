@@ -172,6 +172,16 @@ def test_a_failed_resize_does_not_shield_an_old_engine_from_a_rollout():
     assert Planned(world(new, engine)).victims == ["L", "a"]
 
 
+def test_ranks_that_an_old_engine_is_giving_up_do_not_count_for_a_rollout():
+    def standing_in(asked):
+        busy = elastic_engine("L", SHAPE, ["a", "b", "c"], asked=asked, load=Load(in_flight=1))
+        pods = [*busy, *elastic_engine("M", SHAPE, ["d"])]
+        planned = Planned(world(spec(elastic=ELASTIC, model="new", replicas=4), pods))
+        return [each.name for each in planned.status.engines if each.phase == "Serving"]
+
+    assert (standing_in(asked=4), standing_in(asked=2)) == (["L"], ["L", "M"])
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

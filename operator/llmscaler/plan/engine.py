@@ -80,6 +80,12 @@ class Engine:
         return counted or min(self.revision.min_ranks, pods * self.revision.ranks_per_pod)
 
     @property
+    def lasting_size(self) -> int:
+        """Without the ranks that it has been asked to give up."""
+        keeps_them = self.resize is not None and not self.resize.running
+        return self.size if keeps_them else min(self.size, self.asked or self.size)
+
+    @property
     def room(self) -> int:
         """How many ranks the pods that stay have GPUs for."""
         return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod

@@ -139,7 +139,8 @@ def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, int, float
 def _retire(fleet: Fleet, unwanted: list[Engine], floor: int, why: str) -> None:
     for engine in unwanted:
         # One that has yet to enter the Service, or to return to it, replaces none that is in it.
-        cover = sum(each.size for each in fleet.routable) if engine.routable else fleet.capacity
+        in_service = sum(each.lasting_size for each in fleet.routable)
+        cover = in_service if engine.routable else fleet.capacity
         if engine.works and cover < floor:
             fleet.standing_in.append(engine)
         else:
