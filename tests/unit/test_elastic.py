@@ -182,6 +182,13 @@ def test_ranks_that_an_old_engine_is_giving_up_do_not_count_for_a_rollout():
     assert (standing_in(asked=4), standing_in(asked=2)) == (["L"], ["L", "M"])
 
 
+def test_an_engine_that_finds_no_room_goes_once_another_can_take_its_ranks():
+    no_room = pending("M", SHAPE, trouble=Trouble("Unschedulable", "Insufficient nvidia.com/gpu"))
+    pods = [*elastic_engine("L", SHAPE, ["a"]), no_room]
+    assert [each.desired_ranks for each in at(4, pods).status.engines] == [4, 0]
+    assert all(each.desired_ranks for each in at(5, pods).status.engines)
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

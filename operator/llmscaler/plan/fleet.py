@@ -83,7 +83,9 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     current = [engine for engine in keepable if engine not in outdated + displaced]
 
     total = sizing.reachable(spec, spec.replicas)
-    count = sizing.engine_count(spec, total, sum(not engine.leaving for engine in current))
+    # One that has found no room is kept only if the others cannot take its ranks.
+    running = sum(not (engine.leaving or engine.pods[0].unschedulable) for engine in current)
+    count = sizing.engine_count(spec, total, running)
     current.sort(key=lambda engine: _worth(engine, ceil(total / max(count, 1))), reverse=True)
     # In a fixed order, or a change in load would move ranks from one engine to another.
     kept = [engine for engine in engines if engine in current[:count]]
