@@ -189,6 +189,12 @@ def test_an_engine_that_finds_no_room_goes_once_another_can_take_its_ranks():
     assert all(each.desired_ranks for each in at(5, pods).status.engines)
 
 
+def test_an_engine_that_has_just_loaded_does_not_oust_one_that_serves():
+    loaded = starting("M", SHAPE, containers_ready=True, state=None)
+    no_room = pending("m", SHAPE, engine="M", trouble=Trouble("Unschedulable", "Insufficient"))
+    assert "L" not in at(2, [*elastic_engine("L", SHAPE, ["a"]), loaded, no_room]).victims
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

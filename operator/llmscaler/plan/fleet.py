@@ -119,7 +119,7 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     return fleet
 
 
-def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, int, float, float]:
+def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, bool, int, float, float]:
     """The least worthy go first: those that never became ready, then the least loaded."""
     assert engine.leader
     # A silent sidecar may be a busy one.
@@ -131,6 +131,7 @@ def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, int, float
     return (
         sound,
         not engine.leaving,
+        engine.routable,
         scheduled,
         head_start,
         load,
