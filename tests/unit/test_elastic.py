@@ -195,6 +195,14 @@ def test_an_engine_that_has_just_loaded_does_not_oust_one_that_serves():
     assert "L" not in at(2, [*elastic_engine("L", SHAPE, ["a"]), loaded, no_room]).victims
 
 
+def test_a_new_engine_whose_resize_failed_is_replaced_in_a_rollout_without_a_surge():
+    resize = Resize(target=4, phase="Failed", message="408", still_serves=True)
+    old = elastic_engine("M", spec(elastic=ELASTIC, model="old"), ["b"])
+    pods = [*old, *elastic_engine("L", SHAPE, ["a"], asked=4, resize=resize)]
+    wanted = spec(elastic=ELASTIC, replicas=4, rollout={"maxSurge": 0})
+    assert len(Planned(world(wanted, pods)).all(CreateLeader)) == 1
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

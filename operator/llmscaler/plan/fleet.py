@@ -113,8 +113,9 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     at_a_standstill = not (fleet.leaving or fleet.to_start) and all(
         engine.routable and engine.size == target for engine, target in fleet.staying.items()
     )
-    has_made_room = spec.rollout.max_surge or fleet.capacity < total
-    if at_a_standstill and len(kept) < count and has_made_room:
+    is_a_repair = any(engine.revision == spec.revision for engine in spoilt)
+    may_start = spec.rollout.max_surge or fleet.capacity < total or is_a_repair
+    if at_a_standstill and len(kept) < count and may_start:
         fleet.to_start = 1
     return fleet
 
