@@ -203,6 +203,12 @@ def test_a_new_engine_whose_resize_failed_is_replaced_in_a_rollout_without_a_sur
     assert len(Planned(world(wanted, pods)).all(CreateLeader)) == 1
 
 
+@pytest.mark.parametrize(("reason", "share"), [("CrashLoop", []), ("Unschedulable", ["c"])])
+def test_an_engine_shrinks_for_another_in_trouble_only_if_that_needs_its_gpus(reason, share):
+    other = starting("M", SHAPE, trouble=Trouble(reason, "Insufficient"))
+    assert at(5, [*elastic_engine("L", SHAPE, ["a", "b", "c"]), other]).victims == share
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

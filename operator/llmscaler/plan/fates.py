@@ -53,7 +53,7 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
         if not engine.revision.elastic:
             yield from _as_it_is(engine)
             continue
-        if target < engine.size and fleet.capacity_is_coming:
+        if target < engine.size and fleet.keeps_spare_ranks:
             target = engine.size
         # One engine pauses at a time, so that the others can serve.
         its_turn = not busy or engine in busy

@@ -41,6 +41,15 @@ class Fleet:
         )
 
     @property
+    def keeps_spare_ranks(self) -> bool:
+        """Giving them up early would help only an engine that finds no room."""
+        return self.capacity_is_coming or any(
+            engine.troubled and not any(pod.unschedulable for pod in engine.pods)
+            for engine, target in self.staying.items()
+            if not engine.routable or engine.size < target
+        )
+
+    @property
     def kept(self) -> list[Engine]:
         return [*self.staying, *self.standing_in]
 
@@ -100,7 +109,7 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     fleet.staying = dict(zip(kept, shares, strict=False))
     fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
 
-    needed_while_growing = total if fleet.capacity_is_coming else 0
+    needed_while_growing = total if fleet.keeps_spare_ranks else 0
     _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
     _retire(fleet, displaced, total, "its node is going away")
     rollout_floor = _rollout_floor(world, spec, fleet, shares, now)
