@@ -1,5 +1,6 @@
 """Whether the operator leaves as many ranks serving as the rollout demands."""
 
+from collections import Counter
 from math import ceil
 
 from llmscaler.api import names
@@ -106,7 +107,9 @@ def _floor(spec, pod, view):
         return min(total, 1) if unscheduled else total
     if unscheduled:
         placed = [each for each in pod.cluster.pods.values() if each.gpus]
-        total = min(total, sum(len(each.gpus) for each in placed))
+        by_engine = Counter(each.leader or each for each in placed for _ in each.gpus)
+        can_run = (gpus for each, gpus in by_engine.items() if gpus >= each.revision.min_ranks)
+        total = min(total, sum(can_run))
     if unavailable is not None:
         return total - unavailable * one_engine
     if total and (unscheduled or spec.rollout.max_surge == 0):

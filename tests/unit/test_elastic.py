@@ -209,6 +209,20 @@ def test_an_engine_shrinks_for_another_in_trouble_only_if_that_needs_its_gpus(re
     assert at(5, [*elastic_engine("L", SHAPE, ["a", "b", "c"]), other]).victims == share
 
 
+def test_an_engine_that_is_half_placed_does_not_block_a_rollout_on_a_full_cluster():
+    shape = {"minRanksPerEngine": 3, "maxRanksPerEngine": 4}
+    new, no_room = spec(elastic=shape, replicas=8), Trouble("Unschedulable", "Insufficient")
+    pods = [
+        *elastic_engine("O", spec(elastic=shape, model="old"), ["o", "p", "q"]),
+        *elastic_engine("L", new, ["a", "b"]),
+        pending("c", new, engine="L", trouble=no_room),
+        starting("M", new),
+        *(pending(name, new, engine="M", trouble=no_room) for name in "def"),
+    ]
+    engines = Planned(world(new, pods)).status.engines
+    assert [each.name for each in engines if each.phase == "Draining"] == ["O"]
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

@@ -7,7 +7,7 @@ from math import ceil
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import Failure
 from llmscaler.plan import failures, sizing
-from llmscaler.plan.engine import Engine
+from llmscaler.plan.engine import Engine, engines_of
 from llmscaler.plan.world import World
 
 # A pod is often unschedulable for a moment, while another gives its GPU back.
@@ -187,7 +187,13 @@ def _ranks_that_fit(world: World, now: datetime) -> int | None:
     """On a full cluster. Unknown while a GPU may be on its way from one of our pods to the next."""
     verdicts = world.deployment.status.gpu_verdicts if world.deployment else []
     just_freed = any(now - each.time < 3 * SCHEDULING_PATIENCE for each in verdicts)
-    return None if just_freed else sum(pod.revision.ranks_per_pod for pod in world.pods if pod.node)
+    placed = [
+        (engine, sum(engine.revision.ranks_per_pod for pod in engine.pods if pod.node))
+        for engine in engines_of(world.pods)
+    ]
+    # An engine with too few pods to start holds its GPUs to no purpose.
+    usable = sum(ranks for engine, ranks in placed if ranks >= engine.revision.min_ranks)
+    return None if just_freed else usable
 
 
 def _cluster_is_full(fleet: Fleet, now: datetime) -> bool:
