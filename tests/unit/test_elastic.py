@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from llmscaler.api.sidecar import Intent, Load, Resize
-from llmscaler.plan.actions import CreateFollower, CreateLeader, DeletePod
+from llmscaler.plan.actions import CreateFollower, CreateLeader, DeletePod, SendIntent
 from llmscaler.plan.world import Trouble
 from tests.builders import (
     ELASTIC,
@@ -221,6 +221,12 @@ def test_an_engine_that_is_half_placed_does_not_block_a_rollout_on_a_full_cluste
     ]
     engines = Planned(world(new, pods)).status.engines
     assert [each.name for each in engines if each.phase == "Draining"] == ["O"]
+
+
+def test_a_size_that_is_being_taken_back_is_not_sent_first():
+    engine = elastic_engine("L", SHAPE, ["a"], spare=["b"], asked=3, intent=Intent(hold=True))
+    assert at(3, engine).names(SendIntent) == ["L"]
+    assert (asked(at(2, engine)), at(2, engine).names(SendIntent)) == (2, [])
 
 
 def test_losing_a_rank_replaces_the_whole_engine():

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from llmscaler.api.status import Status
 from llmscaler.plan import explaining, leaks, routing, teardown, upkeep, vacancy
-from llmscaler.plan.actions import Action, Plan, ReadGpus, Wait, WriteStatus
+from llmscaler.plan.actions import Action, Plan, ReadGpus, Record, SendIntent, Wait, WriteStatus
 from llmscaler.plan.activation import activation
 from llmscaler.plan.autoscaler import autoscale
 from llmscaler.plan.belongings import belongings
@@ -58,7 +58,17 @@ def decide(world: World, now: datetime) -> Plan:
         actions += vacancy.readings_due(engine, fleet.staying.get(engine, 0), now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
     waiting |= not ready or bool(world.leak_nodes) or bool(scaling and scaling.lacks_data)
-    return Plan(tuple(actions), waiting, scaling.due if scaling else None)
+    return Plan(tuple(_unless_withdrawn(actions)), waiting, scaling.due if scaling else None)
+
+
+def _unless_withdrawn(actions: list[Action]) -> list[Action]:
+    """A size that this very plan takes back is not sent: the call could not be undone."""
+    withdrawn = {
+        each.pod.name
+        for each in actions
+        if isinstance(each, Record) and each.progress.intent.ranks != each.pod.progress.intent.ranks
+    }
+    return [a for a in actions if not (isinstance(a, SendIntent) and a.pod.name in withdrawn)]
 
 
 def _what_matters(world: World, now: datetime) -> World:

@@ -75,7 +75,9 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
 def _has_resize_to_do(engine: Engine) -> bool:
     if engine.resize:
         return engine.resize.running
-    return engine.placement is not None and engine.asked not in (None, engine.size)
+    # The sidecar acts on the size that it last heard, also if that has been taken back since.
+    heard = engine.state.intent.ranks if engine.state else None
+    return engine.placement is not None and not {engine.asked, heard} <= {None, engine.size}
 
 
 def _as_it_is(engine: Engine) -> Iterator[Fate]:
