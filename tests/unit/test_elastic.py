@@ -229,6 +229,13 @@ def test_a_size_that_is_being_taken_back_is_not_sent_first():
     assert (asked(at(2, engine)), at(2, engine).names(SendIntent)) == (2, [])
 
 
+def test_a_refused_growth_is_not_withdrawn_and_asked_for_again():
+    resize = Resize(target=3, phase="Refused", message="no")
+    leader, a, b = elastic_engine("L", SHAPE, ["a"], spare=["b"], asked=3, resize=resize)
+    unread = replace(b, node=replace(b.node, reading=None))
+    assert asked(at(3, [leader, a, unread])) is None
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

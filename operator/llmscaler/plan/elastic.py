@@ -78,10 +78,14 @@ def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime)
         for pod in staying
         if pod not in joined
     )
+    fits = max(engine.size, min(target, (1 + len(joined)) * engine.revision.ranks_per_pod))
+    if _refused(engine) and engine.asked == fits:
+        # It will not be tried again, so there is nothing to check.
+        return fits
     under_way = engine.resizing and engine.asked == target and not strangers
     if not under_way and (strangers or about_to_join or vacancy.obstacle(engine, now)):
         return engine.size
-    return max(engine.size, min(target, (1 + len(joined)) * engine.revision.ranks_per_pod))
+    return fits
 
 
 def _joined(engine: Engine, pod: Pod) -> bool:
