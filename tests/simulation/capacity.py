@@ -1,6 +1,5 @@
 """Whether the operator leaves as many ranks serving as the rollout demands."""
 
-from collections import Counter
 from math import ceil
 
 from llmscaler.api import names
@@ -106,15 +105,22 @@ def _floor(spec, pod, view):
     if pod.revision == spec.revision:
         return min(total, 1) if unscheduled else total
     if unscheduled:
-        placed = [each for each in pod.cluster.pods.values() if each.gpus]
-        by_engine = Counter(each.leader or each for each in placed for _ in each.gpus)
-        can_run = (gpus for each, gpus in by_engine.items() if gpus >= each.revision.min_ranks)
-        total = min(total, sum(can_run))
+        engines = [each.engine for each in pod.cluster.pods.values() if each.engine]
+        total = min(total, sum(_can_run(each, spec) for each in engines))
+        one_engine = max(one_engine, len(pod.engine.ranks))
     if unavailable is not None:
         return total - unavailable * one_engine
     if total and (unscheduled or spec.rollout.max_surge == 0):
         return max(total - one_engine, 1)
     return total
+
+
+def _can_run(engine, spec):
+    leader = engine.leader
+    if leader.revision != spec.revision and engine.serving:
+        return len(engine.ranks)
+    gpus = sum(len(pod.gpus) for pod in leader.cluster.pods.values() if leader in (pod, pod.leader))
+    return gpus if gpus >= leader.revision.min_ranks else 0
 
 
 def _engine_of(body):

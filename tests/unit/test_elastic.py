@@ -236,6 +236,14 @@ def test_a_refused_growth_is_not_withdrawn_and_asked_for_again():
     assert asked(at(3, [leader, a, unread])) is None
 
 
+def test_on_a_full_cluster_one_large_old_engine_makes_room_for_small_new_ones():
+    no_room = Trouble("Unschedulable", "Insufficient")
+    old = [*elastic_engine("L", SHAPE, ["a"]), *elastic_engine("M", SHAPE, ["b"])]
+    new = [pending(name, trouble=no_room) for name in "pqr"]
+    engines = Planned(world(spec(replicas=4), [*old, *new])).status.engines
+    assert [each.phase for each in engines].count("Draining") == 1
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

@@ -175,7 +175,10 @@ def _rollout_floor(world: World, spec: Spec, fleet: Fleet, shares: list[int], no
     total, one_engine = sum(shares), max(shares, default=0)
     full = _cluster_is_full(fleet, now)
     if full:
-        total = min(total, _ranks_that_fit(world, now) or total)
+        total = min(total, _ranks_that_fit(world, spec, now) or total)
+        # An old engine can make room only as a whole, and may be larger than any new one.
+        old = (each for each in engines_of(world.pods) if each.revision != spec.revision)
+        one_engine = max(one_engine, min((each.size for each in old), default=0))
     if spec.rollout.max_unavailable is not None:
         return total - spec.rollout.max_unavailable * one_engine
     if total and (spec.rollout.max_surge == 0 or full):
@@ -183,17 +186,19 @@ def _rollout_floor(world: World, spec: Spec, fleet: Fleet, shares: list[int], no
     return total
 
 
-def _ranks_that_fit(world: World, now: datetime) -> int | None:
+def _ranks_that_fit(world: World, spec: Spec, now: datetime) -> int | None:
     """On a full cluster. Unknown while a GPU may be on its way from one of our pods to the next."""
     verdicts = world.deployment.status.gpu_verdicts if world.deployment else []
     just_freed = any(now - each.time < 3 * SCHEDULING_PATIENCE for each in verdicts)
-    placed = [
-        (engine, sum(engine.revision.ranks_per_pod for pod in engine.pods if pod.node))
-        for engine in engines_of(world.pods)
-    ]
-    # An engine with too few pods to start holds its GPUs to no purpose.
-    usable = sum(ranks for engine, ranks in placed if ranks >= engine.revision.min_ranks)
-    return None if just_freed else usable
+    return None if just_freed else sum(_usable(each, spec) for each in engines_of(world.pods))
+
+
+def _usable(engine: Engine, spec: Spec) -> int:
+    """An old engine will not grow into its pods, and one with too few pods will not start."""
+    placed = sum(engine.revision.ranks_per_pod for pod in engine.pods if pod.node)
+    if placed < engine.revision.min_ranks:
+        return 0
+    return min(placed, engine.size) if engine.revision != spec.revision and engine.works else placed
 
 
 def _cluster_is_full(fleet: Fleet, now: datetime) -> bool:
