@@ -94,6 +94,7 @@ def restart_api_server(pause_seconds: float) -> None:
     program = str(tools() / "kube-apiserver")
     [pid] = (pid for pid, command in commands.items() if command.startswith(program))
     os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: pid not in _children(init), "the API server to free its port", seconds=30)
     time.sleep(pause_seconds)
     inside = ("nsenter", f"--target={init}", "--net", "--mount", "--pid", "--", "setsid", "--fork")
     daemons = Daemons(STATE / "logs")
