@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from llmscaler.api.sidecar import LINGER_SHARE, Intent, Load, Resize, SidecarState
 from llmscaler.sidecar.drain import QUIET_SECONDS
+from llmscaler.sidecar.follower import PLACEMENT_ATTEMPTS
 from llmscaler.sidecar.presence import TAKEOVER_SECONDS
 from llmscaler.sidecar.watchdog import SUSPECT_AFTER, UNRESPONSIVE_AFTER
 from tests.simulation.clock import EPOCH, NEVER
@@ -50,15 +51,20 @@ class Sidecar:
 
 
 class Follower(Sidecar):
-    _drains_engine = False
+    _drains_engine = None
+    _gives_up_at = None
 
     def pre_stop(self):
         """Called at each step, until it returns True."""
         leader = self.pod.leader.sidecar if self.pod.leader else None
         if not self.terminating:
-            self.terminating = True
+            self.terminating, self._gives_up_at = True, self.now + PLACEMENT_ATTEMPTS
+        if self._drains_engine is None:
+            ray_is_silent = leader and leader.serving and leader.placement is None
+            if ray_is_silent and self.now < self._gives_up_at:
+                return False
             self._drains_engine = leader is not None and self._may_hold_a_rank(leader)
-            if self._drains_engine:
+            if self._drains_engine and not ray_is_silent:
                 self.cluster.checks.draining_for(self.pod)
         return not (self._drains_engine and leader) or leader.pre_stop()
 
