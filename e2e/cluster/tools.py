@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from e2e.cluster.cache import CACHE, PROJECT, fingerprint, lock
-from e2e.cluster.processes import run
+from e2e.cluster.processes import run, succeeds
 
 KUBERNETES_VERSION = "1.34.3"
 PACKAGES = (
@@ -36,9 +36,11 @@ def promtool() -> Path:
     program = CACHE / "promtool"
     with lock("apt"), tempfile.TemporaryDirectory(dir=CACHE) as folder:
         if not program.exists():
-            if not run("apt-cache", "search", "--names-only", "^prometheus$"):
+            download = ("env", f"--chdir={folder}", "apt-get", "download", "prometheus")
+            # The package lists may be missing, or name a version that is gone.
+            if not succeeds(*download):
                 run("apt-get", "update")
-            run("env", f"--chdir={folder}", "apt-get", "download", "prometheus")
+                run(*download)
             run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), folder)
             Path(folder, "usr/bin/promtool").rename(program)
     return program
