@@ -106,7 +106,7 @@ def _floor(spec, pod, view):
         return min(total, 1) if unscheduled else total
     if unscheduled:
         engines = [each.engine for each in pod.cluster.pods.values() if each.engine]
-        total = min(total, sum(_can_run(each, spec) for each in engines))
+        total = min(total, sum(_can_run(each, spec, view) for each in engines))
         one_engine = max(one_engine, len(pod.engine.ranks))
     if unavailable is not None:
         return total - unavailable * one_engine
@@ -115,11 +115,13 @@ def _floor(spec, pod, view):
     return total
 
 
-def _can_run(engine, spec):
+def _can_run(engine, spec, view):
     leader = engine.leader
     if leader.revision != spec.revision and engine.serving:
         return len(engine.ranks)
-    gpus = sum(len(pod.gpus) for pod in leader.cluster.pods.values() if leader in (pod, pod.leader))
+    placed = {name for name, body in view.bodies.items() if "nodeName" in body["spec"]}
+    members = (pod for pod in leader.cluster.pods.values() if leader in (pod, pod.leader))
+    gpus = sum(len(pod.gpus) for pod in members if pod.name in placed)
     return gpus if gpus >= leader.revision.min_ranks else 0
 
 

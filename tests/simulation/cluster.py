@@ -27,6 +27,8 @@ class Cluster:
         self.log = []
         self.api = ApiServer(clock)
         self.machines, self.pods = {}, {}
+        # With those that are gone.
+        self.all_pods = []
         self.clients = Clients(self)
         self.router = Router(self, history.router)
         self.checks = None
@@ -79,7 +81,8 @@ class Cluster:
         self.add_machine(machine.source)
 
     def admit(self, body):
-        self.pods[body["metadata"]["name"]] = Pod(self, body)
+        pod = self.pods[body["metadata"]["name"]] = Pod(self, body)
+        self.all_pods.append(pod)
 
     def step(self):
         now = self.clock.seconds

@@ -58,8 +58,16 @@ def _unmet(cluster, spec, pods):
         if pod.engine and pod.engine.frozen_at is not None:
             yield f"{pod.name} is frozen"
     members = set(map(address_of, serving)) if spec.routers else set()
-    if cluster.router.in_use != members:
+    if not members <= cluster.router.in_use <= members | _forgotten(cluster):
         yield f"the router uses {sorted(cluster.router.in_use)}, not {sorted(members)}"
+
+
+def _forgotten(cluster):
+    """Only a deployment's status remembers a member whose pod went before the router was told."""
+    if all(event[1] != "upset_router" for event in cluster.history.events):
+        return set()
+    uid = cluster.deployment["metadata"]["uid"]
+    return {address_of(pod) for pod in cluster.all_pods if pod.ip and pod.owner != uid}
 
 
 def _cannot_be_met(cluster, spec, pods, reason):
