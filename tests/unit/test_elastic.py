@@ -244,6 +244,20 @@ def test_on_a_full_cluster_one_large_old_engine_makes_room_for_small_new_ones():
     assert [each.phase for each in engines].count("Draining") == 1
 
 
+def test_an_engine_stays_while_the_one_that_is_kept_shrinks_past_its_share():
+    calling = Resize(target=2, phase="Calling")
+    kept = elastic_engine("L", SHAPE, ["a", "b", "c"], asked=2, resize=calling, load=Load(queued=1))
+    engines = at(3, [*kept, *elastic_engine("M", SHAPE, ["d"])]).status.engines
+    assert [each.phase for each in engines] == ["Resizing", "Serving"]
+
+
+def test_an_engine_does_not_shrink_for_one_that_may_not_start_yet():
+    old = pod("old", spec(model="old"), deadline=ago(-60))
+    wanted = spec(elastic=ELASTIC, replicas=5, rollout={"maxSurge": 0})
+    planned = Planned(world(wanted, [*elastic_engine("L", SHAPE, ["a", "b", "c"]), old]))
+    assert (planned.all(CreateLeader), asked(planned), planned.victims) == ([], None, ["old"])
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

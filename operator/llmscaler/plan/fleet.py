@@ -23,6 +23,8 @@ class Fleet:
     # With the reason.
     leaving: dict[Engine, str] = field(default_factory=dict)
     to_start: int = 0
+    # An engine is wanted, but old ones use up the surge.
+    awaits_room: bool = False
     # The pods that the desired size takes.
     pods_wanted: int = 0
     # The API server refuses our pods, as it does while their namespace is being deleted.
@@ -43,6 +45,8 @@ class Fleet:
     @property
     def keeps_spare_ranks(self) -> bool:
         """Giving them up early would help only an engine that finds no room."""
+        if self.awaits_room and not self.refused:
+            return True
         return self.capacity_is_coming or any(
             engine.troubled and not any(pod.unschedulable for pod in engine.pods)
             for engine, target in self.staying.items()
@@ -108,8 +112,10 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     fleet.pods_wanted = sum(map(spec.pods_for, shares))
     fleet.staying = dict(zip(kept, shares, strict=False))
     fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
+    fleet.awaits_room = len(kept) < count and not fleet.to_start
 
-    needed_while_growing = total if fleet.keeps_spare_ranks else 0
+    overshoots = any(e.lasting_size < target <= e.size for e, target in fleet.staying.items())
+    needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
     _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
     _retire(fleet, displaced, total, "its node is going away")
     rollout_floor = _rollout_floor(world, spec, fleet, shares, now)
@@ -120,7 +126,7 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
         _retire(fleet, [engine], 0 if _cluster_is_full(fleet, now) else floor, engine.failure or "")
     # Many small old engines can use up the surge without any of them being free to go.
     at_a_standstill = not (fleet.leaving or fleet.to_start) and all(
-        engine.routable and engine.size == target for engine, target in fleet.staying.items()
+        engine.routable and engine.size >= target for engine, target in fleet.staying.items()
     )
     is_a_repair = any(engine.revision == spec.revision for engine in spoilt)
     may_start = spec.rollout.max_surge or fleet.capacity < total or is_a_repair
