@@ -258,6 +258,14 @@ def test_an_engine_does_not_shrink_for_one_that_may_not_start_yet():
     assert (planned.all(CreateLeader), asked(planned), planned.victims) == ([], None, ["old"])
 
 
+def test_an_engine_keeps_its_turn_until_its_sidecar_is_heard_again():
+    silent, a, b = elastic_engine("L", SHAPE, ["a", "b"], asked=2)
+    other, *followers = elastic_engine("M", SHAPE, ["c", "d"])
+    intent = other.progress.intent.model_copy(update={"upstreams": [silent.ip]})
+    pods = [replace(silent, state=None), a, unrouted(b), changed(other, intent=intent), *followers]
+    assert asked(at(4, pods), "M") is None
+
+
 def test_losing_a_rank_replaces_the_whole_engine():
     leader, a = elastic_engine("L", SHAPE, ["a"])
     planned = at(2, [leader, replace(a, deadline=ago(-60))])

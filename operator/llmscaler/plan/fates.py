@@ -75,8 +75,12 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
 def _has_resize_to_do(engine: Engine) -> bool:
     if engine.resize:
         return engine.resize.running
+    if engine.state is None:
+        # As after a restart of the operator. Its pods tell whether it was in the middle of one.
+        sheds_a_pod = any(pod.leaving and not pod.going for pod in engine.followers)
+        return engine.works and (sheds_a_pod or engine.asked not in (None, engine.size))
     # The sidecar acts on the size that it last heard, also if that has been taken back since.
-    heard = engine.state.intent.ranks if engine.state else None
+    heard = engine.state.intent.ranks
     return engine.placement is not None and not {engine.asked, heard} <= {None, engine.size}
 
 
