@@ -119,8 +119,10 @@ async def test_a_leak_is_named_taints_up_to_the_cap_and_clears_by_itself(space):
     await space.settled("second", 0)
 
     first, second = space.events("GPULeaked")
-    metric = next(
-        line for line in (await operator.metrics()).splitlines() if 'llmdeployment="first"' in line
+    [metric] = (
+        line
+        for line in (await operator.metrics()).splitlines()
+        if line.startswith("llmscaler_gpu_leaked_mib") and 'llmdeployment="first"' in line
     )
     released = space.condition("first", "GPUsReleased")
     for account in (first, released["message"], metric):
