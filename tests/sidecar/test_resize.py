@@ -259,3 +259,12 @@ async def test_a_shrink_has_deadlines_for_the_requests_in_its_way_and_for_its_co
         await endless.read()
     state = await leader.reaches(lambda state: not state.resize.running)
     assert (state.cut, state.resize.phase, state.resize.still_serves) == (1, "Failed", False)
+
+
+async def test_the_spare_follower_of_a_refused_growth_goes_alone(leader, start_sidecar):
+    leader.engine.scale_status = 400
+    await leader.intend(ranks=3)
+    await leader.reaches(lambda state: state.resize and state.resize.phase == "Refused")
+    spare = await start_sidecar(leader_ip=leader.ip, pod_ip="127.9.9.2")
+    assert await spare.pre_stop() == 200
+    assert not (await leader.state()).terminating

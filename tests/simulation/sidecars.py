@@ -74,7 +74,9 @@ class Follower(Sidecar):
             return False
         if placement is None or ip in placement.rank_ips:
             return True
-        return (leader.intent.ranks or 0) > placement.size and ip in placement.node_ips
+        resize, asked = leader.resize, leader.intent.ranks or 0
+        refused = resize is not None and (resize.phase, resize.target) == ("Refused", asked)
+        return asked > placement.size and not refused and ip in placement.node_ips
 
 
 class Front(Sidecar):

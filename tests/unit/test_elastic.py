@@ -106,6 +106,12 @@ def test_a_take_back_that_comes_too_late_is_withdrawn():
     assert asked(at(3, elastic_engine("L", SHAPE, ["a", "b"], asked=3, resize=calling))) == 2
 
 
+def test_a_shrink_is_taken_back_before_it_becomes_a_growth():
+    emptying = Resize(target=2, phase="Emptying")
+    engine = elastic_engine("L", SHAPE, ["a", "b"], spare=["c"], asked=2, resize=emptying)
+    assert asked(at(4, engine)) == 3
+
+
 def test_past_the_maximum_a_second_engine_starts_before_the_first_shrinks():
     planned = at(5, elastic_engine("L", SHAPE, ["a", "b", "c"]))
     assert (len(planned.all(CreateLeader)), asked(planned), planned.victims) == (1, None, [])

@@ -70,6 +70,9 @@ def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime)
         return engine.asked
     if target <= engine.size:
         return target
+    if engine.resize and engine.resizing and engine.resize.target < engine.size:
+        # The shrink is taken back first: GPUs are checked only on an engine at rest.
+        return engine.size
     joined = [pod for pod in staying if _joined(engine, pod)]
     # Ray places a new rank on any node with room, even one whose pod is on its way out.
     strangers = len(engine.placement.node_ips) > 1 + len(joined)

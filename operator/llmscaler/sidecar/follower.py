@@ -85,5 +85,7 @@ class Follower:
             return False
         if leader.placement is None or self._pod_ip in leader.placement.rank_ips:
             return True
-        growing = (leader.intent.ranks or 0) > leader.placement.size
+        resize, asked = leader.resize, leader.intent.ranks or 0
+        refused = resize is not None and (resize.phase, resize.target) == ("Refused", asked)
+        growing = asked > leader.placement.size and not refused
         return growing and self._pod_ip in leader.placement.node_ips
