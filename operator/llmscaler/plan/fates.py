@@ -48,7 +48,8 @@ Relief = Literal["Coming", "There"]
 
 def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator[Fate]:
     busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
-    busy += [engine for engine in fleet.standing_in if engine.resizing]
+    still_in_service = [*fleet.standing_in, *(each for each in fleet.leaving if each.routable)]
+    busy += [engine for engine in still_in_service if engine.resizing]
     for engine, target in fleet.staying.items():
         if not engine.revision.elastic:
             yield from _as_it_is(engine)

@@ -27,7 +27,9 @@ def marked(world: World, pod: Pod) -> Pod:
     users = (
         router.service
         for router in pod.progress.routers or []
-        if pod.gate is not None and _may_use(world.routers[router], address)
+        if pod.gate is not None
+        and _answers_for_its_address(pod, world)
+        and _may_use(world.routers[router], address)
     )
     return replace(
         pod,
@@ -87,9 +89,18 @@ def _roster(world: World, router: Router) -> Roster:
     pods = [pod for pod in world.pods if pod.ip and router in (pod.progress.routers or [])]
     wanted = frozenset(_address(pod) for pod in pods if _belongs(pod, router, world))
     before = _statuses(world.deployment).get(router)
-    # The address of a pod that has ended may be someone else's by now.
-    ours = {_address(pod) for pod in pods if not pod.ended} | set(before.members if before else ())
+    ours = {_address(pod) for pod in pods if _answers_for_its_address(pod, world)}
+    ours.update(before.members if before else ())
     return Roster(wanted, frozenset(ours - wanted), frozenset(before.isolated if before else ()))
+
+
+def _answers_for_its_address(pod: Pod, world: World) -> bool:
+    """An ended pod's may be someone else's by now, so that is left to the status if there is one."""
+    if not pod.ended:
+        return True
+    may_be_listed = pod.gate is not None and not pod.progress.intent.draining
+    taken = any(each.ip == pod.ip and not each.ended for each in world.pods)
+    return may_be_listed and not (pod.owned or taken)
 
 
 def _belongs(pod: Pod, router: Router, world: World) -> bool:

@@ -1,13 +1,13 @@
 """Why a deployment will not reach its spec without help."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Spec
 from llmscaler.plan import vacancy
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import SCHEDULING_PATIENCE, Fleet
-from llmscaler.plan.world import Trouble, World
+from llmscaler.plan.world import Pod, Trouble, World
 
 # A removed rank takes a moment to give its memory back.
 EXIT_PATIENCE = timedelta(seconds=5)
@@ -56,7 +56,7 @@ def _troubled_pods(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Ite
     gpus_are_coming_back = any(pod.leaving and pod.node for pod in world.pods)
     rolling = any(engine.revision != spec.revision for engine in fleet.standing_in)
     hint = _ALLOW_DOWNTIME if rolling and not spec.rollout.max_unavailable else ""
-    for pod in (pod for engine in fleet.staying for pod in engine.pods):
+    for pod in (pod for engine in fleet.staying for pod in _by_blame(engine)):
         if pod.trouble is None or pod.leaving:
             continue
         message = f"{pod.name}: {pod.trouble.message}"
@@ -64,6 +64,14 @@ def _troubled_pods(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Ite
             yield Trouble(pod.trouble.reason, message)
         elif not gpus_are_coming_back and now - pod.created >= SCHEDULING_PATIENCE:
             yield Trouble(pod.trouble.reason, message + hint)
+
+
+def _by_blame(engine: Engine) -> Iterable[Pod]:
+    """An engine with too few GPUs to start cannot show that its crashes are over."""
+    placed = sum(pod.node is not None for pod in engine.pods)
+    if placed >= engine.revision.pods_for(engine.revision.min_ranks):
+        return engine.pods
+    return sorted(engine.pods, key=lambda pod: not pod.unschedulable)
 
 
 def _engine_stalls(engine: Engine, now: datetime) -> Iterator[Trouble]:

@@ -63,8 +63,11 @@ def _begin(fate: Leave, now: datetime) -> Step:
 
 def _stop_routing(fate: Leave, now: datetime) -> Step:
     pod = fate.pod
-    if pod.ended or pod.progress.intent.draining:
+    if pod.progress.intent.draining:
         return None
+    awaits_router = pod.used_by and now < patience_ends(pod, now)
+    if pod.ended:
+        return Wait() if awaits_router else None
     if fate.lingers:
         return Wait()
     if pod.gate:
@@ -72,9 +75,7 @@ def _stop_routing(fate: Leave, now: datetime) -> Step:
     # The sidecar's quiet time means little while the pod is still in the Service.
     if pod.ready and not pod.deleted and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE:
         return Wait()
-    if pod.used_by and now < patience_ends(pod, now):
-        return Wait()
-    return intend(pod, draining=True)
+    return Wait() if awaits_router else intend(pod, draining=True)
 
 
 def _await_drain(fate: Leave, now: datetime) -> Step:

@@ -127,7 +127,8 @@ def _examine(share: Share, node: Node) -> Finding:
 def _unless_handed_on(finding: Finding, pod: Pod, report: GpuReport) -> Finding:
     """Where there was no hold, what is on the device may be a successor's."""
     leak = finding.leak
-    if leak is None or any(p.pod_uid == pod.uid for d in report.devices for p in d.processes):
+    own_pids = {p.pid for each in report.devices for p in each.processes if p.pod_uid == pod.uid}
+    if leak is None or own_pids.intersection(leak.pids):
         return finding
     owners = {each.pod for each in report.allocations if leak.device in each.devices}
     # An exporter that fails to look an owner up says nothing, so its silence proves nothing.
