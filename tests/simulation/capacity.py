@@ -43,9 +43,11 @@ def after_closing(view, pod, body):
 def after_asking(view, pod, before, after):
     if not _is_sound(pod) or not holds(pod.body, "Ready"):
         return None
-    size = len(pod.engine.ranks)
+    seen, size = view.states[pod.name], len(pod.engine.ranks)
+    # Taking back a growth that it has not heard of is no shrink.
+    if seen and seen.placement:
+        size = min(size, seen.placement.size)
     # A call that has been made cannot be taken back.
-    seen = view.states[pod.name]
     if seen and seen.resize and seen.resize.phase in ("Calling", "Verifying"):
         return None
     if (after.intent.ranks or size) >= min(size, before.intent.ranks or size):

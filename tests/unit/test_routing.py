@@ -75,6 +75,17 @@ def test_the_address_of_a_vanished_pod_is_ours_until_the_router_has_dropped_it()
     assert dropped.status.routers[0].members == [A]
 
 
+def test_a_pod_that_ended_unseen_with_its_deployment_is_taken_off_before_it_goes():
+    ended = member(owned=False, ended=True, ready=False, deadline=ago(1), state=None)
+    orphan = changed(ended, leaving_since=ago(1))
+    unread = plan(0, [orphan], RouterView())
+    assert (unread.all(SetMembers)[0].roster.unwanted, unread.progress("a")) == ({A}, None)
+    assert plan(0, [orphan], view(unwanted=[A], listed=[A], in_use=[A])).progress("a") is None
+    assert plan(0, [orphan], view(unwanted=[A])).progress("a").stopped_at
+    heir = replace(member("b"), ip=orphan.ip)
+    assert plan(1, [orphan, heir], view([A], listed=[A], in_use=[A])).progress("a").stopped_at
+
+
 def test_a_router_that_leaves_the_spec_is_emptied_and_then_forgotten():
     planned = plan(1, [member()], view([A], listed=[A], in_use=[A]), routers=())
     assert (planned.all(SetMembers)[0].roster.unwanted, planned.progress("a")) == ({A}, None)

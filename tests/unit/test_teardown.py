@@ -116,6 +116,15 @@ def test_a_successors_memory_is_no_leak():
     assert verdict(stopped(report, stopped_ago=62)).outcome == "Unverified"
 
 
+def test_nor_does_it_become_one_beside_a_true_leak():
+    both = ["GPU-a", "GPU-b"]
+    successor = Allocation(namespace="ns", pod="next", devices=both)
+    devices = [OURS, MOVED.model_copy(update={"id": "GPU-b"})]
+    report = GpuReport(devices=devices, allocations=[successor])
+    found = verdict(stopped(report, stopped_ago=62, devices=both))
+    assert [leak.device for leak in found.leaks] == ["GPU-a"]
+
+
 def test_on_a_shared_gpu_only_our_own_processes_count():
     assert verdict(stopped(GpuReport(devices=[MOVED]), devices=["GPU-a::1"])).outcome == "Released"
     assert verdict(stopped(GpuReport(devices=[OURS]), devices=["GPU-a::1"])) is None

@@ -6,6 +6,7 @@ from llmscaler.api import names
 from llmscaler.api.explanation import Explanation, Phase
 from llmscaler.plan.actions import Explain
 from llmscaler.plan.fates import Leave, patience_ends
+from llmscaler.plan.verdict import release_patience
 
 # Most pods are gone by then, and are spared the writes.
 WORTH_A_NOTE_AFTER = timedelta(seconds=3)
@@ -38,12 +39,8 @@ def _wait_of(fate: Leave) -> tuple[Phase, str, datetime | None, str]:
     pod, revision = fate.pod, fate.pod.revision
     since, stopped_at = pod.progress.leaving_since, pod.progress.stopped_at
     if stopped_at and pod.finalizer:
-        reading = pod.node.reading if pod.node else None
-        seconds = revision.gpu.release.timeout_seconds + (
-            reading.report.max_age_seconds if reading else 0
-        )
         remedy = f"To let it go unchecked, annotate it with {names.SKIP_HOLD_ANNOTATION}=true."
-        return "Releasing", "releasing its GPUs", stopped_at + timedelta(seconds=seconds), remedy
+        return "Releasing", "releasing its GPUs", stopped_at + release_patience(pod), remedy
     if stopped_at:
         return "Releasing", "ending", pod.deadline, "If it stays, look at its node's kubelet."
     patience = patience_ends(pod, since) if since else None

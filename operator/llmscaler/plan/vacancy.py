@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from llmscaler.api.gpus import MAX_AGE_SECONDS
 from llmscaler.api.status import Outcome, Verdict
 from llmscaler.plan import verdict
 from llmscaler.plan.actions import Event, ReadGpus, Record
@@ -95,10 +94,7 @@ def _with_room(engine: Engine) -> list[Pod]:
 
 
 def _is_overdue(pod: Pod, now: datetime) -> bool:
-    reading = pod.node.reading if pod.node else None
-    staleness = min(reading.report.max_age_seconds, MAX_AGE_SECONDS) if reading else 0
-    patience = timedelta(seconds=pod.revision.gpu.release.timeout_seconds + staleness)
-    return now - (pod.progress.vacated_at or now) >= patience
+    return now - (pod.progress.vacated_at or now) >= verdict.release_patience(pod)
 
 
 def _look(engine: Engine, pod: Pod, now: datetime) -> Sight:

@@ -70,6 +70,13 @@ def is_fresh(node: Node, since: datetime) -> bool:
     )
 
 
+def release_patience(pod: Pod) -> timedelta:
+    """How long its memory may take to go. An exporter shows that late."""
+    reading = pod.node.reading if pod.node else None
+    staleness = min(reading.report.max_age_seconds, MAX_AGE_SECONDS) if reading else 0
+    return timedelta(seconds=pod.revision.gpu.release.timeout_seconds + staleness)
+
+
 def _findings(pod: Pod, node: Node) -> list[Finding]:
     stopped_at, reading = pod.progress.stopped_at, node.reading
     assert stopped_at
@@ -82,10 +89,7 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
     if reading is None or reading.asked_at < stopped_at:
         return []
     report = reading.report
-    patience = pod.revision.gpu.release.timeout_seconds + min(
-        report.max_age_seconds, MAX_AGE_SECONDS
-    )
-    timed_out = reading.asked_at - stopped_at >= timedelta(seconds=patience)
+    timed_out = reading.asked_at - stopped_at >= release_patience(pod)
     if not pod.progress.devices:
         cause = report.error or "no device is listed for it"
         findings = [Finding("Unverified", f"its GPUs are unknown: {cause}", not report.error)]
