@@ -210,3 +210,16 @@ class Sidecar:
     async def echo(self, data=b"hello", **options):
         async with self.session.post(f"{self.url}/v1/embeddings", data=data, **options) as reply:
             return reply.status, await reply.read(), reply.headers
+
+    async def first_held_echo(self, held_by=None):
+        """A resize shows in the state before it holds requests back, so some may still pass."""
+
+        async def is_held():
+            request = asyncio.create_task(self.echo())
+            await (held_by or self).reaches(lambda state: request.done() or state.load.queued == 1)
+            if not request.done():
+                return request
+            assert request.result()[0] == 200
+            return None
+
+        return await eventually(is_held)

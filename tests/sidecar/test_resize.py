@@ -39,13 +39,13 @@ async def test_growth_serves_through_preparation_and_queues_through_the_commit(l
 async def test_a_shrink_calls_the_engine_only_when_it_is_empty(leader):
     engine = leader.engine
     engine.size = 4
+    # Or a look at Ray that is under way would make this a growth from 2.
+    await leader.reaches(at_rest(4))
     engine.prepared.set()
     engine.committed.set()
     stream = await leader.open_stream()
     await leader.intend(ranks=3)
-    await leader.reaches(lambda state: state.resize)
-    held = asyncio.create_task(leader.echo())
-    await leader.reaches(lambda state: state.load.queued == 1)
+    held = await leader.first_held_echo()
     engine.finish.set()
     assert (await stream.read(), (await held)[0]) == (b"last\n", 200)
     await leader.reaches(at_rest(3))
@@ -56,8 +56,7 @@ async def test_a_shrink_is_taken_back_without_a_call(leader):
     leader.engine.size = 3
     await leader.open_stream()
     await leader.intend(ranks=2)
-    await leader.reaches(lambda state: state.resize)
-    held = asyncio.create_task(leader.echo())
+    held = await leader.first_held_echo()
     await leader.intend(ranks=3)
     assert ((await held)[0], leader.engine.resizes) == (200, [])
 
@@ -99,9 +98,10 @@ async def test_health_checks_pass_the_queue(leader):
     leader.engine.size = 3
     await leader.open_stream()
     await leader.intend(ranks=2)
-    await leader.reaches(lambda state: state.resize)
+    held = await leader.first_held_echo()
     async with asyncio.timeout(10), leader.session.get(f"{leader.url}/v1/models") as reply:
-        assert reply.status == 200
+        assert (reply.status, held.done()) == (200, False)
+    held.cancel()
 
 
 async def test_a_body_too_large_to_keep_still_passes_while_the_engine_prepares(leader):
@@ -200,10 +200,7 @@ async def test_a_paused_engine_passes_requests_to_another_which_never_passes_the
         assert (await leader.echo())[0] == 200
 
     await other.intend(ranks=2, upstreams=[leader.ip])
-    await eventually(lambda: "/version" in other.engine.paths)
-    await asyncio.sleep(0.2)
-    held = asyncio.create_task(leader.echo())
-    await other.reaches(lambda state: state.load.queued == 1)
+    held = await leader.first_held_echo(held_by=other)
     assert (await leader.state()).load.requests == 1
     await other.intend(ranks=3)
     assert (await held)[0] == 200
