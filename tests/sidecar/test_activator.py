@@ -1,6 +1,8 @@
 import asyncio
+import time
 
 from llmscaler.sidecar.proxy import client
+from tests.sidecar.rig import eventually
 
 
 async def test_a_stream_is_held_until_there_is_an_engine_and_then_passed_on(start_sidecar, sidecar):
@@ -43,7 +45,10 @@ async def test_health_checks_and_scrapes_are_answered_and_are_no_demand(start_si
 
 
 async def test_an_old_connection_is_told_to_reconnect(sidecar, monkeypatch):
+    async def is_told():
+        return (await sidecar.echo())[2].get("Connection") == "close"
+
     monkeypatch.setattr(client, "MAX_AGE_SECONDS", (0.5, 0.5))
-    await sidecar.echo()
-    await asyncio.sleep(0.6)
-    assert (await sidecar.echo())[2]["Connection"] == "close"
+    began = time.monotonic()
+    await eventually(is_told)
+    assert time.monotonic() - began >= 0.5

@@ -68,6 +68,7 @@ async def test_min_seconds_counts_from_the_last_reply(start_sidecar):
 async def test_pre_stop_drains_with_no_operator(sidecar):
     stream = await sidecar.open_stream()
     hook = asyncio.create_task(sidecar.pre_stop())
+    await sidecar.reaches(lambda state: state.terminating)
     await asyncio.sleep(LONGER_THAN_QUIET)
     assert not hook.done()
     assert not await sidecar.ready()

@@ -22,8 +22,8 @@ def _quick_ticks(monkeypatch):
 async def test_an_idle_engine_is_probed_and_a_probe_is_no_demand(sidecar):
     before = (await sidecar.state()).load.last_active
     await asyncio.sleep(LONG_ENOUGH)
+    await eventually(lambda: sidecar.engine.paths.count("/v1/completions") > 1)
     state = await sidecar.state()
-    assert sidecar.engine.paths.count("/v1/completions") > 1
     assert (state.unresponsive, state.load.last_active) == (False, before)
 
 
@@ -98,4 +98,4 @@ async def test_no_probe_is_left_open_to_hold_up_the_engines_exit(sidecar):
     sidecar.engine.thawed.clear()
     await eventually(lambda: sidecar.engine.probes)
     assert await sidecar.pre_stop() == 200
-    await eventually(lambda: not sidecar.engine.probes, seconds=5)
+    await eventually(lambda: not sidecar.engine.probes)

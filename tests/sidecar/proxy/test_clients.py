@@ -131,6 +131,7 @@ async def test_a_reader_that_stalls_holds_back_both_directions_in_bounded_memory
     tracemalloc.start()
     try:
         uploading = asyncio.create_task(upload())
+        await eventually(lambda: wire.traffic.in_flight)
         while sent != before:
             before = sent
             await asyncio.sleep(0.2)

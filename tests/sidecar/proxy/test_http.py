@@ -19,6 +19,13 @@ def refusal(text):
     return b"HTTP/1.1 503 \r\nContent-Length: %d\r\n\r\n%b" % (len(text), text)
 
 
+@pytest.fixture
+def _never_idle(monkeypatch):
+    """Or a stall between two requests would cost the engine's connection."""
+    monkeypatch.setattr(upstream, "IDLE_SECONDS", 3600)
+
+
+@pytest.mark.usefixtures("_never_idle")
 async def test_both_connections_are_kept_and_pipelined_replies_keep_their_order(wire):
     wire.scripts = [[STREAM, b"0\r\n\r\n"], [OK], [refusal(b"busy")]]
     client = await wire.connect()
@@ -141,6 +148,7 @@ async def test_bytes_after_a_reply_never_become_the_next_clients_reply(wire):
     assert [(await wire.ask(request())).body for _ in range(2)] == [b"ok", b"ok"]
 
 
+@pytest.mark.usefixtures("_never_idle")
 @pytest.mark.parametrize("ending", [CLOSE, RESET])
 async def test_a_kept_connection_that_closes_under_a_request_costs_nothing(wire, ending):
     wire.scripts = [[OK], [ending]]
