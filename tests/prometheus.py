@@ -10,8 +10,12 @@ from e2e.cluster.tools import tools
 
 
 def free_address():
+    """Left in TIME_WAIT, where a server can bind it but no other test is given it for a minute."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+        host, port = probe.getsockname()
+        with socket.create_connection((host, port)):
+            probe.accept()[0].close()
+    return f"{host}:{port}"
 
 
 @asynccontextmanager
