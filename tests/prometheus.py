@@ -22,7 +22,8 @@ def free_address():
 async def prometheus_server(folder, targets=()):
     job = {
         "job_name": "s",
-        "scrape_interval": "1s",
+        # Also the longest timeout allowed, and a scrape that times out ends all of its series.
+        "scrape_interval": "4s",
         "honor_labels": True,
         "static_configs": targets,
     }

@@ -156,6 +156,7 @@ async def test_every_query_of_the_dashboard_has_data_and_two_replicas_count_once
 
     variables = {"$namespace": "team", "$llmdeployment": ".+"}
     variables |= {"$__rate_interval": "1m", "$__range": "1h"}
+    scraped_thrice = "count(sum_over_time(up[1m]) > 2 and up == 1)"
     board, app, sidecar = dashboard(), web.Application(), free_address()
     app.router.add_get("/metrics", sidecar_page)
     targets = [{"targets": [operator[1]], "labels": {"instance": name}} for name in "ab"]
@@ -165,9 +166,7 @@ async def test_every_query_of_the_dashboard_has_data_and_two_replicas_count_once
         prometheus_server(tmp_path, targets) as url,
     ):
         async with asyncio.timeout(60):
-            while not await is_up(url) or await answer("count(count_over_time(up[1m]) > 2)") != [
-                "3"
-            ]:
+            while not await is_up(url) or await answer(scraped_thrice) != ["3"]:
                 await asyncio.sleep(0.25)
         answers = {
             (panel["title"], target["refId"]): await answer(target["expr"])
