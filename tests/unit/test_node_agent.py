@@ -33,19 +33,16 @@ def held_gpu(tmp_path, monkeypatch):
     ids = create_devices(tmp_path, "node", 2)
     monkeypatch.setenv("SIM_GPU_DIR", str(tmp_path))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(local.build_library(tmp_path).parent))
-    with subprocess.Popen(
-        ["sim-gpu", "hold", ids[0], "5000"], env=local.environment(tmp_path, ids)
-    ) as holder:
+    command, env = ["sim-gpu", "hold", ids[0], "5000"], local.environment(tmp_path, ids)
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline().startswith(b"holding")
         yield ids, holder
         holder.kill()
 
 
 async def test_memory_is_reported_with_its_holder_until_that_dies(held_gpu):
     (held, idle), holder = held_gpu
-    for _ in range(100):
-        devices = {each.id: each for each in await read_devices()}
-        if devices[held].processes:
-            break
+    devices = {each.id: each for each in await read_devices()}
     assert [(each.pid, each.used_mib) for each in devices[held].processes] == [(holder.pid, 5000)]
     assert (devices[held].used_mib, devices[idle].used_mib) == (5003, 3)
     os.kill(holder.pid, 9)
