@@ -10,6 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from llmscaler.cli.main import app
+from tests.api_server.rig import wait_for
 
 LLMSCALER = Path(sys.executable).with_name("llmscaler")
 
@@ -47,6 +48,10 @@ def account(api, folder, verbs, resources):
     api.run("create", "role", "user", f"--verb={verbs}", f"--resource={resources}")
     subject = f"--serviceaccount={api.namespace}:user"
     api.run("create", "rolebinding", "user", "--role=user", subject)
+    # The authorizer learns of the binding from a watch.
+    right = (verbs.split(",")[0], resources.split(",")[0])
+    user = f"--as=system:serviceaccount:{api.namespace}:user"
+    wait_for(lambda: api.refusal("auth", "can-i", *right, user) is None)
     config = yaml.safe_load(api.kubeconfig.read_text())
     config["users"][0]["user"] = {"token": api.run("create", "token", "user").strip()}
     (folder / "kubeconfig").write_text(json.dumps(config))

@@ -7,7 +7,7 @@ import pytest
 from e2e.cluster.api_server import api_server
 from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube
-from tests.api_server.rig import CHART, Api, Operator, helm
+from tests.api_server.rig import CHART, Api, Operator, helm, wait_for
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,8 @@ def kubeconfig(tmp_path_factory):
         admin = Api(path, "llmscaler")
         admin.run("create", "namespace", "llmscaler")
         helm("install", "llmscaler", CHART, "--namespace=llmscaler", f"--kubeconfig={path}")
-        admin.run("wait", "crd", "--all", "--for=condition=Established")
+        # `kubectl wait` fails on a CRD with no conditions yet, and discovery lags behind them.
+        wait_for(lambda: admin.refusal("get", "llm") is None)
         yield path
 
 

@@ -37,6 +37,13 @@ class Api:
             raise RefusedError(result.stderr or result.stdout)
         return result.stdout
 
+    def refusal(self, *arguments, stdin=None):
+        try:
+            self.run(*arguments, stdin=stdin)
+        except RefusedError as error:
+            return str(error)
+        return None
+
     def get(self, *what):
         return json.loads(self.run("get", *what, "--ignore-not-found", "--output=json") or "{}")
 

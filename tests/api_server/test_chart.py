@@ -8,7 +8,7 @@ from e2e.cluster.tools import helm_3
 from llmscaler.controller.settings import Settings
 from llmscaler.engines import ENGINES
 from llmscaler.gpu.settings import Exporter
-from tests.api_server.rig import CHART, ROOT, RefusedError, helm, rendered, settings_of
+from tests.api_server.rig import CHART, ROOT, RefusedError, helm, rendered, settings_of, wait_for
 
 EVERYTHING = "--set=nodeAgent.enabled=true,metricsApi.enabled=true,prometheus.url=http://p,prometheus.credentialsSecret=s,dashboard.enabled=true"
 MONITORING = "--set=podMonitor.enabled=true,alerts.enabled=true"
@@ -130,15 +130,14 @@ def test_a_restricted_namespace_admits_all_but_the_node_agent(api):
     api.run("label", "namespace", api.namespace, "pod-security.kubernetes.io/enforce=restricted")
     templates = pod_templates(rendered(EVERYTHING))
 
-    def create(name):
+    def refusal(name):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}}
         body = json.dumps({**pod, "spec": templates[name]["spec"]})
-        api.run("create", "--dry-run=server", "-f", "-", stdin=body)
+        return api.refusal("create", "--dry-run=server", "-f", "-", stdin=body)
 
-    create("llmscaler")
-    create("llmscaler-cleanup")
-    with pytest.raises(RefusedError, match="violates PodSecurity"):
-        create("llmscaler-node-agent")
+    # Admission learns of the label from a watch.
+    assert "violates PodSecurity" in wait_for(lambda: refusal("llmscaler-node-agent"))
+    assert (refusal("llmscaler"), refusal("llmscaler-cleanup")) == (None, None)
 
 
 def test_the_node_agent_has_no_token_no_private_key_and_nothing_to_write_to():
