@@ -64,7 +64,8 @@ def test_status_and_explain_follow_a_pod_from_pending_to_stuck(api):
     api.run("delete", "llm/llm", f"pod/{pod}", "--wait=false")
     wait_for(lambda: api.pods()[pod]["metadata"]["finalizers"] == ["example.com/hold"])
     [left] = json.loads(cli.run(api, "status", "-o", "json"))["items"]
-    assert (left["model"], left["pods"][0]["name"]) == (None, pod)
+    # The operator may hear of the pod's deletion first, and make a replacement.
+    assert (left["model"], pod in [each["name"] for each in left["pods"]]) == (None, True)
     assert "example.com/hold" in json.loads(cli.run(api, "explain", pod, "-ojson"))["blockedBy"]
 
 

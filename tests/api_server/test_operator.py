@@ -44,7 +44,8 @@ def test_finalizers_go_also_when_the_deployment_is_gone(api):
     [pod] = pods_when(api, 1)
     api.run("delete", "llm", "llm")
     api.run("delete", "pod", pod, "--timeout=30s")
-    assert api.pods() == {}
+    # The operator may hear of the pod's deletion first, and make a replacement.
+    assert pod not in api.pods()
 
 
 @pytest.mark.parametrize(
