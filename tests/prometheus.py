@@ -10,15 +10,20 @@ from e2e.cluster.tools import tools
 
 
 def free_address():
+    """Left in TIME_WAIT, where a server can bind it but no other test is given it for a minute."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+        host, port = probe.getsockname()
+        with socket.create_connection((host, port)):
+            probe.accept()[0].close()
+    return f"{host}:{port}"
 
 
 @asynccontextmanager
 async def prometheus_server(folder, targets=()):
     job = {
         "job_name": "s",
-        "scrape_interval": "1s",
+        # Also the longest timeout allowed, and a scrape that times out ends all of its series.
+        "scrape_interval": "4s",
         "honor_labels": True,
         "static_configs": targets,
     }
