@@ -54,11 +54,27 @@ async def test_a_restarted_operator_remembers_who_is_isolated(proxy, start_plann
 async def test_an_unlisted_address_is_never_removed_so_it_can_come_back(proxy, planner, members):
     a, b, _ = members
     finish = await proxy.keep_busy()
+    planner.want()
+    await planner.settled()
     planner.want(b, unwanted=[a])
     await planner.settled(b)
     planner.want(a, b)
     await planner.settled(a, b)
     await finish(a, b)
+
+
+async def test_an_add_that_an_earlier_operator_sent_is_waited_for(proxy, start_planner, members):
+    late, *_ = members
+    late.well = False
+    first = start_planner()
+    first.want(late)
+    await first.sees(lambda view: view.known and view.in_use)
+    first.stop()
+    second = start_planner()
+    second.want(unwanted=[late])
+    assert (await second.sees(lambda view: view.known)).in_use == addresses(late)
+    late.well = True
+    await second.settled()
 
 
 async def test_the_last_member_stays_until_its_successor_is_in(

@@ -119,9 +119,9 @@ def _floor(spec, pod, view):
 
 def _can_run(engine, spec, view):
     leader = engine.leader
-    if leader.revision != spec.revision and engine.serving:
-        return len(engine.ranks)
     placed = {name for name, body in view.bodies.items() if "nodeName" in body["spec"]}
+    if leader.revision != spec.revision and engine.serving:
+        return sum(rank.pod.name in placed for rank in engine.ranks)
     members = (pod for pod in leader.cluster.pods.values() if leader in (pod, pod.leader))
     gpus = sum(len(pod.gpus) for pod in members if pod.name in placed)
     return gpus if gpus >= leader.revision.min_ranks else 0

@@ -63,11 +63,13 @@ def _unmet(cluster, spec, pods):
 
 
 def _forgotten(cluster):
-    """Only a deployment's status remembers a member whose pod went before the router was told."""
-    if all(event[1] != "upset_router" for event in cluster.history.events):
+    """A router that is out of reach is given up with the deployment or the entry that names it."""
+    events = [event[1:] for event in cluster.history.events]
+    if all(event[0] != "upset_router" for event in events):
         return set()
-    uid = cluster.deployment["metadata"]["uid"]
-    return {address_of(pod) for pod in cluster.all_pods if pod.ip and pod.owner != uid}
+    uid, was_dropped = cluster.deployment["metadata"]["uid"], ("route", False) in events
+    pods = (pod for pod in cluster.all_pods if was_dropped or pod.owner != uid)
+    return {address_of(pod) for pod in pods if pod.ip}
 
 
 def _cannot_be_met(cluster, spec, pods, reason):

@@ -129,6 +129,23 @@ def test_engines_learn_of_each_other_and_then_resize_one_at_a_time():
     assert [asked(planned, "L"), asked(planned, "M")] == [2, None]
 
 
+def test_an_engine_that_is_about_to_leave_keeps_its_turn_while_it_is_in_the_service():
+    def asked_beside(**resize):
+        going = elastic_engine("M", SHAPE, ["c"], asked=3, **resize)
+        going[0] = changed(going[0], leaving_since=ago(1))
+        leader, *followers = elastic_engine("L", SHAPE, ["a", "b"])
+        return asked(at(2, [leader, *followers, *going]))
+
+    assert asked_beside() == 2
+    assert asked_beside(resize=Resize(target=3, phase="Calling")) is None
+
+
+def test_an_engine_that_has_no_room_to_start_is_not_blamed_for_old_crashes():
+    leader = starting("L", SHAPE, trouble=Trouble("CrashLoop", "long ago"))
+    stuck = pending("a", SHAPE, engine="L", trouble=Trouble("Unschedulable", "no room"))
+    assert at(2, [leader, stuck]).condition("Stalled").reason == "Unschedulable"
+
+
 @pytest.mark.parametrize("busier", ["L", "M"])
 def test_of_two_engines_that_become_one_the_same_one_goes_on_growing(busier):
     def engine(name, *followers, **more):

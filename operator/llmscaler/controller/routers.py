@@ -122,12 +122,15 @@ class Routers:
             return
         assert link.roster
         api, isolated, before = ROUTERS[router.type], link.roster.isolated, link.processes or {}
-        link.current = True
+        link.current, is_first_look = True, link.processes is None
         link.processes = {
             pod: before.get(pod)
             or RouterProcess(api, Endpoint(self._client, pod.address), router.role, isolated)
             for pod in pods
         }
+        # The operator before this one may have been adding any of them.
+        for process in link.processes.values() if is_first_look else ():
+            process.expect(_union(link.members()))
 
 
 def _union(sets: Iterable[Set[str]]) -> frozenset[str]:

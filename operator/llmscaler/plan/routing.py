@@ -95,7 +95,7 @@ def _roster(world: World, router: Router) -> Roster:
 
 
 def _answers_for_its_address(pod: Pod, world: World) -> bool:
-    """An ended pod's may be someone else's by now, so that is left to the status if there is one."""
+    """An ended pod's may be someone else's by now. That is left to the status, if there is one."""
     if not pod.ended:
         return True
     may_be_listed = pod.gate is not None and not pod.progress.intent.draining

@@ -1,7 +1,7 @@
 """Keeps the members of one router process as they should be."""
 
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 
 from llmscaler.api.router import RouterRole
 from llmscaler.routers.base import RouterApi
@@ -23,6 +23,10 @@ class RouterProcess:
         # Whether the last attempt to read its list succeeded.
         self.known = False
         self.problem: str | None = None
+
+    def expect(self, members: Iterable[str]) -> None:
+        """An add of these may have reached the router, and take effect later."""
+        self.ledger.expected |= dict.fromkeys(members, time.monotonic() + self._api.add_seconds)
 
     async def reconcile(self, members: Members) -> None:
         try:
@@ -63,7 +67,7 @@ class RouterProcess:
 
     async def _add(self, member: str) -> None:
         # First, so that the pod does not drain while this request is on its way.
-        self.ledger.expected[member] = time.monotonic() + self._api.add_seconds
+        self.expect([member])
         await self._api.add(self._endpoint, self._role, member)
         self.ledger.accepted.add(member)
 
