@@ -2,20 +2,15 @@
 
 import asyncio
 import json
-import socket
 import subprocess
 from contextlib import asynccontextmanager
 
+from e2e.cluster.api_server import LOOPBACK, free_port
 from e2e.cluster.tools import tools
 
 
 def free_address():
-    """Left in TIME_WAIT, where a server can bind it but no other test is given it for a minute."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host, port = probe.getsockname()
-        with socket.create_connection((host, port)):
-            probe.accept()[0].close()
-    return f"{host}:{port}"
+    return f"{LOOPBACK}:{free_port()}"
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ import json
 import socket
 import ssl
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from http import HTTPStatus
 from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
@@ -37,7 +37,7 @@ def start_api_server(
     folder: Path, daemons: Daemons, address: str, options: Mapping[str, object]
 ) -> Path:
     """Start etcd and the API server, wait until they serve, and return the kubeconfig."""
-    port, etcd_port, peer_port = _free_ports(3)
+    port, etcd_port, peer_port = free_port(), free_port(), free_port()
     etcd_url = f"http://{LOOPBACK}:{etcd_port}"
     etcd = {
         "data-dir": folder / "etcd",
@@ -68,10 +68,13 @@ def start_api_server(
     return kubeconfig
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+def free_port() -> int:
+    """Left in TIME_WAIT, where a server can bind it but nobody else is given it for a minute."""
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        port: int = probe.getsockname()[1]
+        with socket.create_connection((LOOPBACK, port)):
+            probe.accept()[0].close()
+    return port
 
 
 def _make_credentials(folder: Path, pki: Path, endpoint: str) -> Path:

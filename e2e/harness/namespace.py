@@ -96,6 +96,7 @@ class Namespace:
             )
 
         await self.until(is_settled, f"{name} to be ready at size {replicas}", seconds)
+        await self._catch_up_on_events()
 
     async def url(self, name: str) -> str:
         """The Service's address, once kube-proxy routes it. There is no cluster DNS."""
@@ -190,6 +191,14 @@ class Namespace:
                 self.on_pod_change()
             else:
                 self.statuses.append(body["status"])
+
+    async def _catch_up_on_events(self) -> None:
+        """Their watch can lag behind the others."""
+        with suppress(KubectlError):
+            listed = await kubectl("get", "--raw", f"/api/v1/namespaces/{self.name}/events")
+            events = json.loads(listed)["items"]
+            for event in sorted(events, key=lambda each: int(each["metadata"]["resourceVersion"])):
+                self._see_event("ADDED", event)
 
     def _see_event(self, kind: str, event: Json) -> None:
         if kind == "ADDED" and event["metadata"]["uid"] not in self._event_uids:

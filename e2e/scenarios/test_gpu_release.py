@@ -96,10 +96,10 @@ async def test_a_successor_waits_for_slow_memory_where_a_plain_deployments_crash
     figure("seconds for which the successor was kept off the GPU", time.monotonic() - stopped)
     # From the deletion, which is certain to come before the engine's exit. Its event may be late.
     assert time.monotonic() - deleted > 20
-    assert len(space.events("GPUReleased")) == 1
     await space.settled("llm", 1)
+    assert len(space.events("GPUReleased")) == 1
     assert restarts(space.pods("llm").values()) == 0
-    assert restarts(plain().values()) > 0
+    await space.until(lambda: restarts(plain().values()), "the plain successor to have crashed")
 
 
 async def test_a_leak_is_named_taints_up_to_the_cap_and_clears_by_itself(space):

@@ -8,6 +8,7 @@ import pytest
 from e2e.harness.departures import gate_is_open
 from e2e.harness.load import complete_once, load
 from e2e.harness.namespace import identity
+from e2e.scenarios.steps import open_requests
 
 pytestmark = pytest.mark.core
 
@@ -50,9 +51,7 @@ async def test_a_drain_is_taken_back(space):
     await space.deploy("llm")
     await space.settled("llm", 1)
     [pod] = space.pods("llm")
-    url = await space.url("llm")
-    long_reply = asyncio.create_task(complete_once(url, tokens=200))
-    await asyncio.sleep(0.5)
+    [long_reply] = await open_requests(space, pod, tokens=200, count=1)
     await space.scale("llm", 0)
     await space.until(lambda: not gate_is_open(space.all_pods[pod]))
     await space.scale("llm", 1)

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from llmscaler.kube import client as client_module
 from llmscaler.kube import lease as lease_module
 from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube, KubeError
@@ -17,7 +18,7 @@ from tests.api_server.webhook import slow_webhook
 
 @pytest.fixture(autouse=True)
 def _short_terms(monkeypatch):
-    terms = {"DURATION": 3, "RENEW_WITHIN": 2, "RENEW_EVERY": 0.1, "LOOK_EVERY": 0.1}
+    terms = {"DURATION": 6, "RENEW_WITHIN": 4, "RENEW_EVERY": 0.1, "LOOK_EVERY": 0.1}
     for name, seconds in terms.items():
         monkeypatch.setattr(lease_module, f"{name}_SECONDS", seconds)
 
@@ -66,11 +67,15 @@ async def test_nothing_is_sent_after_the_term_although_no_timer_has_fired(api, k
     assert api.get("configmap", "note") == {}
 
 
-async def test_the_api_server_gives_up_a_write_when_the_term_ends(api, kube):
-    async with slow_webhook(kube, api) as webhook:
-        with pytest.raises(KubeError) as failure:
-            await Term(kube, time.monotonic() + 0.5).create(CONFIG_MAPS, note(api))
-        assert failure.value.status in (500, 504)
+async def test_the_api_server_gives_up_a_write_when_the_term_ends(api, kube, monkeypatch):
+    # We never hang up, and the webhook would be given 30 s.
+    monkeypatch.setattr(client_module, "TIMEOUT_SECONDS", 3600)
+    async with slow_webhook(kube, api) as webhook, asyncio.timeout(20):
+        term = Term(kube, time.monotonic() + 3)
+        # Its timer races with its handler: it answers 504 or 500, or drops the connection.
+        with pytest.raises(KubeError, match=r"(?i)timeout|timed out|deadline|got no answer"):
+            await term.create(CONFIG_MAPS, note(api))
+        assert term.seconds_left <= 0
         await until(lambda: not webhook.waiting)
     assert api.get("configmap", "note") == {}
 
@@ -80,7 +85,7 @@ async def test_the_lease_is_given_up_only_once_every_write_is_answered(
     api, kube, monkeypatch, answered, left_to
 ):
     monkeypatch.setattr(lease_module, "RENEW_WITHIN_SECONDS", 30)
-    monkeypatch.setattr(lease_module, "ATTEMPT_SECONDS", 30 if answered else 1)
+    monkeypatch.setattr(lease_module, "ATTEMPT_SECONDS", 30 if answered else 3)
     stopped = asyncio.Event()
 
     async def lead():

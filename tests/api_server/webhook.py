@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from e2e.cluster.api_server import free_port
 from llmscaler.api.signing import Signer
 from llmscaler.kube.kinds import Kind
 from llmscaler.metrics_api import tls
 from llmscaler.serving import listening
-from tests.prometheus import free_address
 
 WEBHOOKS = Kind("admissionregistration.k8s.io", "v1", "validatingwebhookconfigurations")
 
@@ -38,7 +38,7 @@ class Webhook:
 @asynccontextmanager
 async def slow_webhook(kube, api):
     """Holds every pod and ConfigMap that is created in the test's namespace."""
-    webhook, app, port = Webhook(), web.Application(), int(free_address().split(":")[1])
+    webhook, app, port = Webhook(), web.Application(), free_port()
     app.router.add_post("/", webhook.review)
     key = Signer().derive("webhook")
     certificate = tls.certificate(key, "localhost")

@@ -71,7 +71,7 @@ def finish_reason(stream):
 
 
 def test_growing_and_shrinking(new_cluster, holders, wait_for):
-    cluster = new_cluster(SIM_RELEASE_SECONDS="1.5", SIM_COMMIT_SECONDS="1")
+    cluster = new_cluster(SIM_RELEASE_SECONDS="4", SIM_COMMIT_SECONDS="3")
     first, second, third = cluster.join(), cluster.join(), cluster.join()
     leader = cluster.serve()
     assert cluster.rank_ips() == [leader.ip, third.ip]

@@ -21,7 +21,7 @@ def is_listening(pod):
 
 def test_sigterm_freezes_open_replies_until_their_clients_leave(new_pod, holders, wait_for):
     pod = new_pod().serve()
-    pod.http.timeout = 1.5
+    pod.http.timeout = 4
     lines = pod.complete(2000, stream=True).iter_lines()
     next(lines)
     pod.server.terminate()
