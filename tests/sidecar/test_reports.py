@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from llmscaler.api import sidecar as wire
 from llmscaler.sidecar import control
 
@@ -16,3 +18,12 @@ async def test_a_surge_does_not_wait_for_the_next_report(sidecar, monkeypatch):
     assert told["load"]["inFlight"] == len(streams)
     sidecar.engine.finish.set()
     await asyncio.gather(*(each.read() for each in streams))
+
+
+@pytest.mark.parametrize(
+    ("told", "now", "seconds"),
+    [(0, 0, 2), (0, 1, 0.5), (1, 0, 0.5), (32, 39, 2), (32, 25, 2), (32, 24, 0.5), (32, 40, 0)],
+)
+def test_a_load_that_only_wobbles_waits_for_the_heartbeat(told, now, seconds):
+    state, sent = (wire.SidecarState(load=wire.Load(in_flight=each)) for each in (now, told))
+    assert control.report_interval(state, sent) == seconds

@@ -22,7 +22,7 @@ def tens(loads):
 
 @pytest.fixture
 async def wakes(monkeypatch):
-    """Sends a report, and tells whether that woke the loop, which then follows with `gauge`."""
+    """Sends a report, and tells whether that woke the loop, which then follows with `digest`."""
     reports, woken = asyncio.Queue(), []
 
     async def watch(request):
@@ -31,8 +31,8 @@ async def wakes(monkeypatch):
         while True:
             await response.write((await reports.get()).to_json().encode() + b"\n")
 
-    async def send(gauge, in_flight, **fields):
-        sidecars.follow(KEY, PODS, gauge)
+    async def send(digest, in_flight, **fields):
+        sidecars.follow(KEY, PODS, digest)
         woken.clear()
         state = SidecarState(load=Load(in_flight=in_flight), **fields)
         reports.put_nowait(state)
@@ -52,10 +52,10 @@ async def wakes(monkeypatch):
         sidecars.follow(KEY, {}, None)
 
 
-async def test_load_wakes_the_loop_only_when_it_moves_the_gauge(wakes):
+async def test_load_wakes_the_loop_only_when_it_moves_the_digest(wakes):
     assert [await wakes(tens, each) for each in (1, 9, 10, 12, 3)] == [1, 0, 1, 0, 1]
 
 
-async def test_without_a_gauge_all_but_load_does(wakes):
+async def test_without_a_digest_all_but_load_does(wakes):
     assert [await wakes(None, each) for each in (1, 99)] == [True, False]
     assert await wakes(None, 99, serving=True)

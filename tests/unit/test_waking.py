@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.plan.actions import Scale
-from llmscaler.plan.demand import Gauge, signals
+from llmscaler.plan.demand import LoadDigest, signals
 from tests.builders import NOW, Planned, ago, pod, spec, world
 
 loads = st.builds(
@@ -27,7 +27,7 @@ def reporting(name, load, **fields):
 
 @settings(deadline=None, derandomize=True, max_examples=200)
 @given(three_loads, three_loads, conditions, st.sampled_from([None, 80]))
-def test_the_gauge_moves_exactly_when_a_target_asks_for_something_else(old, new, of_b, kv_target):
+def test_the_digest_moves_exactly_when_a_target_asks_for_something_else(old, new, of_b, kv_target):
     policy = {"maxReplicas": 8, "targetConcurrency": 10, "targetKvCachePercent": kv_target}
     of = spec(replicas=2, autoscaling=policy)
 
@@ -39,9 +39,9 @@ def test_the_gauge_moves_exactly_when_a_target_asks_for_something_else(old, new,
         return [(each.ranks, bool(each.missing)) for each in signals(seen(*three), of.autoscaling)]
 
     def reading(three):
-        return gauge(dict(zip(("uid-a", "uid-b", "uid-act"), three, strict=True)))
+        return digest(dict(zip(("uid-a", "uid-b", "uid-act"), three, strict=True)))
 
-    gauge = Gauge(seen(*old), of.autoscaling)
+    digest = LoadDigest(seen(*old), of.autoscaling)
     assert (reading(old) == reading(new)) == (asked(old) == asked(new))
 
 

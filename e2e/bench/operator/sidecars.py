@@ -1,4 +1,7 @@
-"""Stands in for every sidecar of a fleet: all serve, and their load never stops changing."""
+"""Stands in for every sidecar of a fleet: all serve, and their load never stops changing.
+
+The sidecar's own rule decides when a change is reported.
+"""
 
 import asyncio
 import random
@@ -10,7 +13,7 @@ from aiohttp import web
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.sidecar import Load, SidecarState
-from llmscaler.sidecar.control import LOAD_REPORT_SECONDS
+from llmscaler.sidecar.control import LOAD_REPORT_SECONDS, report_interval
 
 # Any four of these add up to what four ranks carry at the default target of 32.
 IN_FLIGHT = range(25, 33)
@@ -38,16 +41,19 @@ class StandIns:
     async def _watch(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse()
         # Out of step with each other, or the operator would read many reports at each wake-up.
-        pause = self._random.uniform(0, LOAD_REPORT_SECONDS)
+        pause = self._random.uniform(0, sidecar.HEARTBEAT_SECONDS)
+        sent, waited = None, 0.0
         self.followed += 1
         try:
             with suppress(ConnectionError):
                 await response.prepare(request)
                 while True:
-                    await response.write(self._state().to_json().encode() + b"\n")
-                    self.reports += 1
+                    if waited >= report_interval(state := self._state(), sent):
+                        await response.write(state.to_json().encode() + b"\n")
+                        sent, waited = state, 0
+                        self.reports += 1
                     await asyncio.sleep(pause)
-                    pause = LOAD_REPORT_SECONDS
+                    pause, waited = LOAD_REPORT_SECONDS, waited + pause
         finally:
             self.followed -= 1
         return response

@@ -138,4 +138,4 @@ class SidecarState(Model):
     engine_stopped: bool = False
 
     def differs_beyond_load(self, other: "SidecarState | None") -> bool:
-        return other is None or self != other.model_copy(update={"load": self.load})
+        return other is None or vars(self) != vars(other) | {"load": self.load}

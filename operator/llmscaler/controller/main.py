@@ -28,6 +28,7 @@ COLLECT_GARBAGE_EVERY = 50_000
 
 async def main(settings: Settings, access: Access | None = None) -> None:
     gc.set_threshold(COLLECT_GARBAGE_EVERY)
+    gc.freeze()
     stop = asyncio.Event()
 
     def take_signals() -> None:

@@ -18,7 +18,7 @@ from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.network_policy import is_current, network_policy
 from llmscaler.manifests.owner import Owner
 from llmscaler.manifests.service import working_port
-from llmscaler.plan.demand import Gauge
+from llmscaler.plan.demand import LoadDigest
 from llmscaler.plan.routing import routers_of
 from llmscaler.plan.world import Deployment, Node, PolicyState, Rejection, Trouble, World
 
@@ -98,7 +98,7 @@ class Observer:
             policy_rejection=rejections.get(kinds.POLICIES),
         )
         ips = {pod.uid: pod.ip for pod in pods + activators if pod.ip and not pod.ended}
-        self.sidecars.follow(key, ips, Gauge(world, policy) if policy else None)
+        self.sidecars.follow(key, ips, LoadDigest(world, policy) if policy else None)
         return Snapshot(world, body, bodies, namesakes, rejections)
 
     def _deployment(self, body: Json) -> Deployment:

@@ -19,8 +19,8 @@ MAX_RECONNECT_SECONDS = 2.0
 WATCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=3 * sidecar.HEARTBEAT_SECONDS)
 COMMAND_TIMEOUT = aiohttp.ClientTimeout(total=3)
 
-# Reads the loads of a deployment's pods, by UID. A new reading is worth a reconcile.
-Gauge = Callable[[Mapping[str, Load]], Hashable]
+# Sums up the loads of a deployment's pods, given by UID. A new result is worth a reconcile.
+Digest = Callable[[Mapping[str, Load]], Hashable]
 
 
 class SidecarError(Exception):
@@ -36,14 +36,14 @@ class _Link:
 
 
 class _Meter:
-    def __init__(self, gauge: Gauge, links: Mapping[str, _Link]) -> None:
-        self._gauge = gauge
+    def __init__(self, digest: Digest, links: Mapping[str, _Link]) -> None:
+        self._digest = digest
         self._loads = {uid: link.state.load for uid, link in links.items() if link.state}
-        self._planned_for = gauge(self._loads)
+        self._planned_for = digest(self._loads)
 
     def is_moved_by(self, uid: str, load: Load) -> bool:
         self._loads[uid] = load
-        return self._gauge(self._loads) != self._planned_for
+        return self._digest(self._loads) != self._planned_for
 
 
 class Sidecars:
@@ -61,8 +61,8 @@ class Sidecars:
         self._links: dict[Key, dict[str, _Link]] = {}
         self._meters: dict[Key, _Meter] = {}
 
-    def follow(self, key: Key, ips_by_uid: Mapping[str, str], gauge: Gauge | None) -> None:
-        """Follow exactly these pods of a deployment. With no gauge, load alone wakes nothing."""
+    def follow(self, key: Key, ips_by_uid: Mapping[str, str], digest: Digest | None) -> None:
+        """Follow exactly these pods of a deployment. With no digest, load alone wakes nothing."""
         links = self._links.setdefault(key, {})
         for uid, link in list(links.items()):
             if ips_by_uid.get(uid) != link.ip:
@@ -72,8 +72,8 @@ class Sidecars:
                 link = links[uid] = _Link(ip)
                 link.task = self._tasks.create_task(self._keep_following(key, uid, link))
         self._meters.pop(key, None)
-        if links and gauge:
-            self._meters[key] = _Meter(gauge, links)
+        if links and digest:
+            self._meters[key] = _Meter(digest, links)
         if not links:
             del self._links[key]
 

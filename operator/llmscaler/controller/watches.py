@@ -24,6 +24,13 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 1
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy every object twice for each event, for handlers of a kind that we lack."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 async def keep_feeding(kube: Kube, cache: Cache, take_signals: Callable[[], None]) -> None:
     """kopf claims SIGTERM each time that it starts, and `take_signals` takes it back."""
     logging.getLogger("kopf").setLevel(logging.WARNING)
@@ -69,6 +76,7 @@ async def _start_kopf(
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.watching.chunk_size = PAGE_SIZE
     # Each object's worker holds its last event, whole, for as long as it lingers.
     settings.queueing.idle_timeout = 0.1

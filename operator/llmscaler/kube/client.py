@@ -1,7 +1,6 @@
 """Requests to the API server. The client library's models cost five times as much as dicts."""
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -11,6 +10,7 @@ from pathlib import Path
 import aiohttp
 import yaml
 from kubernetes.aio import client, config
+from pydantic_core import from_json
 
 from llmscaler.api.base import Json
 from llmscaler.kube.access import Access
@@ -160,7 +160,7 @@ class Kube:
             cause = str(error) or f"none within {TIMEOUT_SECONDS} s"
             raise KubeError(f"{method} {path} got no answer: {cause}") from error
         try:
-            answer: Json = json.loads(content)
+            answer: Json = from_json(content)
         except ValueError:
             raise KubeError(f"{method} {path} answered {reply.status}", reply.status) from None
         if reply.status >= HTTPStatus.BAD_REQUEST:

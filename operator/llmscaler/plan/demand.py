@@ -35,7 +35,7 @@ def signals(world: World, policy: Autoscaling) -> list[Signal]:
     return found
 
 
-class Gauge:
+class LoadDigest:
     """Tells a load that wobbles from one that matters, for a hundredth of the cost of a plan.
 
     While nothing but the load changes, `signals` asks for the same as long as this reads the same.

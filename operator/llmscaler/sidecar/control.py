@@ -21,9 +21,11 @@ from llmscaler.sidecar.proxy.listener import accepting
 from llmscaler.sidecar.proxy.messages import HttpError, Request
 
 LOOK_SECONDS = 0.1
-LOAD_REPORT_SECONDS = 0.5
-# A load that has risen by this share, and by this many requests, is told at once.
-SURGE_SHARE, SURGE_REQUESTS = 0.25, 8
+# A load that has moved by this share is told this soon. One that wobbles waits for the heartbeat,
+# as reading reports is most of what an operator with thousands of pods does.
+MOVE_SHARE, LOAD_REPORT_SECONDS = 0.25, 0.5
+# A move upwards by this many requests is told at once.
+SURGE_REQUESTS = 8
 
 
 class Control:
@@ -84,8 +86,7 @@ class Control:
         with self._operator.watching():
             while True:
                 state = self.state()
-                patience = sidecar.HEARTBEAT_SECONDS if state == sent else LOAD_REPORT_SECONDS
-                if _is_urgent(state, sent) or time.monotonic() - sent_at >= patience:
+                if time.monotonic() - sent_at >= report_interval(state, sent):
                     client.send(state.to_json().encode() + b"\n")
                     await client.flush()
                     sent, sent_at = state, time.monotonic()
@@ -114,12 +115,14 @@ class Control:
         client.answer(HTTPStatus.OK)
 
 
-def _is_urgent(state: SidecarState, sent: SidecarState | None) -> bool:
-    """The first request to be queued may be waiting for the model to wake."""
-    first_queued = bool(sent and state.load.queued and not sent.load.queued)
-    return first_queued or _has_surged(state, sent) or state.differs_beyond_load(sent)
-
-
-def _has_surged(state: SidecarState, sent: SidecarState | None) -> bool:
-    before = sent.load.requests if sent else 0
-    return state.load.requests - before >= max(SURGE_REQUESTS, SURGE_SHARE * before)
+def report_interval(state: SidecarState, sent: SidecarState | None) -> float:
+    """How long after the report of `sent` that of `state` is due."""
+    if sent is None or state.differs_beyond_load(sent):
+        return 0
+    # The first request to be queued may be waiting for the model to wake.
+    if state.load.queued and not sent.load.queued:
+        return 0
+    rise = state.load.requests - sent.load.requests
+    if not rise or abs(rise) < MOVE_SHARE * sent.load.requests:
+        return sidecar.HEARTBEAT_SECONDS
+    return 0 if rise >= SURGE_REQUESTS else LOAD_REPORT_SECONDS
