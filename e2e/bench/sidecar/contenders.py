@@ -1,9 +1,11 @@
 """How each proxy is run: on one thread, with no log, no buffering and kept-alive upstreams."""
 
 import sys
+import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from e2e.cluster.cache import PROJECT
 from llmscaler.api import sidecar
 from llmscaler.api.names import CONTROL_PORT, ENGINE_PORT, PROXY_PORT
 from llmscaler.api.sidecar import SidecarConfig
@@ -87,7 +89,18 @@ def _sidecar(folder: Path) -> Contender:
         }
     )
     return Contender(
-        [Path(sys.executable).with_name("llmscaler"), "sidecar"],
-        {sidecar.CONFIG_ENV: config.to_json(), "POD_IP": "127.0.0.1", "POD_UID": "bench"},
+        [_python(), Path(sys.executable).with_name("llmscaler"), "sidecar"],
+        {
+            sidecar.CONFIG_ENV: config.to_json(),
+            "POD_IP": "127.0.0.1",
+            "POD_UID": "bench",
+            "PYTHONPATH": f"{PROJECT / 'operator'}:{sysconfig.get_path('purelib')}",
+        },
         ready_at=(CONTROL_PORT, sidecar.READY_PATH),
     )
+
+
+def _python() -> str:
+    """Debian's, if it can load our packages: it is built with optimisations, as an image's is."""
+    debians = f"/usr/bin/python{sysconfig.get_python_version()}"
+    return debians if Path(debians).exists() else sys.executable

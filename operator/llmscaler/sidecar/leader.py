@@ -20,7 +20,7 @@ from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.placement import PlacementReader
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.proxy import Proxy, Role
-from llmscaler.sidecar.resize import COMMIT_SECONDS, Resizer
+from llmscaler.sidecar.resize import Resizer, commit_seconds
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
 from llmscaler.sidecar.watchdog import Watchdog
@@ -48,7 +48,7 @@ class Leader(Front):
             hopeless=lambda: self.traffic.in_flight if self._resizer and self._resizer.dead else 0,
         )
         self._engine = ENGINES[config.engine]
-        self._valve = Valve([pod.engine_url], config.drain.timeout_seconds + COMMIT_SECONDS)
+        self._valve = Valve([pod.engine_url], commit_seconds(config))
         self._gauges = GaugeReader(self._engine, self._client, self.traffic, self._valve)
         self._watchdog: Watchdog = Watchdog(
             self._health, self._gauges, self.traffic, self._is_excused, config.on_gpu

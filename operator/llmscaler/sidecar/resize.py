@@ -33,6 +33,10 @@ VERIFY_SECONDS = 30
 COMMIT_SECONDS = 120
 
 
+def commit_seconds(config: SidecarConfig) -> float:
+    return config.drain.timeout_seconds + COMMIT_SECONDS
+
+
 class UnansweredError(EngineError):
     """The call may yet take effect."""
 
@@ -88,13 +92,9 @@ class Resizer:
         """The engine serves while it prepares; this is the first sign of the commit."""
         if (timeout := self._call_timeout) and self.valve.is_open:
             self.valve.shut()
-            limit = asyncio.get_running_loop().time() + self._commit_seconds
+            limit = asyncio.get_running_loop().time() + commit_seconds(self.config)
             if (deadline := timeout.when()) and not timeout.expired():
                 timeout.reschedule(min(deadline, limit))
-
-    @property
-    def _commit_seconds(self) -> float:
-        return self.config.drain.timeout_seconds + COMMIT_SECONDS
 
     def _is_due(self, target: int) -> bool:
         placement = self.placement.latest
@@ -120,12 +120,13 @@ class Resizer:
         if await self._make_way(manner, size, target):
             shrinks = target < size
             # A shrink loads nothing, so all of its call is commit.
-            seconds = self.config.health.startup_timeout_seconds
+            seconds: float = self.config.health.startup_timeout_seconds
+            seconds = min(seconds, commit_seconds(self.config)) if shrinks else seconds
             entry = Entry(
                 resize=Resize(target=target, phase="Calling"),
                 shrinks=shrinks,
                 paused=shrinks or not self.valve.is_open,
-                deadline=time.time() + (min(seconds, self._commit_seconds) if shrinks else seconds),
+                deadline=time.time() + seconds,
             )
             await self._carry_out(entry)
         else:
@@ -195,7 +196,7 @@ class Resizer:
         if outcome:
             log.error("%s", outcome.message)
         self.resize = outcome
-        self.valve.max_seconds = self._commit_seconds
+        self.valve.max_seconds = commit_seconds(self.config)
         self.valve.unsteady = False
         if self.wedged:
             self.valve.shut()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Generic, cast
 
@@ -12,6 +13,12 @@ from llmscaler.sidecar.proxy.parsing import END, H, Parser
 READ_AHEAD_BYTES = 64 * 1024
 
 Deliver = Callable[[bytes], None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Pouring:
+    sink: "Connection[Any]"
+    deliver: Deliver
 
 
 class ClosedError(HttpError):
@@ -31,8 +38,8 @@ class Connection(asyncio.Protocol, Generic[H]):
         self._news = asyncio.Event()
         self._flushed = asyncio.Event()
         self._flushed.set()
-        self._pouring: tuple[Connection[Any], Deliver] | None = None
-        self._closed = self._closed_cleanly = False
+        self._pouring: _Pouring | None = None
+        self._is_behind = self._closed = self._closed_cleanly = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -40,13 +47,12 @@ class Connection(asyncio.Protocol, Generic[H]):
         self.transport.set_write_buffer_limits(0)
 
     def data_received(self, data: bytes) -> None:
-        self._parser.feed(data)
         # A token's whole way through the proxy. Waking `pour` would do the same, at a price.
-        if self._pouring:
-            sink, deliver = self._pouring
-            if sink._flushed.is_set() and (piece := self._parser.lone_piece()):
-                deliver(piece)
-                return
+        if self._pouring is None or self._pouring.sink._is_behind:
+            self._parser.feed(data)
+        elif piece := self._parser.feed_for_lone_piece(data):
+            self._pouring.deliver(piece)
+            return
         if len(self._parser.unparsed) > READ_AHEAD_BYTES:
             self.transport.pause_reading()
         self._news.set()
@@ -61,9 +67,11 @@ class Connection(asyncio.Protocol, Generic[H]):
         self._flushed.set()
 
     def pause_writing(self) -> None:
+        self._is_behind = True
         self._flushed.clear()
 
     def resume_writing(self) -> None:
+        self._is_behind = False
         self._flushed.set()
 
     def write(self, data: bytes) -> None:
@@ -87,7 +95,7 @@ class Connection(asyncio.Protocol, Generic[H]):
 
     async def pour(self, sink: "Connection[Any]", deliver: Deliver) -> None:
         """Deliver the rest of the body, no faster than `sink` takes it."""
-        self._pouring = sink, deliver
+        self._pouring = _Pouring(sink, deliver)
         try:
             while piece := await self.read():
                 deliver(piece)

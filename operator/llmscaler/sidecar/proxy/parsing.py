@@ -56,13 +56,16 @@ class Parser(ABC, Generic[H]):
             raise HttpError(self._error.status, str(self._error))
         return None
 
-    def lone_piece(self) -> bytes | None:
-        """Take the next piece of a body, if that is all there is."""
-        if len(self._events) == 1 and not (self.unparsed or self._error):
-            piece = self._events[0]
-            if piece and isinstance(piece, bytes):
-                self._events.clear()
-                return piece
+    def feed_for_lone_piece(self, data: bytes) -> bytes | None:
+        """Feed, and take the next piece of a body if that is all there is."""
+        events = self._events
+        if events or self.unparsed or self._error or len(data) > SLICE_BYTES:
+            self.feed(data)
+            return None
+        self._parse_slice(data)
+        if len(events) == 1 and type(piece := events[0]) is bytes and piece and not self._error:
+            events.clear()
+            return piece
         return None
 
     def ends_at_close(self) -> bool:
@@ -91,21 +94,24 @@ class Parser(ABC, Generic[H]):
     def _parse(self) -> None:
         while self.unparsed and not self._events:
             data, self.unparsed = self.unparsed[:SLICE_BYTES], self.unparsed[SLICE_BYTES:]
-            if self._is_tunnel:
-                self._events.append(data)
-                return
-            try:
-                self._llhttp.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self.unparsed = data[upgrade.args[0] :] + self.unparsed
-                self._upgraded()
-            except httptools.HttpParserError as error:
-                ours = error.__context__
-                self.fail(ours if isinstance(ours, HttpError) else self.malformed(str(error)))
-            # This bounds trailers, chunk extensions and blank lines too.
-            self._bytes_since_event = 0 if self._events else self._bytes_since_event + len(data)
-            if self._bytes_since_event > MAX_HEAD_BYTES:
-                self.fail(self.malformed(f"its headers exceed {MAX_HEAD_BYTES} bytes"))
+            self._parse_slice(data)
+
+    def _parse_slice(self, data: bytes) -> None:
+        if self._is_tunnel:
+            self._events.append(data)
+            return
+        try:
+            self._llhttp.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self.unparsed = data[upgrade.args[0] :] + self.unparsed
+            self._upgraded()
+        except httptools.HttpParserError as error:
+            ours = error.__context__
+            self.fail(ours if isinstance(ours, HttpError) else self.malformed(str(error)))
+        # This bounds trailers, chunk extensions and blank lines too.
+        self._bytes_since_event = 0 if self._events else self._bytes_since_event + len(data)
+        if self._bytes_since_event > MAX_HEAD_BYTES:
+            self.fail(self.malformed(f"its headers exceed {MAX_HEAD_BYTES} bytes"))
 
     def on_message_begin(self) -> None:
         self._in_message = True
