@@ -209,8 +209,9 @@ async def test_a_paused_engine_passes_requests_to_another_which_never_passes_the
 async def test_a_commit_that_never_ends_fails_and_its_requests_go_to_the_replacement(
     start_sidecar, monkeypatch
 ):
-    monkeypatch.setattr(resize, "COMMIT_SECONDS", 0)
     leader = await start_sidecar(gpus_per_elastic_rank=1, drain={"timeoutSeconds": 1})
+    # Only now, so that a request may be held for longer than the commit takes to fail.
+    monkeypatch.setattr(resize, "COMMIT_SECONDS", 0)
     leader.engine.prepared.set()
     await leader.intend(ranks=3)
     await eventually(lambda: leader.engine.gate_shut)

@@ -31,6 +31,8 @@ class Checks:
         self._spared = set()
         # Pods whose GPUs no exporter had listed yet when their engine was last asked for a size.
         self._unlisted = set()
+        # Engines whose drain was taken back since they were last asked for a size.
+        self._returned = set()
 
     def planning(self, operator):
         self._view = capacity.View(operator.cache.deployments.get(KEY), operator)
@@ -50,6 +52,8 @@ class Checks:
         if after.intent.ranks != before.intent.ranks:
             self._require("capacity", capacity.after_asking(self._view, pod, before, after))
             self._asked(pod, after.intent.ranks)
+        if before.leaving_since and not after.leaving_since:
+            self._returned.add(pod)
         if old["metadata"].get("finalizers") and not new["metadata"].get("finalizers"):
             self._let_go(pod, after)
         if after.verdict and not before.verdict:
@@ -60,7 +64,8 @@ class Checks:
     def resizing(self, pod):
         """Its sidecar is about to call the engine."""
         for other in self._fellows(pod) if capacity.is_in_service(pod) else ():
-            if other.sidecar.resizing and other.revision == pod.revision:
+            excused = other.revision != pod.revision or self._returned & {pod, other}
+            if other.sidecar.resizing and not excused:
                 self._fail("one resize", f"{pod.name} begins while {other.name} is resizing")
 
     def draining_for(self, follower):
@@ -112,6 +117,7 @@ class Checks:
             self._fail("true release", f"{pod.name} goes with memory in use and no verdict")
 
     def _asked(self, pod, ranks):
+        self._returned.discard(pod)
         for each in self._cluster.pods.values():
             if pod in (each, each.leader) and each.body and each.machine:
                 unlisted = each.machine.source == "exporter" and not progress_of(each.body).devices

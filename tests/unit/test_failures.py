@@ -122,6 +122,16 @@ def test_an_unschedulable_pod_is_no_replacement_to_wait_for():
     assert len(plan([frozen("a", 100), frozen("b", 100), stuck]).victims) == 1
 
 
+def test_no_engine_shrinks_for_one_that_may_not_start_yet():
+    of = spec(elastic={"minRanksPerEngine": 2, "maxRanksPerEngine": 3}, replicas=4)
+    refused = [starting(name, of, ended=True) for name in "MN"]
+    planned = Planned(world(of, [*elastic_engine("L", of, ["a", "b"]), *refused]))
+    assert (planned.condition("Stalled").reason, planned.victims) == (
+        "ReplacementBackOff",
+        ["M", "N"],
+    )
+
+
 def test_followers_that_the_kubelet_refuses_are_backed_off_too():
     of = spec(elastic=ELASTIC, replicas=2)
     refused = [starting(name, of, engine="L", ended=True) for name in "ab"]

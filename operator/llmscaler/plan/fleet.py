@@ -45,7 +45,7 @@ class Fleet:
     @property
     def keeps_spare_ranks(self) -> bool:
         """Giving them up early would help only an engine that finds no room."""
-        if self.awaits_room and not self.refused:
+        if (self.awaits_room or (self.backing_off and self.to_start)) and not self.refused:
             return True
         return self.capacity_is_coming or any(
             engine.troubled and not any(pod.unschedulable for pod in engine.pods)
