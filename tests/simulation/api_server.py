@@ -59,11 +59,12 @@ class ApiServer:
     def patch(self, plural, name, patch):
         return self.update(plural, merged(self.get(plural, name), patch))
 
-    def set_conditions(self, name, conditions, **status):
+    def set_conditions(self, name, conditions, metadata=None, **status):
         """A strategic merge: a pod's conditions are matched by type."""
         before = self.get(PODS, name).get("status", {}).get("conditions", [])
         by_type = {each["type"]: each for each in [*before, *conditions]}
-        return self.patch(PODS, name, {"status": {**status, "conditions": [*by_type.values()]}})
+        status["conditions"] = [*by_type.values()]
+        return self.patch(PODS, name, {"metadata": metadata or {}, "status": status})
 
     def delete(self, plural, name, force=False):
         body = self.get(plural, name)

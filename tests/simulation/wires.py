@@ -114,8 +114,8 @@ class Kube:
     async def patch(self, kind, seen, patch, subresource="", style=None):
         name = seen["metadata"]["name"]
         if style == STRATEGIC:
-            conditions = patch["status"]["conditions"]
-            return self._change(kind, seen, lambda _: self._api.set_conditions(name, conditions))
+            change = name, patch["status"]["conditions"], patch.get("metadata")
+            return self._change(kind, seen, lambda _: self._api.set_conditions(*change))
         return self._change(kind, seen, lambda _: self._api.patch(kind.plural, name, patch))
 
     async def delete(self, kind, seen):

@@ -5,7 +5,14 @@ import pytest
 from llmscaler.api.gpus import Allocation, Device, GpuProcess, GpuReport
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.api.status import Leak, Status, Verdict
-from llmscaler.plan.actions import DeletePod, ReadGpus, RemoveFinalizer, SendIntent, TaintNode
+from llmscaler.plan.actions import (
+    DeletePod,
+    ReadGpus,
+    Record,
+    RemoveFinalizer,
+    SendIntent,
+    TaintNode,
+)
 from llmscaler.plan.world import Node, Reading
 from tests.builders import NOW, Planned, ago, pending, pod, spec, world
 
@@ -50,6 +57,12 @@ def stopped(report=None, *, stopped_ago=2, read_ago=1, node=None, **progress):
 def verdict(leaving):
     progress = plan(leaving).progress("a")
     return progress and progress.verdict
+
+
+def test_the_gate_closes_in_the_first_write_unless_the_pod_has_to_serve_on():
+    assert [each.closes_gate for each in plan(pod("a")).all(Record)] == [True]
+    only_one = Planned(world(spec(), [pod("a", deadline=ago(-300))]))
+    assert [each.closes_gate for each in only_one.all(Record)] == [False]
 
 
 def test_the_drain_begins_once_the_pod_has_left_the_service():

@@ -59,9 +59,8 @@ class Application:
                 )
             case do.Scale():
                 await self._scale(action)
-            case do.Record(pod, progress, event):
-                await self._annotate(pod, names.PROGRESS_ANNOTATION, progress.to_json())
-                await self._publish(pod, event)
+            case do.Record():
+                await self._record(action)
             case do.TrustKey(pod):
                 await self._annotate(pod, names.PUBLIC_KEY_ANNOTATION, means.signer.public_pem)
             case do.Explain(pod, explanation):
@@ -123,7 +122,18 @@ class Application:
     async def _annotate(self, pod: Pod, name: str, value: str | None) -> None:
         await self._patch(pod, {"metadata": {"annotations": {name: value}}})
 
-    async def _set_gate(self, action: do.SetGate) -> None:
+    async def _record(self, action: do.Record) -> None:
+        patch = {
+            "metadata": {"annotations": {names.PROGRESS_ANNOTATION: action.progress.to_json()}}
+        }
+        if action.closes_gate:
+            # A pod's status subresource takes annotations too.
+            await self._set_gate(do.SetGate(action.pod, open=False, reason="Draining"), **patch)
+        else:
+            await self._patch(action.pod, patch)
+        await self._publish(action.pod, action.event)
+
+    async def _set_gate(self, action: do.SetGate, **also: Json) -> None:
         condition = {
             "type": names.GATE,
             "status": str(action.open),
@@ -131,7 +141,8 @@ class Application:
             "lastTransitionTime": self.now.isoformat(timespec="seconds"),
         }
         # A strategic merge writes our condition alone. Ready belongs to the kubelet.
-        await self._patch(action.pod, {"status": {"conditions": [condition]}}, "status", STRATEGIC)
+        patch = {"status": {"conditions": [condition]}, **also}
+        await self._patch(action.pod, patch, "status", STRATEGIC)
 
     async def _scale(self, action: do.Scale) -> None:
         assert self.seen.deployment

@@ -44,6 +44,7 @@ class Record:
     pod: Pod
     progress: Progress
     event: Event | None = None
+    closes_gate: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The one path by which every pod leaves. A step checks and returns; it never blocks."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.status import Outcome, Status
@@ -58,7 +59,9 @@ def _begin(fate: Leave, now: datetime) -> Step:
     if pod.progress.leaving_since:
         return None
     why = "it was deleted" if pod.deleted else fate.why
-    return record(pod, Event("Draining", f"{pod.name} is leaving: {why}"), leaving_since=now)
+    begun = record(pod, Event("Draining", f"{pod.name} is leaving: {why}"), leaving_since=now)
+    # In one write: the kubelet takes up one change to a pod each second, and no more.
+    return replace(begun, closes_gate=bool(pod.gate) and not (fate.lingers or pod.ended))
 
 
 def _stop_routing(fate: Leave, now: datetime) -> Step:
