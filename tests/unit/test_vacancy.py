@@ -56,6 +56,12 @@ def test_a_pod_with_room_grows_without_a_follower():
     assert not at(4, engine(2, gpus(2))).all(CreateFollower)
 
 
+def test_a_growth_does_not_go_by_a_page_from_before_the_engine_started():
+    leader = engine(2, gpus(2, max_age_seconds=30))
+    assert not grows(replace(leader, gate_changed=ago(29)))
+    assert grows(replace(leader, gate_changed=ago(30)))
+
+
 def test_a_loss_of_ranks_is_noted_before_any_growth():
     leader = changed(engine(3, gpus(3)), ranks=4)
     progress = at(4, leader).progress("L")

@@ -13,7 +13,7 @@ from llmscaler.plan import verdict
 from llmscaler.plan.actions import Event, ReadGpus, Record
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.records import record
-from llmscaler.plan.world import Pod, Reading
+from llmscaler.plan.world import Node, Pod, Reading
 
 READ_EVERY = timedelta(seconds=1)
 # A growth goes by no reading older than this.
@@ -123,6 +123,7 @@ def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
         and ranks >= (progress.ranks or 0)
         and _is_recent(reading, pod, now)
         and (vacated_at is None or verdict.is_fresh(node, vacated_at))
+        and (not ranks or bool(reading.report.error) or _shows_its_ranks(pod, node))
     )
     if not usable:
         # However late it is: nothing has been asked yet, as after a restart of the operator.
@@ -131,6 +132,11 @@ def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
     if sight.outcome is None and _is_overdue(pod, now):
         return Sight(pod, "Unverified", sight.message)
     return sight
+
+
+def _shows_its_ranks(pod: Pod, node: Node) -> bool:
+    """In a reading from before they started, a zombie would be taken for one of them."""
+    return bool(pod.gate and verdict.is_fresh(node, pod.gate_changed or pod.created))
 
 
 def _fails_to_list(reading: Reading, pod: Pod, now: datetime) -> bool:
