@@ -22,8 +22,8 @@ async def test_a_surge_does_not_wait_for_the_next_report(sidecar, monkeypatch):
 
 @pytest.mark.parametrize(
     ("told", "now", "seconds"),
-    [(0, 0, 2), (0, 1, 0.5), (1, 0, 0.5), (32, 39, 2), (32, 25, 2), (32, 24, 0.5), (32, 40, 0)],
+    [(0, 0, 2), (0, 1, 0.5), (1, 0, 0.5), (32, 39, 2), (32, 31, 0.5), (4, 5, 0.5), (32, 40, 0)],
 )
-def test_a_load_that_only_wobbles_waits_for_the_heartbeat(told, now, seconds):
+def test_only_a_slight_rise_waits_for_the_heartbeat(told, now, seconds):
     state, sent = (wire.SidecarState(load=wire.Load(in_flight=each)) for each in (now, told))
     assert control.report_interval(state, sent) == seconds

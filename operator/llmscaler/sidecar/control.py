@@ -21,11 +21,9 @@ from llmscaler.sidecar.proxy.listener import accepting
 from llmscaler.sidecar.proxy.messages import HttpError, Request
 
 LOOK_SECONDS = 0.1
-# A load that has moved by this share is told this soon. One that wobbles waits for the heartbeat,
-# as reading reports is most of what an operator with thousands of pods does.
-MOVE_SHARE, LOAD_REPORT_SECONDS = 0.25, 0.5
-# A move upwards by this many requests is told at once.
-SURGE_REQUESTS = 8
+LOAD_REPORT_SECONDS = 0.5
+# A load that has risen by this share, and by this many requests, is told at once.
+SURGE_SHARE, SURGE_REQUESTS = 0.25, 8
 
 
 class Control:
@@ -123,6 +121,8 @@ def report_interval(state: SidecarState, sent: SidecarState | None) -> float:
     if state.load.queued and not sent.load.queued:
         return 0
     rise = state.load.requests - sent.load.requests
-    if not rise or abs(rise) < MOVE_SHARE * sent.load.requests:
+    # Reading reports is most of a large operator's work, so a slight rise waits. A fall may not:
+    # a client that has moved to another pod would count twice.
+    if state == sent or 0 <= rise < SURGE_SHARE * sent.load.requests:
         return sidecar.HEARTBEAT_SECONDS
     return 0 if rise >= SURGE_REQUESTS else LOAD_REPORT_SECONDS
