@@ -1,5 +1,7 @@
 """What must always be true, judged by what really is. docs/simulation.md gives the exceptions."""
 
+from collections import Counter
+
 from llmscaler.api import names
 from llmscaler.api.sidecar import LINGER_SHARE
 from llmscaler.controller.parse import progress_of
@@ -31,8 +33,8 @@ class Checks:
         self._spared = set()
         # Pods whose GPUs no exporter had listed yet when their engine was last asked for a size.
         self._unlisted = set()
-        # Engines whose drain was taken back since they were last asked for a size.
-        self._returned = set()
+        # By leader: when it was last asked for a size, and when its drain was last taken back.
+        self._asked_at, self._returned_at = Counter(), Counter()
 
     def planning(self, operator):
         self._view = capacity.View(operator.cache.deployments.get(KEY), operator)
@@ -53,7 +55,7 @@ class Checks:
             self._require("capacity", capacity.after_asking(self._view, pod, before, after))
             self._asked(pod, after.intent.ranks)
         if before.leaving_since and not after.leaving_since:
-            self._returned.add(pod)
+            self._returned_at[pod] = self._cluster.api.version
         if old["metadata"].get("finalizers") and not new["metadata"].get("finalizers"):
             self._let_go(pod, after)
         if after.verdict and not before.verdict:
@@ -64,8 +66,10 @@ class Checks:
     def resizing(self, pod):
         """Its sidecar is about to call the engine."""
         for other in self._fellows(pod) if capacity.is_in_service(pod) else ():
-            excused = other.revision != pod.revision or self._returned & {pod, other}
-            if other.sidecar.resizing and not excused:
+            asked, returned = (
+                max(at[pod], at[other]) for at in (self._asked_at, self._returned_at)
+            )
+            if other.sidecar.resizing and other.revision == pod.revision and asked >= returned:
                 self._fail("one resize", f"{pod.name} begins while {other.name} is resizing")
 
     def draining_for(self, follower):
@@ -117,7 +121,7 @@ class Checks:
             self._fail("true release", f"{pod.name} goes with memory in use and no verdict")
 
     def _asked(self, pod, ranks):
-        self._returned.discard(pod)
+        self._asked_at[pod] = self._cluster.api.version
         for each in self._cluster.pods.values():
             if pod in (each, each.leader) and each.body and each.machine:
                 unlisted = each.machine.source == "exporter" and not progress_of(each.body).devices

@@ -64,12 +64,11 @@ def _unmet(cluster, spec, pods):
 
 def _forgotten(cluster):
     """A router that is out of reach is given up with the deployment or the entry that names it."""
-    events = [event[1:] for event in cluster.history.events]
-    if all(event[0] != "upset_router" for event in events):
-        return set()
-    uid, was_dropped = cluster.deployment["metadata"]["uid"], ("route", False) in events
-    pods = (pod for pod in cluster.all_pods if was_dropped or pod.owner != uid)
-    return {address_of(pod) for pod in pods if pod.ip}
+    if ("route", False) in (event[1:] for event in cluster.history.events):
+        return cluster.router.stranded
+    uid = cluster.deployment["metadata"]["uid"]
+    earlier = {address_of(pod) for pod in cluster.all_pods if pod.ip and pod.owner != uid}
+    return cluster.router.stranded & earlier
 
 
 def _cannot_be_met(cluster, spec, pods, reason):

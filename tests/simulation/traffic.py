@@ -87,6 +87,8 @@ class Router:
         self.listed, self.isolated = set(), set()
         # It goes on sending requests meanwhile.
         self.unreachable_until = -NEVER
+        # Its members at the times when the operator found it so.
+        self.stranded = set()
         self._queue = []
         self._cluster = cluster
 
@@ -108,6 +110,7 @@ class Router:
 
     async def members(self, endpoint, role):
         if self._cluster.clock.seconds < self.unreachable_until:
+            self.stranded |= self.listed | {member for *_, member in self._queue}
             raise RouterError("did not answer")
         return set(self.listed)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llmscaler.api.router import Router
 from llmscaler.api.status import RouterStatus, Status
-from llmscaler.plan.actions import CreateLeader, SetMembers
+from llmscaler.plan.actions import CreateLeader, RemoveFinalizer, SetMembers
 from llmscaler.plan.world import Roster, RouterView
 from tests.builders import Planned, ago, changed, pod, spec, world
 
@@ -76,14 +76,14 @@ def test_the_address_of_a_vanished_pod_is_ours_until_the_router_has_dropped_it()
 
 
 def test_a_pod_that_ended_unseen_with_its_deployment_is_taken_off_before_it_goes():
-    ended = member(owned=False, ended=True, ready=False, deadline=ago(1), state=None)
-    orphan = changed(ended, leaving_since=ago(1))
-    unread = plan(0, [orphan], RouterView())
-    assert (unread.all(SetMembers)[0].roster.unwanted, unread.progress("a")) == ({A}, None)
-    assert plan(0, [orphan], view(unwanted=[A], listed=[A], in_use=[A])).progress("a") is None
-    assert plan(0, [orphan], view(unwanted=[A])).progress("a").stopped_at
+    ended = member(owned=False, ended=True, engine_started=False, deadline=ago(1), state=None)
+    orphan = changed(ended, leaving_since=ago(1), stopped_at=ago(1))
+    unread, listed = plan(0, [orphan], RouterView()), {"listed": [A], "in_use": [A]}
+    assert (unread.all(SetMembers)[0].roster.unwanted, unread.all(RemoveFinalizer)) == ({A}, [])
+    assert not plan(0, [orphan], view(unwanted=[A], **listed)).all(RemoveFinalizer)
+    assert plan(0, [orphan], view(unwanted=[A])).all(RemoveFinalizer)
     heir = replace(member("b"), ip=orphan.ip)
-    assert plan(1, [orphan, heir], view([A], listed=[A], in_use=[A])).progress("a").stopped_at
+    assert plan(1, [orphan, heir], view([A], **listed)).all(RemoveFinalizer)
 
 
 def test_a_router_that_leaves_the_spec_is_emptied_and_then_forgotten():

@@ -101,6 +101,6 @@ def _sidecar(folder: Path) -> Contender:
 
 
 def _python() -> str:
-    """Debian's, if it can load our packages: it is built with optimisations, as an image's is."""
+    """Debian's, if it has our version: it is built with optimisations, as an image's is."""
     debians = f"/usr/bin/python{sysconfig.get_python_version()}"
     return debians if Path(debians).exists() else sys.executable

@@ -38,18 +38,18 @@ def note(fate: Leave, now: datetime) -> Explain | None:
 def _wait_of(fate: Leave) -> tuple[Phase, str, datetime | None, str]:
     pod, revision = fate.pod, fate.pod.revision
     since, stopped_at = pod.progress.leaving_since, pod.progress.stopped_at
+    patience = patience_ends(pod, since) if since else None
+    if pod.used_by and not (pod.progress.intent.draining or fate.lingers):
+        remedy = "If this lasts, status.routers says what is wrong with the router."
+        return "Draining", f"waiting for router {pod.used_by} to let it go", patience, remedy
     if stopped_at and pod.finalizer:
         remedy = f"To let it go unchecked, annotate it with {names.SKIP_HOLD_ANNOTATION}=true."
         return "Releasing", "releasing its GPUs", stopped_at + release_patience(pod), remedy
     if stopped_at:
         return "Releasing", "ending", pod.deadline, "If it stays, look at its node's kubelet."
-    patience = patience_ends(pod, since) if since else None
     if fate.lingers:
         remedy = "If the replacement does not start, its pod's events say why."
         return "Draining", "serving until its replacement does", patience, remedy
-    if pod.used_by and not pod.progress.intent.draining:
-        remedy = "If this lasts, status.routers says what is wrong with the router."
-        return "Draining", f"waiting for router {pod.used_by} to let it go", patience, remedy
     if fate.empty and fate.may_be_routed:
         remedy = f"{_WAIT} The API server was away, and this takes a minute at most."
         return "Draining", "waiting for kube-proxy to catch up", patience, remedy

@@ -43,6 +43,8 @@ def leave(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
         _await_engine_stop,
         _await_gpu_release,
         _quarantine,
+        # Again, for a pod that ended unseen: it may be the only record of a router's member.
+        _await_routers,
     ):
         if outcome := step(fate, now):
             return outcome
@@ -66,11 +68,8 @@ def _begin(fate: Leave, now: datetime) -> Step:
 
 def _stop_routing(fate: Leave, now: datetime) -> Step:
     pod = fate.pod
-    if pod.progress.intent.draining:
+    if pod.ended or pod.progress.intent.draining:
         return None
-    awaits_router = pod.used_by and now < patience_ends(pod, now)
-    if pod.ended:
-        return Wait() if awaits_router else None
     if fate.lingers:
         return Wait()
     if pod.gate:
@@ -78,7 +77,13 @@ def _stop_routing(fate: Leave, now: datetime) -> Step:
     # The sidecar's quiet time means little while the pod is still in the Service.
     if pod.ready and not pod.deleted and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE:
         return Wait()
-    return Wait() if awaits_router else intend(pod, draining=True)
+    return _await_routers(fate, now) or intend(pod, draining=True)
+
+
+def _await_routers(fate: Leave, now: datetime) -> Step:
+    pod = fate.pod
+    waits = pod.used_by and not pod.progress.intent.draining and now < patience_ends(pod, now)
+    return Wait() if waits else None
 
 
 def _await_drain(fate: Leave, now: datetime) -> Step:
