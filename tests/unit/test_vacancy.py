@@ -62,6 +62,17 @@ def test_a_growth_does_not_go_by_a_page_from_before_the_engine_started():
     assert grows(replace(leader, gate_changed=ago(30)))
 
 
+def test_nor_by_one_from_before_a_follower_lost_its_rank():
+    def grows_after(seconds):
+        of = spec(elastic=ELASTIC, replicas=3)
+        *pods, spare = elastic_engine("L", of, ["a"], spare=["b"])
+        page = reading({"GPU-b": 3}, max_age_seconds=30)
+        spare = replace(spare, gate=False, gate_changed=ago(seconds), node=page)
+        return Planned(world(of, [*pods, spare])).progress("L") is not None
+
+    assert (grows_after(29), grows_after(30)) == (False, True)
+
+
 def test_a_loss_of_ranks_is_noted_before_any_growth():
     leader = changed(engine(3, gpus(3)), ranks=4)
     progress = at(4, leader).progress("L")

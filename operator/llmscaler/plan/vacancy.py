@@ -123,7 +123,7 @@ def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
         and ranks >= (progress.ranks or 0)
         and _is_recent(reading, pod, now)
         and (vacated_at is None or verdict.is_fresh(node, vacated_at))
-        and (not ranks or bool(reading.report.error) or _shows_its_ranks(pod, node))
+        and (bool(reading.report.error) or _postdates_its_ranks(pod, node, ranks))
     )
     if not usable:
         # However late it is: nothing has been asked yet, as after a restart of the operator.
@@ -134,9 +134,11 @@ def _read(engine: Engine, pod: Pod, now: datetime) -> Sight:
     return sight
 
 
-def _shows_its_ranks(pod: Pod, node: Node) -> bool:
-    """In a reading from before they started, a zombie would be taken for one of them."""
-    return bool(pod.gate and verdict.is_fresh(node, pod.gate_changed or pod.created))
+def _postdates_its_ranks(pod: Pod, node: Node, ranks: int) -> bool:
+    """A reading from before its first rank came, or its last went, can hide a zombie."""
+    if bool(pod.gate) != bool(ranks):
+        return False
+    return pod.gate is None or verdict.is_fresh(node, pod.gate_changed or pod.created)
 
 
 def _fails_to_list(reading: Reading, pod: Pod, now: datetime) -> bool:
