@@ -25,7 +25,7 @@ from e2e.bench.operator.process import PATIENCE_SECONDS, Process, running
 from e2e.bench.operator.sidecars import StandIns
 from e2e.bench.operator.stage import Stage
 from llmscaler.api.base import Json
-from llmscaler.controller.cache import RELIST_SECONDS
+from llmscaler.controller.cache import RELIST_SECONDS, WAKE_STEP_SECONDS
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube
 
@@ -39,7 +39,12 @@ QUIET_SECONDS = 2
 class _Contender:
     name: str
     process: Process
+    fleet: Fleet
     measures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def period(self) -> float:
+        return max(RELIST_SECONDS, self.fleet.size * WAKE_STEP_SECONDS)
 
     def note_start(self) -> None:
         self.measures["cold_start_s"] = time.monotonic() - self.process.started
@@ -47,14 +52,13 @@ class _Contender:
 
     async def rest(self) -> None:
         began, used = time.monotonic(), self.process.cpu_seconds
-        await asyncio.sleep(RELIST_SECONDS)
+        await asyncio.sleep(self.period)
         used = self.process.cpu_seconds - used
         self.measures["steady_cores"] = used / (time.monotonic() - began)
 
 
 @dataclass(kw_only=True)
 class _Operator(_Contender):
-    fleet: Fleet
     stand_ins: StandIns
     audit: Audit
 
@@ -62,7 +66,7 @@ class _Operator(_Contender):
         mark, reports = self.audit.mark(), self.stand_ins.reports
         await super().rest()
         self.measures["writes_at_rest"] = len(self._writes(mark))
-        self.measures["reports_per_s"] = (self.stand_ins.reports - reports) / RELIST_SECONDS
+        self.measures["reports_per_s"] = (self.stand_ins.reports - reports) / self.period
 
     async def settle(self, kube: Kube) -> None:
         """Returns once every resource is Ready, and nothing has been written for a while."""
@@ -87,7 +91,7 @@ class _Operator(_Contender):
                 surge = bodies[index]["spec"]["rollout"]["maxSurge"] + lap + 1
                 patch = {"spec": {"rollout": {"maxSurge": surge}}}
                 tasks.create_task(kube.amend(kinds.DEPLOYMENTS, bodies[index], patch))
-                await asyncio.sleep(RELIST_SECONDS / CHANGES)
+                await asyncio.sleep(self.period / CHANGES)
         await self.settle(kube)
         writes = [w for w in self.audit.since(mark) if w.namespace == self.fleet.namespace]
         answers = self._writes(mark)
@@ -136,7 +140,7 @@ async def _start_bare_watch(stack: AsyncExitStack, fleet: Fleet) -> _Contender:
     command = (sys.executable, "-P", bare.__file__, fleet.kubeconfig, fleet.namespace, listed)
     process = await stack.enter_async_context(running(command, fleet.folder / "bare.log"))
     await process.until(listed.exists, "the bare watch to list")
-    contender = _Contender(f"list and watch at {fleet.size}", process)
+    contender = _Contender(f"list and watch at {fleet.size}", process, fleet)
     contender.note_start()
     return contender
 

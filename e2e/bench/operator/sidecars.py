@@ -3,7 +3,6 @@
 The sidecar's own rule decides when a change is reported.
 """
 
-import asyncio
 import random
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -13,10 +12,11 @@ from aiohttp import web
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.sidecar import Load, SidecarState
-from llmscaler.sidecar.control import LOAD_REPORT_SECONDS, report_interval
+from llmscaler.sidecar.control import LOAD_REPORT_SECONDS, LOOK_SECONDS, next_look, report_interval
 
 # Any four of these add up to what four ranks carry at the default target of 32.
 IN_FLIGHT = range(25, 33)
+LOOKS_PER_CHANGE = round(LOAD_REPORT_SECONDS / LOOK_SECONDS)
 
 
 class StandIns:
@@ -40,20 +40,20 @@ class StandIns:
 
     async def _watch(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse()
-        # Out of step with each other, or the operator would read many reports at each wake-up.
-        pause = self._random.uniform(0, sidecar.HEARTBEAT_SECONDS)
-        sent, waited = None, 0.0
+        # Their heartbeats fall on different looks, as those of real ones do.
+        looks = self._random.randint(1, round(sidecar.HEARTBEAT_SECONDS / LOOK_SECONDS))
+        sent, waited = None, 0
         self.followed += 1
         try:
             with suppress(ConnectionError):
                 await response.prepare(request)
                 while True:
-                    if waited >= report_interval(state := self._state(), sent):
+                    if waited * LOOK_SECONDS >= report_interval(state := self._state(), sent):
                         await response.write(state.to_json().encode() + b"\n")
                         sent, waited = state, 0
                         self.reports += 1
-                    await asyncio.sleep(pause)
-                    pause, waited = LOAD_REPORT_SECONDS, waited + pause
+                    await next_look(skipping=looks - 1)
+                    looks, waited = LOOKS_PER_CHANGE, waited + looks
         finally:
             self.followed -= 1
         return response

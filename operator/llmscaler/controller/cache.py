@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 RELIST_SECONDS = 30
 RETRY_SECONDS = 2
-WAKE_STEP_SECONDS = 0.01
+# With many resources this stretches the period, which bounds the cost of lists and of idle plans.
+WAKE_STEP_SECONDS = 0.1
 
 
 class Cache:

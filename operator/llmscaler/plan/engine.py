@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from llmscaler.api.sidecar import Placement, Resize, SidecarState
 from llmscaler.api.spec import Revision
@@ -15,7 +16,7 @@ class Engine:
     leader: Pod | None
     followers: tuple[Pod, ...]
 
-    @property
+    @cached_property
     def pods(self) -> tuple[Pod, ...]:
         return (self.leader, *self.followers) if self.leader else self.followers
 
@@ -27,7 +28,7 @@ class Engine:
     def state(self) -> SidecarState | None:
         return self.leader.state if self.leader else None
 
-    @property
+    @cached_property
     def placement(self) -> Placement | None:
         return self.state.placement if self.state and self.state.serving else None
 
@@ -39,7 +40,7 @@ class Engine:
     def resizing(self) -> bool:
         return self.resize is not None and self.resize.running
 
-    @property
+    @cached_property
     def works(self) -> bool:
         if self.state:
             return self.state.serving
@@ -57,7 +58,7 @@ class Engine:
         """The size in its leader's intent."""
         return self.leader.progress.intent.ranks if self.leader else None
 
-    @property
+    @cached_property
     def routable(self) -> bool:
         """New requests reach it."""
         leader = self.leader
@@ -68,7 +69,7 @@ class Engine:
     def leaving(self) -> bool:
         return self.leader is None or self.leader.leaving
 
-    @property
+    @cached_property
     def size(self) -> int:
         if self.placement:
             return self.placement.size
@@ -85,12 +86,12 @@ class Engine:
         keeps_them = self.resize is not None and not self.resize.running
         return self.size if keeps_them else min(self.size, self.asked or self.size)
 
-    @property
+    @cached_property
     def room(self) -> int:
         """How many ranks the pods that stay have GPUs for."""
         return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod
 
-    @property
+    @cached_property
     def planned_size(self) -> int:
         """The size it is on its way to, as far as its pods and its intent tell."""
         revision = self.revision

@@ -84,11 +84,11 @@ class Control:
         with self._operator.watching():
             while True:
                 state = self.state()
-                if time.monotonic() - sent_at >= report_interval(state, sent):
+                if round(time.monotonic() - sent_at, 1) >= report_interval(state, sent):
                     client.send(state.to_json().encode() + b"\n")
                     await client.flush()
                     sent, sent_at = state, time.monotonic()
-                await asyncio.sleep(LOOK_SECONDS)
+                await next_look()
 
     async def _get_state(self, client: Client, _: Request) -> None:
         # The engine's own words can quote its configuration, and anyone may ask here.
@@ -111,6 +111,13 @@ class Control:
             raise HttpError(HTTPStatus.FORBIDDEN, "wrong hook token")
         await self._duty.pre_stop()
         client.answer(HTTPStatus.OK)
+
+
+async def next_look(skipping: int = 0) -> None:
+    """By the wall clock, so that the operator wakes once for the reports of many pods."""
+    # A timer may fire a little early, which must not count as the look before.
+    late_by = (time.time() + LOOK_SECONDS / 10) % LOOK_SECONDS
+    await asyncio.sleep((1 + skipping) * LOOK_SECONDS - late_by + LOOK_SECONDS / 10)
 
 
 def report_interval(state: SidecarState, sent: SidecarState | None) -> float:
