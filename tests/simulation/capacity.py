@@ -21,6 +21,11 @@ class View:
             for name, body in self.bodies.items()
         }
 
+    def has_as_isolated(self, pod):
+        """The router may have dropped it since it was last read."""
+        routers = (self.deployment or {}).get("status", {}).get("routers", [])
+        return any(address_of(pod) in each.get("isolated", []) for each in routers)
+
     def ranks_of(self, name):
         body, state = self.bodies[name], self.states[name]
         if is_deleted(body) or not holds(body, "Ready"):
@@ -35,7 +40,7 @@ class View:
 
 def after_closing(view, pod, body):
     """The operator has taken `pod` out of the Service."""
-    if not (_is_sound(pod) and holds(body, "Ready")):
+    if not (_is_sound(pod) and holds(body, "Ready")) or view.has_as_isolated(pod):
         return None
     return _shortfall(view, pod, f"closing {pod.name}")
 
