@@ -157,13 +157,14 @@ def test_of_two_engines_that_become_one_the_same_one_goes_on_growing(busier):
 
 
 def test_a_new_engine_waits_for_the_resize_of_an_old_one():
-    def asked_beside(**resize):
-        old = elastic_engine("M", spec(elastic=ELASTIC, model="old"), ["c"], asked=3, **resize)
+    def asked_beside(**fields):
+        old = elastic_engine("M", spec(elastic=ELASTIC, model="old"), ["c"], asked=3, **fields)
         leader, *followers = elastic_engine("L", SHAPE, ["a"], spare=["b"])
         intent = leader.progress.intent.model_copy(update={"upstreams": [old[0].ip]})
         return asked(at(3, [changed(leader, intent=intent), *followers, *old]))
 
     assert asked_beside() == 3
+    assert asked_beside(spare=["d"]) is None
     assert asked_beside(resize=Resize(target=3, phase="Calling")) is None
 
 

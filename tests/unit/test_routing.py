@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from llmscaler.api.router import Router
 from llmscaler.api.status import RouterStatus, Status
 from llmscaler.plan.actions import CreateLeader, RemoveFinalizer, SetMembers
@@ -75,8 +77,9 @@ def test_the_address_of_a_vanished_pod_is_ours_until_the_router_has_dropped_it()
     assert dropped.status.routers[0].members == [A]
 
 
-def test_a_pod_that_ended_unseen_with_its_deployment_is_taken_off_before_it_goes():
-    ended = member(owned=False, ended=True, engine_started=False, deadline=ago(1), state=None)
+@pytest.mark.parametrize("owned", [True, False])
+def test_an_ended_pod_that_no_status_has_is_taken_off_the_router_before_it_goes(owned):
+    ended = member(owned=owned, ended=True, engine_started=False, deadline=ago(1), state=None)
     orphan = changed(ended, leaving_since=ago(1), stopped_at=ago(1))
     unread, listed = plan(0, [orphan], RouterView()), {"listed": [A], "in_use": [A]}
     assert (unread.all(SetMembers)[0].roster.unwanted, unread.all(RemoveFinalizer)) == ({A}, [])

@@ -49,7 +49,7 @@ Relief = Literal["Coming", "There"]
 def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator[Fate]:
     busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
     still_in_service = [*fleet.standing_in, *(each for each in fleet.leaving if each.routable)]
-    busy += [engine for engine in still_in_service if engine.resizing]
+    busy += [engine for engine in still_in_service if engine.resizing or _is_due(engine)]
     for engine, target in fleet.staying.items():
         if not engine.revision.elastic:
             yield from _as_it_is(engine)
@@ -83,6 +83,15 @@ def _has_resize_to_do(engine: Engine) -> bool:
     # The sidecar acts on the size that it last heard, also if that has been taken back since.
     heard = engine.state.intent.ranks
     return engine.placement is not None and not {engine.asked, heard} <= {None, engine.size}
+
+
+def _is_due(engine: Engine) -> bool:
+    """Its sidecar is about to begin. A size that it has no GPUs for must hold up no other."""
+    placement, asked = engine.placement, engine.asked
+    if engine.resize or not placement or asked in (None, placement.size):
+        return False
+    has_gpus = placement.gpus >= (asked or 0) * engine.revision.gpus_per_rank
+    return has_gpus and not placement.lingering_ips
 
 
 def _as_it_is(engine: Engine) -> Iterator[Fate]:

@@ -95,12 +95,13 @@ def _roster(world: World, router: Router) -> Roster:
 
 
 def _answers_for_its_address(pod: Pod, world: World) -> bool:
-    """An ended pod's may be someone else's by now. That is left to the status, if there is one."""
+    """An ended pod's may be someone else's by now. That is left to the status, if that has it."""
     if not pod.ended:
         return True
     may_be_listed = pod.gate is not None and not pod.progress.intent.draining
     taken = any(each.ip == pod.ip and not each.ended for each in world.pods)
-    return may_be_listed and not (pod.owned or taken)
+    on_record = any(_address(pod) in each.members for each in _statuses(world.deployment).values())
+    return may_be_listed and not (on_record or taken)
 
 
 def _belongs(pod: Pod, router: Router, world: World) -> bool:
