@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import secrets
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -13,6 +12,8 @@ from tests.simulation.search import search
 from tests.simulation.sweep import STORIES, crashes_in
 
 BATCH = 250
+# Fixed, so that a failure points at a change. Another seed explores.
+SEED = 724_590_314
 
 
 def sweep(name, most):
@@ -22,7 +23,7 @@ def sweep(name, most):
 def main():
     parser = argparse.ArgumentParser(description="Runs the operator against a modelled cluster.")
     parser.add_argument("count", type=int, nargs="?", default=10_000, help="random histories")
-    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9))
+    parser.add_argument("--seed", type=int, default=SEED)
     options = parser.parse_args()
     if options.count < 1:
         parser.error("count must be at least 1")
