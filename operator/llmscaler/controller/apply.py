@@ -127,11 +127,18 @@ class Application:
             "metadata": {"annotations": {names.PROGRESS_ANNOTATION: action.progress.to_json()}}
         }
         if action.closes_gate:
-            # A pod's status subresource takes annotations too.
-            await self._set_gate(do.SetGate(action.pod, open=False, reason="Draining"), **patch)
+            await self._close_gate(action.pod, patch)
         else:
             await self._patch(action.pod, patch)
         await self._publish(action.pod, action.event)
+
+    async def _close_gate(self, pod: Pod, also: Json) -> None:
+        """A pod's status subresource takes annotations too."""
+        try:
+            await self._set_gate(do.SetGate(pod, open=False, reason="Draining"), **also)
+        except KubeError:
+            self.means.cache.in_doubt.add((self.seen.world.namespace, self.seen.world.name))
+            raise
 
     async def _set_gate(self, action: do.SetGate, **also: Json) -> None:
         condition = {

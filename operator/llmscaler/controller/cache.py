@@ -30,6 +30,8 @@ class Cache:
         self.watched_namespace = watched_namespace
         self._own_namespace = own_namespace
         self.outage = Outage()
+        # Deployments with a pod that we may have taken out of the Service without hearing of it.
+        self.in_doubt: set[Key] = set()
         self.deployments = Store()
         self.pods = Store(self._group_of_pod, _trim_pod)
         self.services = Store()
@@ -71,6 +73,18 @@ class Cache:
         pods = (pod for pod in self.pods.all() if pod["spec"].get("nodeName") == node)
         for key in {key for pod in pods if (key := deployment_of(pod))}:
             self.on_change(key)
+
+    async def settle_doubt(self, kube: Kube, key: Key) -> bool:
+        """Whether none is left. Until then, a plan could pick a second victim for the first."""
+        if key in self.in_doubt:
+            try:
+                pods, _ = await kube.list(kinds.PODS, key[0], f"{names.DEPLOYMENT_LABEL}={key[1]}")
+            except KubeError:
+                return False
+            for pod in pods:
+                self.pods.put(pod)
+            self.in_doubt.remove(key)
+        return True
 
     def sources(self, kind: Kind) -> list[tuple[Kind, str | None]]:
         """What feeds a kind's store, and from which namespace. None is the whole cluster."""

@@ -71,6 +71,8 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
 
 async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -> float | None:
     """Returns after how many seconds to look again."""
+    if not await means.cache.settle_doubt(means.kube, key):
+        return LOOK_AGAIN_SECONDS
     snapshot = observer.observe(key)
     plan = decide(snapshot.world, now)
     if _replaces_pods(snapshot.world, plan):
