@@ -204,7 +204,11 @@ def _usable(engine: Engine, spec: Spec) -> int:
     placed = sum(engine.revision.ranks_per_pod for pod in engine.pods if pod.node)
     if placed < engine.revision.min_ranks:
         return 0
-    return min(placed, engine.size) if engine.revision != spec.revision and engine.works else placed
+    # While its sidecar is silent, its size is read from gates, which close as it leaves.
+    size_is_known = engine.works and (engine.placement or not engine.leaving)
+    return (
+        min(placed, engine.size) if engine.revision != spec.revision and size_is_known else placed
+    )
 
 
 def _cluster_is_full(fleet: Fleet, now: datetime) -> bool:
