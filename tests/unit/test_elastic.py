@@ -140,6 +140,13 @@ def test_an_engine_that_is_about_to_leave_keeps_its_turn_while_it_is_in_the_serv
     assert asked_beside(resize=Resize(target=3, phase="Calling")) is None
 
 
+def test_an_engine_on_its_way_into_the_service_stays_while_another_shrinks_too_far():
+    call = Resize(target=2, phase="Calling")
+    shrinking = elastic_engine("L", SHAPE, ["a", "b", "c"], asked=2, resize=call)
+    other, follower = elastic_engine("M", SHAPE, ["d"])
+    assert "d" not in at(3, [*shrinking, replace(other, ready=False), follower]).victims
+
+
 def test_an_engine_that_has_no_room_to_start_is_not_blamed_for_old_crashes():
     leader = starting("L", SHAPE, trouble=Trouble("CrashLoop", "long ago"))
     stuck = pending("a", SHAPE, engine="L", trouble=Trouble("Unschedulable", "no room"))

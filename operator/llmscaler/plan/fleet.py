@@ -62,9 +62,12 @@ class Fleet:
         return [engine for engine in self.kept if engine.routable]
 
     @property
+    def counted(self) -> list[Engine]:
+        return [*(engine for engine in self.staying if engine.routable), *self.standing_in]
+
+    @property
     def capacity(self) -> int:
-        routable = [engine for engine in self.staying if engine.routable]
-        return sum(engine.size for engine in routable + self.standing_in)
+        return sum(engine.size for engine in self.counted)
 
 
 def leave_as_it_is(engines: list[Engine]) -> Fleet:
@@ -158,9 +161,8 @@ def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, bool, int,
 def _retire(fleet: Fleet, unwanted: list[Engine], floor: int, why: str) -> None:
     for engine in unwanted:
         # One that has yet to enter the Service, or to return to it, replaces none that is in it.
-        in_service = sum(each.lasting_size for each in fleet.routable)
-        cover = in_service if engine.routable else fleet.capacity
-        if engine.works and cover < floor:
+        others = fleet.routable if engine.routable else fleet.counted
+        if engine.works and sum(each.lasting_size for each in others) < floor:
             fleet.standing_in.append(engine)
         else:
             fleet.leaving[engine] = why
