@@ -2,6 +2,7 @@
 
 import pytest
 
+from llmscaler.plan.world import Roster
 from llmscaler.routers.ascend import Ascend
 from tests.routers.rig import addresses
 
@@ -19,6 +20,21 @@ async def test_members_come_and_go_and_a_foreign_one_stays(proxy, planner, membe
     assert (await planner.settled(a)).listed == addresses(a)
     assert await proxy.listed() == addresses(proxy.decode, a)
     assert not any(view.isolated or view.problem for view in planner.views)
+
+
+async def test_an_address_that_has_passed_to_another_deployment_stays(proxy, planner, members):
+    reused, gone, _ = members
+    planner.want(reused, gone)
+    await planner.settled(reused, gone)
+    neighbour = ("team", "other")
+    planner.routers.follow(neighbour, [planner.router])
+    planner.routers.set_members(neighbour, planner.router, Roster(addresses(reused)))
+    finish = await proxy.keep_busy()
+    planner.want(unwanted=[reused, gone])
+    assert (await planner.settled()).isolated == addresses(gone)
+    await proxy.change("remove", proxy.decode)
+    assert await proxy.complete() == reused.address
+    await finish(reused, gone)
 
 
 async def test_under_load_a_member_is_isolated_until_the_proxy_idles(proxy, planner, members):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import httpx
 
@@ -22,6 +23,8 @@ INTERVAL_SECONDS = 2.0
 
 @dataclass
 class _Link:
+    # What all deployments want on this router.
+    claimed: Callable[[], Set[str]]
     roster: Roster | None = None
     # None until the router's pods have been looked for.
     processes: dict[RouterPod, RouterProcess] | None = None
@@ -33,7 +36,9 @@ class _Link:
 
     def members(self) -> tuple[Set[str], Set[str]]:
         assert self.roster
-        return self.roster.wanted, self.roster.unwanted
+        wanted, unwanted = self.roster.wanted, self.roster.unwanted
+        # The address of a pod that has ended may be another deployment's member by now.
+        return wanted, (unwanted - self.claimed()) if unwanted else unwanted
 
     def view(self) -> RouterView:
         """Made on demand, so it never lags behind a request that has been sent."""
@@ -41,8 +46,8 @@ class _Link:
             return RouterView()
         if self.processes is None:
             return RouterView(self.roster, isolated=self.roster.isolated, problem=self.problem)
-        wanted = self.roster.wanted
-        ours = wanted | self.roster.unwanted
+        wanted, unwanted = self.members()
+        ours = _union([wanted, unwanted])
         ledgers = [process.ledger for process in self.processes.values()]
         problems = (
             f"pod {pod.name} {process.problem}"
@@ -81,7 +86,7 @@ class Routers:
         for router in links.keys() - named.keys():
             links.pop(router).task.cancel()
         for router in named.keys() - links.keys():
-            link = links[router] = _Link()
+            link = links[router] = _Link(partial(self._claimed, key, router))
             link.task = self._tasks.create_task(self._keep_reconciling(key, router, link))
         if links:
             self._links[key] = links
@@ -92,6 +97,11 @@ class Routers:
         if roster != link.roster:
             link.roster = roster
             link.wake.set()
+
+    def _claimed(self, key: Key, router: Router) -> frozenset[str]:
+        namespace, _ = key
+        links = (each.get(router) for (where, _), each in self._links.items() if where == namespace)
+        return _union(link.roster.wanted for link in links if link and link.roster)
 
     async def _keep_reconciling(self, key: Key, router: Router, link: _Link) -> None:
         await link.wake.wait()
