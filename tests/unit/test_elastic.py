@@ -275,6 +275,15 @@ def test_on_a_full_cluster_one_large_old_engine_makes_room_for_small_new_ones():
     assert [each.phase for each in engines].count("Draining") == 1
 
 
+def test_on_a_full_cluster_a_leaving_engine_that_falls_silent_takes_no_other_with_it():
+    silent = [replace(unrouted(each), state=None) for each in elastic_engine("L", SHAPE, "abc")]
+    new = spec(elastic=ELASTIC, model="new", replicas=8)
+    no_room = pending("N", new, trouble=Trouble("Unschedulable", "Insufficient"))
+    others = [*elastic_engine("M", SHAPE, ["d"]), *elastic_engine("O", SHAPE, ["e"])]
+    engines = Planned(world(new, [*silent, *others, no_room])).status.engines
+    assert [each.name for each in engines if each.phase == "Draining"] == ["L"]
+
+
 def test_an_engine_stays_while_the_one_that_is_kept_shrinks_past_its_share():
     calling = Resize(target=2, phase="Calling")
     kept = elastic_engine("L", SHAPE, ["a", "b", "c"], asked=2, resize=calling, load=Load(queued=1))
