@@ -7,7 +7,7 @@ import pytest
 
 from llmscaler.api.sidecar import API_KEY_ENV
 from llmscaler.api.spec import Spec
-from llmscaler.engines import ENGINES
+from llmscaler.engines import ENGINES, ray
 from llmscaler.engines.base import EngineError, Gauges
 from llmscaler.engines.probe import probe
 from tests.unit.test_manifests import build, env
@@ -55,6 +55,39 @@ def test_dynamos_worker_gets_the_engines_flags_and_its_frontend_the_servers():
     assert not flags & {"--host", "--port", "--api-server-count"}
     [beside] = [word for word in engine["command"] if word.startswith("--beside=")]
     assert "--http-host=127.0.0.1" in json.loads(beside.partition("=")[2])
+
+
+@pytest.mark.parametrize("value", ["-5", "-1e308", "1e308", "9" * 400, "1 " + "9" * 400])
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("vllm", ["num_requests_waiting", "kv_cache_usage_perc", "prompt_tokens_total"]),
+        ("sglang", ["num_queue_reqs", "token_usage", "realtime_tokens_total"]),
+    ],
+)
+def test_an_impossible_gauge_is_unknown(kind, names, value):
+    def read(last):
+        return ENGINES[kind].gauges(
+            "".join(
+                f'{kind}:{name}{{engine="{rank}",dp_rank="{rank}"}} {each}\n'
+                for name in names
+                for rank, each in enumerate([1, last])
+            ),
+            2,
+        )
+
+    assert (read(0), read(value)) == (Gauges(1, 0.5, 1), Gauges())
+    assert read(50) == Gauges(51, None, 51)
+
+
+@pytest.mark.parametrize("reply", ["[" * 100_000, "null", '{"data": [1]}'], ids=len)
+async def test_garbage_fails_a_probe_and_a_look_at_ray(reply):
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, text=reply))
+    async with httpx.AsyncClient(transport=transport, base_url="http://engine") as client:
+        with pytest.raises(EngineError, match="cannot read"):
+            await probe(client, "generate")
+        with pytest.raises(EngineError, match="cannot read"):
+            await ray.read_placement(client)
 
 
 def test_sglangs_queue_is_counted_once_for_each_scheduler():

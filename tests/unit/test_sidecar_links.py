@@ -36,7 +36,7 @@ async def wakes(monkeypatch):
         woken.clear()
         state = SidecarState(load=Load(in_flight=in_flight), **fields)
         reports.put_nowait(state)
-        await until(lambda: sidecars.state(KEY, "uid") == state)
+        await until(lambda: woken or sidecars.state(KEY, "uid") == state)
         return woken == [KEY]
 
     app = web.Application()
@@ -48,6 +48,7 @@ async def wakes(monkeypatch):
     ):
         monkeypatch.setattr(names, "CONTROL_PORT", server.port)
         sidecars = Sidecars(session, tasks, Signer(), woken.append)
+        send.state = lambda: sidecars.state(KEY, "uid")
         yield send
         sidecars.follow(KEY, {}, None)
 
@@ -59,3 +60,12 @@ async def test_load_wakes_the_loop_only_when_it_moves_the_digest(wakes):
 async def test_without_a_digest_all_but_load_does(wakes):
     assert [await wakes(None, each) for each in (1, 99)] == [True, False]
     assert await wakes(None, 99, serving=True)
+
+
+async def test_a_report_that_cannot_be_used_makes_its_pod_silent_and_ends_nothing(wakes):
+    def tenths(loads):
+        return sum(load.requests for load in loads.values()) / 10
+
+    await wakes(tenths, 1)
+    assert await wakes(tenths, 10**400)
+    assert wakes.state() is None

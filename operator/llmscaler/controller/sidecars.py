@@ -112,6 +112,9 @@ class Sidecars:
                 ValueError,
             ) as error:
                 log.debug("lost the sidecar at %s: %s", link.ip, type(error).__name__)
+            except Exception:
+                # It runs in a user's pod, and what it says must not end the operator.
+                log.exception("cannot use a report of the sidecar at %s", link.ip)
             link.delivered = None
             if link.state:
                 link.state, failures = None, 0

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from statistics import fmean
+from typing import Protocol, Self, runtime_checkable
 
 import httpx
 
@@ -14,6 +15,10 @@ POD_IP = "$(POD_IP)"
 # Holds the API key where an engine reads none from a variable, and the proxy checks it instead.
 PROXY_KEY_ENV = "LLMSCALER_API_KEY"
 NO_PATHS = re.compile(r"(?!)")
+# Beyond this a float no longer counts in ones.
+MAX_COUNT = 2**53
+# What picking a reply apart may raise, if it is not what we expect.
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class EngineError(Exception):
@@ -57,6 +62,19 @@ class Gauges:
     kv_cache: float | None = None
     # Changes whenever the engine does any work.
     tokens: float | None = None
+
+    @classmethod
+    def over_ranks(cls, waiting: list[float], kv_cache: list[float], tokens: list[float]) -> Self:
+        """A gauge is unknown if any rank's value is impossible."""
+
+        def within(values: list[float], most: float) -> bool:
+            return bool(values) and all(0 <= each <= most for each in values)
+
+        return cls(
+            waiting=int(sum(waiting)) if within(waiting, MAX_COUNT) else None,
+            kv_cache=fmean(kv_cache) if within(kv_cache, 1) else None,
+            tokens=sum(tokens) if within(tokens, MAX_COUNT) else None,
+        )
 
 
 class Engine(Protocol):

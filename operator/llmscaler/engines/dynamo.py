@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
 from llmscaler.engines.base import (
+    MAX_COUNT,
     NO_PATHS,
     PROXY_KEY_ENV,
     EngineError,
@@ -46,12 +47,12 @@ class _Outcome(BaseModel):
 
 
 class _Node(BaseModel):
-    available_gpus: float
+    available_gpus: FiniteFloat
 
 
 class _Capacity(_Outcome):
     data_parallel_size: int
-    tensor_parallel_size: int
+    tensor_parallel_size: int = Field(ge=1, le=MAX_COUNT)
     # Null without Ray, or while it does not answer.
     used_gpus: float | None = None
     nodes: list[_Node] | None = None

@@ -5,7 +5,7 @@ import httpx
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Probe
 from llmscaler.engines import dynamo
-from llmscaler.engines.base import EngineError
+from llmscaler.engines.base import UNREADABLE, EngineError
 
 # Per probe: the path, the request, and the field of the reply that must not be empty.
 _REQUESTS: dict[Probe, tuple[str, Json, str]] = {
@@ -28,7 +28,7 @@ async def probe(client: httpx.AsyncClient, kind: Probe) -> None:
         model = models[0]["id"]
         result = _check(await client.post(path, json={"model": model, **body})).json()[field][0]
         finish_reason = result.get("finish_reason")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except UNREADABLE as error:
         raise EngineError(f"the {kind} probe got a reply that it cannot read") from error
     if finish_reason in ("abort", "error"):
         raise EngineError(f"the {kind} probe ended with finish_reason {finish_reason}")

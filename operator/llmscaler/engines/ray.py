@@ -7,7 +7,7 @@ import httpx
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Placement
-from llmscaler.engines.base import POD_IP, EngineError
+from llmscaler.engines.base import POD_IP, UNREADABLE, EngineError
 
 TOKEN_ENV = "RAY_AUTH_TOKEN"
 # On loopback only: the dashboard also accepts jobs, which is to say that it runs code.
@@ -70,7 +70,7 @@ async def read_placement(dashboard: httpx.AsyncClient, *, lingering: bool = Fals
             gpus=int(sum(node["resources_total"].get("GPU", 0) for node in nodes)),
             lingering_ips=_lingering(actors, groups, ips),
         )
-    except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (httpx.HTTPError, *UNREADABLE) as error:
         raise EngineError(f"cannot read the ranks from Ray: {error!r}") from error
 
 

@@ -1,7 +1,6 @@
 """SGLang, replicated."""
 
 import re
-from statistics import fmean
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
@@ -58,11 +57,7 @@ class Sglang:
         waiting, kv_cache = read("sglang:num_queue_reqs"), read("sglang:token_usage")
         # Its other token counters move only when a request ends.
         tokens = [each.value for each in samples(metrics, "sglang:realtime_tokens_total")]
-        return Gauges(
-            waiting=int(sum(waiting)) if waiting else None,
-            kv_cache=fmean(kv_cache) if kv_cache else None,
-            tokens=sum(tokens) if tokens else None,
-        )
+        return Gauges.over_ranks(waiting, kv_cache, tokens)
 
     def turned_away_by_resize(self, body: bytes) -> bool:
         return False

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from types import MappingProxyType
 
 import httpx
@@ -82,11 +81,7 @@ class Vllm:
         # The second name is that of releases before 0.13.
         kv_cache = read("vllm:kv_cache_usage_perc") or read("vllm:gpu_cache_usage_perc")
         tokens = read("vllm:prompt_tokens_total") + read("vllm:generation_tokens_total")
-        return Gauges(
-            waiting=int(sum(waiting)) if waiting else None,
-            kv_cache=fmean(kv_cache) if kv_cache else None,
-            tokens=sum(tokens) if tokens else None,
-        )
+        return Gauges.over_ranks(waiting, kv_cache, tokens)
 
     def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
         found = {name: env.get(name) for name in (_OWN_DRAIN_ENV, _V2_RUNNER_ENV)}
@@ -95,7 +90,7 @@ class Vllm:
 
     async def manner(self, client: httpx.AsyncClient, settings: Mapping[str, str]) -> Manner:
         reply = (await client.get("/version")).raise_for_status()
-        found = re.search(r'"version":\s*"(\d+)\.(\d+)\.\d', reply.text)
+        found = re.search(r'"version":\s*"(\d{1,9})\.(\d{1,9})\.\d', reply.text)
         # A build from untagged source calls itself 0.1.dev1234, and may be anything.
         return _manner((int(found[1]), int(found[2])), settings) if found else Manner()
 

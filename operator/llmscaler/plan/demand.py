@@ -125,4 +125,4 @@ def _kv_cache_used(load: Load, size: int) -> float:
 
 def _ranks(total: float, target: float) -> int:
     # Rounded first, or 0.3 / 0.1 would ask for a rank more than 3.
-    return ceil(round(min(total / target, MAX_RANKS), 9))
+    return ceil(round(max(0, min(total / target, MAX_RANKS)), 9))
