@@ -1,5 +1,8 @@
 """From an exporter's page to a verdict."""
 
+import asyncio
+import gzip
+
 import httpx
 import pytest
 from pydantic import ValidationError
@@ -19,7 +22,9 @@ async def read(page, name="dcgm", **own):
     def serve(_):
         if isinstance(page, Exception):
             raise page
-        return httpx.Response(200, text=page)
+        if isinstance(page, httpx.Response):
+            return page
+        return httpx.Response(200, stream=httpx.ByteStream(page.encode()))
 
     exporter = EvidenceSettings(exporters={name: own}).exporters[name]
     async with httpx.AsyncClient(transport=httpx.MockTransport(serve)) as client:
@@ -96,6 +101,29 @@ async def test_a_clean_value_may_be_30_s_old_and_a_dirty_one_gets_that_long_too(
 async def test_no_data_is_never_released(page):
     report = await read(page)
     assert (outcome(report, 60), outcome(report, 90)) == (None, "Unverified")
+
+
+@pytest.mark.parametrize(("pause", "cause"), [(0, "TooLongError"), (60, "TimeoutError")])
+async def test_a_page_without_end_is_given_up(monkeypatch, pause, cause):
+    monkeypatch.setattr("llmscaler.gpu.exporter.DEADLINE_SECONDS", 0.1)
+
+    async def endless():
+        while True:
+            yield dcgm(3).encode() * 1000
+            if pause:
+                await asyncio.sleep(pause)
+
+    report = await read(httpx.Response(200, content=endless()))
+    assert (report.devices, report.error) == ([], f"the exporter did not answer: {cause}")
+
+
+async def test_a_page_is_neither_unpacked_nor_parsed_at_any_length():
+    packed = httpx.ByteStream(gzip.compress(dcgm(3).encode()))
+    for page in (
+        httpx.Response(200, headers={"Content-Encoding": "gzip"}, stream=packed),
+        dcgm(3) * 20_000,
+    ):
+        assert (await read(page)).devices == []
 
 
 async def test_mig_instances_of_one_gpu_are_judged_apart():

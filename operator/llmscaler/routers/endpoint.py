@@ -9,10 +9,9 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from llmscaler.api.base import Json
+from llmscaler.replies import UNCOMPRESSED, TooLongError, content_of
 
-# For the whole exchange: httpx's own timeouts start anew with each byte.
 DEADLINE_SECONDS = 5
-MAX_REPLY_BYTES = 4 << 20
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -38,6 +37,8 @@ class Endpoint:
                 return shape.model_validate_json(await self._fetch(method, path, body))
         except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
             raise RouterError(f"did not answer: {type(error).__name__}") from error
+        except TooLongError:
+            raise RouterError(f"answered {method} {path} at too great a length") from None
         except ValidationError:
             raise RouterError(f"answered {method} {path} unlike a router of this type") from None
 
@@ -46,8 +47,7 @@ class Endpoint:
             method,
             f"http://{self.address}{path}",
             json=body,
-            # A compressed reply could unpack to any size.
-            headers={"Accept-Encoding": "identity"},
+            headers=UNCOMPRESSED,
             follow_redirects=False,
         ) as reply:
             status = reply.status_code
@@ -55,9 +55,4 @@ class Endpoint:
                 raise RouterError(f"demands a key ({status}), and llmscaler can send none", status)
             if not reply.is_success:
                 raise RouterError(f"answered {method} {path} with {status}", status)
-            content = bytearray()
-            async for chunk in reply.aiter_raw():
-                content += chunk
-                if len(content) > MAX_REPLY_BYTES:
-                    raise RouterError(f"answered {method} {path} at too great a length")
-            return content
+            return await content_of(reply)
