@@ -47,8 +47,8 @@ def confined_to(cluster):
 class CurrentSchema:
     trouble = None
 
-    async def check(self):
-        pass
+    async def vouches_for(self, key, body):
+        return True
 
 
 class Operator:

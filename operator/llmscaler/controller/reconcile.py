@@ -22,9 +22,7 @@ from llmscaler.controller.settings import Settings
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube.client import Kube
 from llmscaler.kube.store import Key
-from llmscaler.plan.actions import CreateLeader, DeletePod, Plan
 from llmscaler.plan.decide import decide
-from llmscaler.plan.world import World
 from llmscaler.promql import Prometheus
 
 LOOK_AGAIN_SECONDS = 1.0
@@ -74,20 +72,10 @@ async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -
     if not await means.cache.settle_doubt(means.kube, key):
         return LOOK_AGAIN_SECONDS
     snapshot = observer.observe(key)
+    if not await observer.schema.vouches_for(key, snapshot.deployment):
+        return LOOK_AGAIN_SECONDS
     plan = decide(snapshot.world, now)
-    if _replaces_pods(snapshot.world, plan):
-        # The spec may have been read through a CRD that was just put back, and so lack a field.
-        before = observer.schema.trouble
-        await observer.schema.check()
-        if observer.schema.trouble != before:
-            return 0
     succeeded = await Application(means, snapshot, now).run(plan)
     if plan.waiting or not succeeded:
         return LOOK_AGAIN_SECONDS
     return (plan.due - now).total_seconds() if plan.due else None
-
-
-def _replaces_pods(world: World, plan: Plan) -> bool:
-    spec = world.deployment.spec if world.deployment else None
-    outdated = spec and any(pod.revision != spec.revision for pod in world.pods)
-    return bool(outdated) and any(isinstance(a, CreateLeader | DeletePod) for a in plan.actions)

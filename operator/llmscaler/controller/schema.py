@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from http import HTTPStatus
 
 from llmscaler.api import crd
 from llmscaler.api.base import Json
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import CRDS
+from llmscaler.kube.store import Key
 from llmscaler.plan.world import Trouble
 
 log = logging.getLogger(__name__)
@@ -22,22 +24,42 @@ class Schema:
         self.trouble: Trouble | None = None
         self._kube = kube
         self._on_change = on_change
+        # Each resource's spec as of the last check that came after it.
+        self._vouched: dict[Key, Json] = {}
+
+    async def vouches_for(self, key: Key, body: Json | None) -> bool:
+        """A spec that has changed may have lost a field to a CRD that was put back just now."""
+        if body is None:
+            self._vouched.pop(key, None)
+            return True
+        # Every CRD has had `replicas`, so scaling waits for no check.
+        spec = {**body.get("spec", {}), "replicas": None}
+        if self._vouched.setdefault(key, spec) == spec:
+            return True
+        before = self.trouble
+        if not await self.check():
+            return False
+        self._vouched[key] = spec
+        return self.trouble == before
 
     async def keep_checking(self) -> None:
         while True:
             await asyncio.sleep(CHECK_EVERY_SECONDS)
             await self.check()
 
-    async def check(self) -> None:
+    async def check(self) -> bool:
+        """False if it is worth asking again."""
         try:
             installed = await self._kube.get(CRDS, None, OURS["metadata"]["name"])
         except KubeError as error:
             log.warning("cannot check the CRD: %s", error)
-            return
+            # Without the right to read it, waiting would stop every rollout for good.
+            return error.status == HTTPStatus.FORBIDDEN
         if (trouble := _outdated(OURS, installed)) != self.trouble:
             log.warning("%s", trouble.message if trouble else "the CRD is up to date again")
             self.trouble = trouble
             self._on_change()
+        return True
 
 
 def _outdated(ours: Json, installed: Json) -> Trouble | None:
