@@ -175,17 +175,17 @@ spec:
                 - message: 'engine.args: llmscaler sets the host and the port: remove that flag, and use
                     service.port'
                   rule: '!(self.type in [''vllm'', ''sglang'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
-                    !arg.matches(''^(--(host|port|uds|grpc.mode|http.host|http.port))(=|$)''))'
+                    !arg.matches(''^(--((http.)?(hos?t?|por?t?)|uds?|grpc.mo?d?e?))(=|$)''))'
                 - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
                     engine.tensorParallel or replicas or elastic'
                   rule: '!(self.type in [''vllm'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
-                    !arg.matches(''^(-tp|-dp|-dpl|-asc|--(tensor.parallel.size|data.parallel.size(.local)?|api.server.count|elastic.ep.max.dp.size))(=|$)''))'
+                    !arg.matches(''^(-tp|-dp|-dpl|-asc|--(tensor.p[arle]*(.s?i?z?e?)?|data.parallel.size(.l?o?c?a?l?)?|api.s[erv]*(.c[ount]*)?|elastic.ep.max(.dp(.size)?)?))(=|$)''))'
                 - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
                     engine.tensorParallel or replicas'
-                  rule: '!(self.type in [''sglang'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--((tp|dp)(.size)?|(tensor|data).parallel.size))(=|$)''))'
+                  rule: '!(self.type in [''sglang'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--((tp|dp)(.si?z?e?)?|(tensor|data).p[arle]*(.s?i?z?e?)?))(=|$)''))'
                 - message: 'engine.args: llmscaler sets the model: remove that flag'
                   rule: '!(self.type in [''sglang'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
-                    !arg.matches(''^(--model(.path)?)(=|$)''))'
+                    !arg.matches(''^(--model(.pa?t?h?)?)(=|$)''))'
                 - message: 'engine.args: llmscaler sets how the frontend reaches its worker: remove that
                     flag'
                   rule: '!(self.type in [''dynamo'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--(discovery.backend|(request|response|event).plane))(=|$)''))'
@@ -521,6 +521,10 @@ spec:
             - message: 'a router with no members cannot wake the model: raise autoscaling.minReplicas'
               rule: '!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || !has(self.routers)
                 || self.routers.size() == 0'
+            - message: 'engine.args: llmscaler sets the back end and the address of an elastic engine''s
+                ranks: remove that flag'
+              rule: '!has(self.elastic) || !(self.engine.type in [''vllm'', ''dynamo'']) || !has(self.engine.args)
+                || self.engine.args.all(arg, !arg.matches(''^(-dpb|-dpa|--data.parallel.(b[ackend]*|a[dres]*))(=|$)''))'
           status:
             description: The observed state.
             properties:

@@ -11,6 +11,9 @@ from tests.api_server.rig import RefusedError
         ("vllm", ["--host=0.0.0.0"], "the host and the port"),
         ("vllm", ["-tp", "2"], "use engine.tensorParallel"),
         ("vllm", ["--data_parallel_size_local", "2"], "use engine.tensorParallel"),
+        ("vllm", ["--hos=0.0.0.0"], "the host and the port"),
+        ("vllm", ["--tensor-parallel", "2"], "use engine.tensorParallel"),
+        ("sglang", ["--tp-s=2"], "use engine.tensorParallel"),
         ("sglang", ["--port", "1"], "the host and the port"),
         ("sglang", ["--tp", "2"], "use engine.tensorParallel"),
         ("sglang", ["--dp_size=2"], "use engine.tensorParallel"),
@@ -30,6 +33,8 @@ def test_a_flag_that_fights_the_operator_is_refused(api, kind, args, words):
     "engine",
     [
         {"type": "vllm", "args": ["--model-impl=vllm", "--data-parallel-rpc-port=1"]},
+        {"type": "vllm", "args": ["--pooler-config={}", "--api-key=k", "-dpb", "mp"]},
+        {"type": "vllm", "args": ["--data-parallel-start-rank=0", "--tensorizer-uri=u"]},
         {"type": "sglang", "args": ["--attn-dp-size=2", "--nccl-port", "1", "--ep-size=2"]},
         {"type": "dynamo", "args": ["--served-model-name", "port"]},
         {"type": "custom", "image": "mine", "args": ["--port=$(LLMSCALER_PORT)", "-tp", "2"]},
@@ -44,6 +49,7 @@ def test_other_flags_are_accepted(api, engine):
     [
         ({"engine": {"type": "tgi"}}, 'spec.engine.type: .*"vllm", "sglang", "dynamo", "custom"'),
         ({"engine": {"type": "custom"}}, "engine.image: a custom engine has no default image"),
+        ({"engine": {"args": ["-dpb", "mp"]}, "elastic": {}}, "llmscaler sets the back end"),
         ({"engine": {"type": "sglang"}, "elastic": {}}, "remove elastic"),
     ],
 )

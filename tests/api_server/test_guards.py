@@ -30,6 +30,19 @@ def test_host_access_is_refused_by_field_and_removes_nothing(api):
     assert set(api.pods()) == before
 
 
+def test_a_flag_that_fights_the_operator_is_refused_in_the_template_too(api):
+    def template(*args):
+        return {"spec": {"containers": [{"name": "engine", "args": list(args)}]}}
+
+    api.deploy(podTemplate=template("--max-model-len=9"))
+    before = set(wait_for(api.pods))
+    api.deploy(podTemplate=template("--host", "0.0.0.0"))
+    assert stalled(api, "InvalidSpec").startswith(
+        "podTemplate: in the engine's args, llmscaler sets the host and the port: remove that flag"
+    )
+    assert set(api.pods()) == before
+
+
 def test_the_service_and_the_policy_come_and_go_and_the_policy_is_not_rewritten(api):
     clients = [{"namespaceSelector": {"matchLabels": {}}, "podSelector": {"matchExpressions": []}}]
     api.deploy(networkPolicy={"enabled": True, "clients": clients})
@@ -47,21 +60,25 @@ def test_the_service_and_the_policy_come_and_go_and_the_policy_is_not_rewritten(
     wait_for(lambda: "url" not in api.get("llm", "llm")["status"] and api.holding("Ready"))
 
 
-def test_a_crd_older_than_the_operator_is_reported_and_deletes_nothing(api):
-    """As in ray-project/kuberay#2084. Without the field, the spec would ask for other pods."""
-    api.deploy(replicas=2, cache={"claimName": "weights"})
-    before = set(wait_for(lambda: len(pods := api.pods()) == 2 and pods))
+@pytest.mark.parametrize("lost", ["cache", "networkPolicy"])
+def test_a_crd_older_than_the_operator_is_reported_and_deletes_nothing(api, lost):
+    """As in ray-project/kuberay#2084. Without the field, the spec would ask for other objects."""
+
+    def lasting():
+        pods = [name for name, p in api.pods().items() if "deletionTimestamp" not in p["metadata"]]
+        return pods, api.get("networkpolicy", "llm")
+
+    api.deploy(replicas=2, cache={"claimName": "weights"}, networkPolicy={"enabled": True})
+    before = wait_for(lambda: len((found := lasting())[0]) == 2 and found[1] and found)
     schema = api.get(*CRD)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-    field = {"path": f"{SPEC_FIELDS}/cache"}
+    field = {"path": f"{SPEC_FIELDS}/{lost}"}
     api.run("patch", *CRD, "--type=json", f"--patch={json.dumps([{'op': 'remove', **field}])}")
     try:
-        wait_for(lambda: "cache" not in api.get("llm", "llm")["spec"])
+        wait_for(lambda: lost not in api.get("llm", "llm")["spec"])
         api.run("annotate", "llm", "llm", "seen=again")
-        assert "lacks spec.cache" in stalled(api, "CRDOutdated")
-        pods = api.pods()
-        assert set(pods) == before
-        assert not any("deletionTimestamp" in pod["metadata"] for pod in pods.values())
+        assert f"lacks spec.{lost}" in stalled(api, "CRDOutdated")
+        assert lasting() == before
     finally:
-        value = schema["properties"]["spec"]["properties"]["cache"]
+        value = schema["properties"]["spec"]["properties"][lost]
         restore = [{"op": "add", "value": value, **field}]
         api.run("patch", *CRD, "--type=json", f"--patch={json.dumps(restore)}")

@@ -55,6 +55,10 @@ def test_the_way_it_was_saved_changes_nothing(saved):
         ("\treplicas: 2", "-:7: not valid YAML"),
         ("  podTemplate: &a {spec: *a}", "-:7: this anchor contains itself"),
         ("  podTemplate: {spec: {hostPID: true}}", "spec.hostPID reaches into the node"),
+        (
+            "  podTemplate: {spec: {containers: [{name: engine, args: [--port=1]}]}}",
+            "-:7: spec.podTemplate: in the engine's args, llmscaler sets the host and the port",
+        ),
         ("  engine:\n    type: vllm\n    args: [--port=1]", "-:9: spec.engine: engine.args:"),
         ("  replicas:\xa02\n  paused: true", "no-break spaces"),
         ("---\njust words", "-:8: this document has no kind"),

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from llmscaler.api import owned_flags
 from llmscaler.api.base import Json, Model, rules
 
 EngineType = Literal["vllm", "sglang", "dynamo", "custom"]
@@ -11,40 +12,12 @@ Word = Annotated[str, Field(max_length=4096)]
 Quantities = dict[str, int | str]
 
 
-def _without_flags(types: list[EngineType], flags: str, fix: str) -> tuple[str, str]:
-    """The API server prices a rule by its pattern's length, and refuses one much over 180."""
-    pattern = f"^({flags})(=|$)"
-    return (
-        f"!(self.type in {types}) || !has(self.args)"
-        f" || self.args.all(arg, !arg.matches('{pattern}'))",
-        f"engine.args: llmscaler sets {fix}",
-    )
-
-
-_PARALLEL = "the parallel sizes: remove that flag, and use engine.tensorParallel or replicas"
 _RULES = rules(
     (
         "self.type != 'custom' || has(self.image)",
         "engine.image: a custom engine has no default image, so name yours",
     ),
-    _without_flags(
-        ["vllm", "sglang", "dynamo"],
-        "--(host|port|uds|grpc.mode|http.host|http.port)",
-        "the host and the port: remove that flag, and use service.port",
-    ),
-    _without_flags(
-        ["vllm", "dynamo"],
-        "-tp|-dp|-dpl|-asc|--(tensor.parallel.size|data.parallel.size(.local)?"
-        "|api.server.count|elastic.ep.max.dp.size)",
-        f"{_PARALLEL} or elastic",
-    ),
-    _without_flags(["sglang"], "--((tp|dp)(.size)?|(tensor|data).parallel.size)", _PARALLEL),
-    _without_flags(["sglang", "dynamo"], "--model(.path)?", "the model: remove that flag"),
-    _without_flags(
-        ["dynamo"],
-        "--(discovery.backend|(request|response|event).plane)",
-        "how the frontend reaches its worker: remove that flag",
-    ),
+    *(each.rule("self") for each in owned_flags.ALWAYS),
 )
 
 

@@ -4,8 +4,10 @@ from functools import cached_property
 from math import ceil
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+from pydantic_core import PydanticCustomError
 
+from llmscaler.api import names, owned_flags
 from llmscaler.api.base import Json, Model, rules
 from llmscaler.api.engine import Engine
 from llmscaler.api.router import Router
@@ -225,6 +227,7 @@ class Spec(Revision):
                 " || !has(self.routers) || self.routers.size() == 0",
                 "a router with no members cannot wake the model: raise autoscaling.minReplicas",
             ),
+            owned_flags.IF_ELASTIC.rule("self.engine", unless="!has(self.elastic)"),
         )
     )
 
@@ -243,6 +246,17 @@ class Spec(Revision):
     """A NetworkPolicy over the pods."""
     paused: bool = False
     """Stops scaling and rollouts. Pods that are deleted still drain and release their GPUs."""
+
+    @field_validator("pod_template")
+    @classmethod
+    def _sets_no_owned_flag(cls, template: Json | None, info: ValidationInfo) -> Json | None:
+        """These `args` follow our flags too, and the API server's rules cannot see them."""
+        engine, elastic = info.data.get("engine"), bool(info.data.get("elastic"))
+        args = _engine_args(template)
+        if engine and (owned := owned_flags.first_among(args, engine.type, elastic=elastic)):
+            message = "in the engine's args, llmscaler sets {advice}"
+            raise PydanticCustomError("owned_flag", message, {"advice": owned.advice})
+        return template
 
     @cached_property
     def revision(self) -> Revision:
@@ -266,3 +280,13 @@ class Spec(Revision):
             health=Health(startup_timeout_seconds=self.autoscaling.wake_timeout_seconds),
             pod_template=self.pod_template,
         )
+
+
+def _engine_args(template: Json | None) -> list[object]:
+    try:
+        containers = (template or {})["spec"]["containers"]
+        engines = (each for each in containers if each.get("name") == names.ENGINE_CONTAINER)
+        return [arg for each in engines for arg in each.get("args") or []]
+    except (LookupError, TypeError, AttributeError):
+        # There are none, or the API server will refuse the pod.
+        return []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import typer
 import yaml
+from pydantic import ValidationError
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
@@ -40,7 +41,11 @@ def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: 
         notes += [f"only the API server checks that {each}" for each in admission.unchecked]
         if admission.faults:
             continue
-        metadata, spec = body["metadata"], Spec.model_validate(body["spec"])
+        try:
+            metadata, spec = body["metadata"], Spec.model_validate(body["spec"])
+        except ValidationError as error:
+            faults += [_told(document, ("spec", *e["loc"]), e["msg"]) for e in error.errors()]
+            continue
         if not settings.allow_host_access and (paths := list(host_access(spec.pod_template))):
             message = f"{', '.join(paths)} reaches into the node, which takes {HOST_ACCESS}"
             faults.append(_told(document, ("spec", "podTemplate"), message))
