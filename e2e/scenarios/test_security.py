@@ -81,8 +81,9 @@ async def test_keys_reach_no_log_event_or_status_and_no_shell_reads_the_users_te
         "hfTokenSecretRef": {"name": "keys", "key": "token"},
         "args": ["--served-model-name", name],
     }
-    # The kubelet fills the token in, and the engine's last words quote the flag that it refuses.
-    await space.deploy("crashing", engine={**engine, "args": ["--no-such-flag=$(HF_TOKEN)"]})
+    # The kubelet fills the key in, and the engine's last words quote the flag that it refuses.
+    await space.deploy("crashing", engine={**engine, "args": ["--no-such-flag=$(VLLM_API_KEY)"]})
+    await space.deploy("careless", engine={"args": [f"--no-such-flag={token}"]})
     url = await serving(space, 2, elastic=ELASTIC, engine=engine)
     assert await status_of("GET", f"{url}/v1/models", headers={"Authorization": "Bearer x"}) == 401
     bearer = {"Authorization": f"Bearer {key}"}
@@ -91,7 +92,8 @@ async def test_keys_reach_no_log_event_or_status_and_no_shell_reads_the_users_te
     assert "run" not in (await space.kubectl("exec", leader_of(space), "--", "ls", "/tmp")).split()
     await space.scale("llm", 3)
     await space.settled("llm", 3)
-    assert "--no-such-flag=[hidden]" in await stalled(space, "CrashLoop", "crashing")
+    assert "may hold a secret" in await stalled(space, "CrashLoop", "crashing")
+    assert "--no-such-flag=[hidden]" in await stalled(space, "CrashLoop", "careless")
 
     secrets = json.loads(await space.kubectl("get", "secrets", "--output=json"))["items"]
     [ray] = (each["data"]["token"] for each in secrets if "-ray-" in each["metadata"]["name"])

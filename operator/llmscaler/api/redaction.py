@@ -4,11 +4,14 @@ import re
 
 MASK = "[hidden]"
 
+_NAME = r"(?:(?:api|access).?keys?|token|password|secret(?:_\w+)?)\b"
+_FLAG = r"--(?:[\w-]*[_-])?(?:keys?|token|password|secret)\b(?!-)"
 _SECRET = re.compile(
     r"\b(?:hf_|sk-)[\w-]{8,}"
     r"|(?<=://)[^\s/@]+(?=@)"
-    r"|(?P<label>\bBearer\s+|(?:(?:api|access).?key|token|password|secret(?:_\w+)?)\b[\"']?\s*[=:][\s\[\"']*"
-    r"|--(?:[\w-]*api.key|hf.token)[\"',\s]+)[^\s\"',\])}]+",
+    # vLLM takes a list of keys.
+    rf"|(?P<list>{_NAME}[\"']?\s*[=:]\s*\[)[^\]]+"
+    rf"|(?P<label>\bBearer\s+|{_NAME}[\"']?\s*[=:][\s\"']*|{_FLAG}[\"',=\s]+)[^\s\"',\])}}]+",
     re.IGNORECASE,
 )
 
@@ -17,4 +20,4 @@ def redacted(text: str, *known: str | None) -> str:
     """Hides the `known` secrets, and whatever looks like one."""
     for secret in filter(None, known):
         text = text.replace(secret, MASK)
-    return _SECRET.sub(lambda match: (match["label"] or "") + MASK, text)
+    return _SECRET.sub(lambda match: (match["list"] or match["label"] or "") + MASK, text)

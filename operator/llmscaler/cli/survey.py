@@ -97,7 +97,7 @@ def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
     role = labels.get(names.ROLE_LABEL, "activator")
     parsed = parse.pod(pod, owner_uid=None, public_key="", state=state, view_node=_unseen_node)
     leaving = _explanation(parsed, status)
-    trouble = None if is_ready(pod) else trouble_of(pod.get("status", {}))
+    trouble = None if is_ready(pod) else trouble_of(pod.get("status", {}), pod["spec"])
     load = state.load if state and role != "follower" else None
     return PodView(
         name=name,

@@ -74,7 +74,7 @@ def pod(
         containers_ready=holds.get("ContainersReady", False),
         engine_started=names.GATE in holds or _engine_started(status),
         # A container keeps its restart count and its last exit long after it has recovered.
-        trouble=None if holds.get(names.GATE) and holds.get("Ready") else trouble_of(status),
+        trouble=None if holds.get(names.GATE) and holds.get("Ready") else trouble_of(status, spec),
         deadline=_time(metadata.get("deletionTimestamp")),
         ended=has_ended(body),
         end_message=status.get("message") or status.get("reason", "no reason was given"),

@@ -11,6 +11,8 @@ MAX_MESSAGE = 500
 
 # The second is how vLLM finds a GPU that something else still holds.
 _OUT_OF_MEMORY = re.compile(r"out of memory|Free memory on device", re.IGNORECASE)
+# The kubelet fills these in.
+_VARIABLE = re.compile(r"\$\(([^()]+)\)")
 
 _WAITING_REASONS = {
     "ErrImagePull": "ImagePull",
@@ -22,15 +24,15 @@ _WAITING_REASONS = {
 }
 
 
-def trouble_of(status: Json) -> Trouble | None:
+def trouble_of(status: Json, spec: Json | None = None) -> Trouble | None:
     for condition in status.get("conditions", []):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             return Trouble("Unschedulable", condition.get("message", ""))
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    return next(filter(None, map(_container_trouble, containers)), None)
+    return next(filter(None, (_container_trouble(each, spec or {}) for each in containers)), None)
 
 
-def _container_trouble(container: Json) -> Trouble | None:
+def _container_trouble(container: Json, spec: Json) -> Trouble | None:
     state = container.get("state", {})
     waiting = state.get("waiting", {})
     if reason := _WAITING_REASONS.get(waiting.get("reason")):
@@ -43,8 +45,24 @@ def _container_trouble(container: Json) -> Trouble | None:
     about_memory = [line for line in lines if _OUT_OF_MEMORY.search(line)]
     out_of_memory = last.get("reason") == "OOMKilled" or about_memory
     detail = (about_memory or lines or [last.get("reason", "")])[-1][:MAX_MESSAGE]
+    if _flags_may_hold_a_secret(container["name"], spec):
+        detail = "see its log, which is not quoted as its flags may hold a secret"
     message = f"container {container['name']} exited with status {last['exitCode']}: {detail}"
     return Trouble("OutOfMemory" if out_of_memory else "CrashLoop", message)
+
+
+def _flags_may_hold_a_secret(name: str, spec: Json) -> bool:
+    """A program that refuses a flag quotes it, and we cannot hide a value that we may not read."""
+    containers = spec.get("initContainers", []) + spec.get("containers", [])
+    container: Json = next((each for each in containers if each["name"] == name), {})
+    known = {
+        each["name"]
+        for each in container.get("env", [])
+        if "secretKeyRef" not in each.get("valueFrom", {})
+        and not _VARIABLE.search(each.get("value", ""))
+    }
+    words = " ".join(container.get("command", []) + container.get("args", []))
+    return not known.issuperset(_VARIABLE.findall(words))
 
 
 def _log_tail(container: str, terminated: Json) -> str:
