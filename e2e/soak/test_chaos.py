@@ -91,7 +91,8 @@ async def test_chaos_loses_nothing_and_leaves_nothing_behind(space, figure):
         if reply.fault
     ]
     assert lost == [], counts
-    assert space.events("GPULeaked") + space.events("RequestsCut") == []
+    for reason in ("GPULeaked", "RankGPULeaked", "RequestsCut"):
+        assert space.events(reason) == []
     assert not any(status.get("recentFailures") for status in space.statuses)
     await assert_nothing_is_left(space)
     assert counts["scale events"] >= 5 * MINUTES

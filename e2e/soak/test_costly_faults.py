@@ -49,8 +49,11 @@ async def test_only_the_requests_on_that_pod_are_lost_and_it_heals(space, figure
         figure("seconds until two pods served again", time.monotonic() - began)
         async with load(url, clients=12) as afterwards:
             await asyncio.sleep(5)
-        # Nothing tells a client that a node has gone, so it would wait for its own timeout.
-        await asyncio.wait(doomed, timeout=1)
-        cut = [task for task in doomed if task.cancel() or await faults_of([task])]
-    assert (len(cut), beside.faults, afterwards.faults) == (len(doomed), [], [])
+        ended, hanging = await asyncio.wait(doomed, timeout=1)
+        for task in hanging:
+            task.cancel()
+    # Nothing tells a client that a node has gone, so it would wait for its own timeout.
+    assert not hanging or part == "node"
+    assert len(await faults_of(list(ended))) == len(ended)
+    assert (beside.faults, afterwards.faults) == ([], [])
     await space.settled("llm", 2)
