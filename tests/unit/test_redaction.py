@@ -1,7 +1,9 @@
 import pytest
 
 from llmscaler.api.redaction import redacted
+from llmscaler.controller.cache import Cache
 from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.kube.store import key_of
 from tests.builders import ELASTIC, spec
 from tests.unit.test_manifests import build
 
@@ -45,7 +47,9 @@ def test_they_are_not_quoted_if_a_flag_may_hold_a_secret(variable, quoted):
     body, *_ = build(spec(engine=engine, elastic=ELASTIC))
     ended = {"terminated": {"exitCode": 2, "message": "out of memory with --odd=s3cr3t"}}
     status = {"containerStatuses": [{"name": "engine", "restartCount": 2, "state": ended}]}
-    trouble = trouble_of(status, body["spec"])
+    body["metadata"] |= {"uid": "uid", "resourceVersion": "1"}
+    (pods := Cache("llmscaler").pods).put(body)
+    trouble = trouble_of(status, pods.get(key_of(body))["spec"])
     assert (trouble.reason, "s3cr3t" in trouble.message) == ("OutOfMemory", quoted)
 
 

@@ -159,8 +159,12 @@ def _trim_pod(pod: Json) -> None:
     spec = pod["spec"]
     spec.pop("volumes", None)
     for container in spec.get("initContainers", []) + spec.get("containers", []):
+        words = container.get("command", []) + container.get("args", [])
         for field in container.keys() - {"name", "image", "env"}:
             del container[field]
+        # These tell whether its last words may be quoted.
+        if with_variables := [word for word in words if "$(" in word]:
+            container["args"] = with_variables
 
 
 def _trim_node(node: Json) -> None:
