@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from llmscaler.controller import routers
+from llmscaler.replies import PlainTransport
 from tests.routers.rig import AscendProxy, Cluster, Member, Planner
 
 
@@ -17,7 +18,7 @@ async def stack():
 
 @pytest.fixture
 async def client(stack):
-    return await stack.enter_async_context(httpx.AsyncClient(trust_env=False))
+    return await stack.enter_async_context(httpx.AsyncClient(transport=PlainTransport()))
 
 
 @pytest.fixture

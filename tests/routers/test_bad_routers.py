@@ -53,6 +53,17 @@ async def test_a_bad_reply_is_a_problem_and_leaves_it_unknown(plan_against, kind
     assert not view.known
 
 
+async def test_an_error_that_no_one_foresaw_is_that_routers_problem(plan_against, monkeypatch):
+    async def handle(request):
+        return web.json_response(EMPTY)
+
+    monkeypatch.setattr(endpoint, "content_of", lambda _: 1 / 0)
+    planner = await plan_against(handle)
+    planner.want(A)
+    view = await planner.sees(lambda view: view.problem)
+    assert (view.known, "ZeroDivisionError" in view.problem) == (False, True)
+
+
 async def test_a_reply_that_trickles_has_a_deadline(plan_against, monkeypatch):
     monkeypatch.setattr(endpoint, "DEADLINE_SECONDS", 0.2)
 

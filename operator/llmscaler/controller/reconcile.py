@@ -24,6 +24,7 @@ from llmscaler.kube.client import Kube
 from llmscaler.kube.store import Key
 from llmscaler.plan.decide import decide
 from llmscaler.promql import Prometheus
+from llmscaler.replies import PlainTransport
 
 LOOK_AGAIN_SECONDS = 1.0
 
@@ -37,8 +38,7 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
 
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
-        # Plain HTTP only, and loading certificates would slow a takeover.
-        httpx.AsyncClient(trust_env=False, verify=False) as client,
+        httpx.AsyncClient(transport=PlainTransport()) as client,
         asyncio.TaskGroup() as tasks,
     ):
         sidecars = Sidecars(session, tasks, signer, on_change=queue.add)

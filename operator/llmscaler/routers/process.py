@@ -1,5 +1,6 @@
 """Keeps the members of one router process as they should be."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Set
 
@@ -7,6 +8,8 @@ from llmscaler.api.router import RouterRole
 from llmscaler.routers.base import RouterApi
 from llmscaler.routers.endpoint import Endpoint, RouterError
 from llmscaler.routers.ledger import Ledger, changes
+
+log = logging.getLogger(__name__)
 
 # Gives the wanted and the unwanted, which may change during any call to the router.
 Members = Callable[[], tuple[Set[str], Set[str]]]
@@ -35,6 +38,10 @@ class RouterProcess:
             self.problem = refusal or self._complaint(wanted=members()[0])
         except RouterError as error:
             self.problem = str(error)
+        except Exception as error:
+            # What one router says must not end the operator.
+            log.exception("cannot manage the router at %s", self._endpoint.address)
+            self.known, self.problem = False, f"could not be managed: {type(error).__name__}"
 
     async def _correct(self, members: Members) -> str | None:
         """Returns a refusal, if there was one. It must not hold up the other members."""

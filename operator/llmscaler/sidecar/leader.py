@@ -12,6 +12,7 @@ from llmscaler.api import names
 from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES
+from llmscaler.replies import PlainTransport
 from llmscaler.sidecar.front import Front
 from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
@@ -163,8 +164,5 @@ def _local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncCli
         base_url=url,
         headers={"Authorization": f"Bearer {token}"} if token else {},
         timeout=timeout,
-        limits=httpx.Limits(keepalive_expiry=2),
-        # Plain HTTP on loopback: no proxy applies, and loading certificates would slow the start.
-        trust_env=False,
-        verify=False,
+        transport=PlainTransport(keepalive_seconds=2),
     )
