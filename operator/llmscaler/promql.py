@@ -1,6 +1,7 @@
 """Instant queries to the administrator's Prometheus."""
 
 import asyncio
+import io
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import requests
 from prometheus_api_client import PrometheusApiClientException, PrometheusConnect
 from urllib3 import Retry
+from urllib3.exceptions import HTTPError
 
 from llmscaler.api.base import Model
+from llmscaler.replies import MAX_REPLY_BYTES
 
 TIMEOUT_SECONDS = 5
 
@@ -49,13 +52,14 @@ class Prometheus:
         except PrometheusApiClientException as error:
             raise QueryError(f"Prometheus refused the query: {str(error)[:200]}") from None
         # Every error of `requests` is an OSError, as is a credential that cannot be read.
-        except OSError as error:
+        except (OSError, HTTPError) as error:
             raise QueryError(f"Prometheus did not answer: {type(error).__name__}") from None
         except (ValueError, LookupError, TypeError):
             raise QueryError("the result is not an instant vector or a scalar") from None
 
     def _connect(self) -> PrometheusConnect:
         session = requests.Session()
+        session.hooks["response"].append(_read_within_bounds)
         if authority := self._file("ca.crt"):
             session.verify = str(authority)
         # Read for each query, since a mounted token is rotated.
@@ -75,3 +79,12 @@ class Prometheus:
 
     def _secret(self, name: str) -> str:
         return path.read_text().strip() if (path := self._file(name)) else ""
+
+
+def _read_within_bounds(reply: requests.Response, **_: object) -> None:
+    """A user's query may match any number of samples."""
+    with reply.raw as stream:
+        content = stream.read(MAX_REPLY_BYTES + 1, decode_content=True)
+    if len(content) > MAX_REPLY_BYTES:
+        raise QueryError("the result is too large: use sum() or rate()")
+    reply.raw = io.BytesIO(content)

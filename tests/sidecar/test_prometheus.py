@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -131,6 +131,23 @@ async def test_a_dead_prometheus_is_unknown_and_its_address_stays_private():
         answers = queries.follow(("ns", "llm"), ["up"])
         queries.follow(("ns", "llm"), [])
     assert answers == {"up": "Prometheus did not answer: ConnectionError"}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+async def test_a_result_of_any_size_is_not_read_to_its_end(packed):
+    async def flood(request):
+        response = web.StreamResponse()
+        if packed:
+            response.enable_compression(web.ContentCoding.gzip)
+        await response.prepare(request)
+        with suppress(ConnectionError):
+            for _ in range(64):
+                await response.write(b" " * 2**20)
+        return response
+
+    async with RawTestServer(flood) as server:
+        client = Prometheus(PrometheusSettings(url=str(server.make_url("/"))))
+        assert "the result is too large" in await answer(client, "x[1d]")
 
 
 @pytest.mark.parametrize(
