@@ -143,6 +143,13 @@ def test_it_stands_down_for_an_hpa():
     assert planned.condition("Autoscaling").reason == "HPAInCharge"
 
 
+@pytest.mark.parametrize("never", [10**12, 2**63 - 1])
+def test_an_idle_time_beyond_the_calendar_means_never(never):
+    of, pods = scaled(1, minReplicas=0, idleSeconds=never), [loaded("a", last_active=ago(5))]
+    planned = Planned(world(of, pods, activators=(activator(of, open_gate=False),)))
+    assert (size(planned), planned.plan.due) == (None, None)
+
+
 def test_it_sleeps_after_idle_seconds_even_inside_the_window():
     def after(seconds, catcher=True):
         of, pods = scaled(2, **SLEEPY), [loaded(name, last_active=ago(seconds)) for name in "ab"]

@@ -1,7 +1,8 @@
 """Why a pod that is leaving is still there."""
 
-from datetime import datetime
 from typing import Literal
+
+from pydantic import AwareDatetime
 
 from llmscaler.api.base import Model
 
@@ -15,7 +16,7 @@ class Explanation(Model):
     """How far it has got."""
     blocked_by: str
     """What it is waiting for."""
-    deadline: datetime | None = None
+    deadline: AwareDatetime | None = None
     """When the wait ends at the latest."""
     remedy: str
     """What can be done about it."""

@@ -1,8 +1,6 @@
 """What the operator keeps on each pod, so that it can crash between any two writes."""
 
-from datetime import datetime
-
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from llmscaler.api.base import Model
 from llmscaler.api.router import Router
@@ -21,10 +19,10 @@ class Progress(Model):
     routers: list[Router] | None = None
     # Where ranks share a pod: how many it has, when it last lost some, and their GPUs' verdict.
     ranks: int | None = None
-    vacated_at: datetime | None = None
+    vacated_at: AwareDatetime | None = None
     vacancy: Verdict | None = None
-    leaving_since: datetime | None = None
+    leaving_since: AwareDatetime | None = None
     # Cut requests that an event has reported.
     cut: int = 0
-    stopped_at: datetime | None = None
+    stopped_at: AwareDatetime | None = None
     verdict: Verdict | None = None

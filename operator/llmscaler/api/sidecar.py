@@ -1,9 +1,8 @@
 """The sidecar's interface: an intent goes in, the observed state comes out."""
 
-from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from llmscaler.api.base import Model
 from llmscaler.api.engine import EngineType
@@ -66,7 +65,7 @@ class Load(Model):
     # Passed on to the engine, and held by the proxy.
     in_flight: int = 0
     queued: int = 0
-    last_active: datetime | None = None
+    last_active: AwareDatetime | None = None
     # From the engine's gauges; None while those are unknown.
     waiting_in_engine: int | None = None
     kv_cache: float | None = None
@@ -118,9 +117,9 @@ class SidecarState(Model):
     serving: bool = False
     problem: str | None = None
     # Since when it has shown no progress, once that is long enough to be suspicious.
-    stalled_since: datetime | None = None
+    stalled_since: AwareDatetime | None = None
     # When the last such stall ended.
-    recovered_at: datetime | None = None
+    recovered_at: AwareDatetime | None = None
     # For too long for any prompt to explain. It still counts as serving: only the operator can
     # tell a dead engine from a fault that all engines share.
     unresponsive: bool = False

@@ -1,9 +1,8 @@
 """What the operator reports on an LLMDeployment."""
 
-from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from llmscaler.api.base import Model
 from llmscaler.api.explanation import Explanation, Phase
@@ -22,7 +21,7 @@ class Condition(Model):
     """The cause, in one word."""
     message: str
     """The cause, in a sentence."""
-    last_transition_time: datetime
+    last_transition_time: AwareDatetime
     """When `status` last changed."""
     observed_generation: int
     """The generation that this describes."""
@@ -54,7 +53,7 @@ class Verdict(Model):
     """What became of them."""
     message: str
     """The evidence."""
-    time: datetime
+    time: AwareDatetime
     """When this was decided."""
     leaks: list[Leak] | None = None
     """What is leaked. A leak is taken off this list when its GPU reads clean."""
@@ -67,7 +66,7 @@ class Failure(Model):
     """A digest of the spec at the time."""
     message: str
     """What happened to it."""
-    time: datetime
+    time: AwareDatetime
     """When it was given up."""
 
 
@@ -98,7 +97,7 @@ class RouterStatus(Model):
 
 
 class Decision(Model):
-    time: datetime
+    time: AwareDatetime
     """When the size was changed."""
     from_replicas: int
     """The size before."""
@@ -111,14 +110,14 @@ class Decision(Model):
 class Low(Model):
     replicas: int
     """A size below the present one."""
-    since: datetime
+    since: AwareDatetime
     """Since when that size would have been enough."""
 
 
 class AutoscalingStatus(Model):
     lows: list[Low] = Field(default_factory=list)
     """The stabilisation window, largest size first. Kept here, it outlives the operator."""
-    lows_checked: datetime | None = None
+    lows_checked: AwareDatetime | None = None
     """When `lows` last changed or was confirmed."""
     decisions: list[Decision] = Field(default_factory=list)
     """The latest changes of size, newest last."""

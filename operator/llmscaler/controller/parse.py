@@ -115,7 +115,8 @@ def _progress(annotation: str) -> Progress:
 def _explanation(annotation: str) -> Explanation | None:
     try:
         return Explanation.model_validate(yaml.safe_load(annotation))
-    except (ValidationError, yaml.YAMLError):
+    # YAML raises a plain ValueError for a date that does not exist.
+    except (ValueError, RecursionError, yaml.YAMLError):
         return None
 
 

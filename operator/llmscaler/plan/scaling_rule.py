@@ -1,6 +1,7 @@
 """The autoscaler's rule: grow at once, shrink to the highest need of the last window."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -63,7 +64,9 @@ def deadlines(
     if memory.lows_checked:
         yield memory.lows_checked + _note_interval(policy)
     if idle_since:
-        yield idle_since + timedelta(seconds=policy.idle_seconds)
+        # A number that stands for "never" may lie beyond the calendar.
+        with suppress(OverflowError):
+            yield idle_since + timedelta(seconds=policy.idle_seconds)
 
 
 def _note_interval(policy: Autoscaling) -> timedelta:
