@@ -47,8 +47,8 @@ def confined_to(cluster):
 class CurrentSchema:
     trouble = None
 
-    async def vouches_for(self, key, body):
-        return True
+    async def doubt_about(self, key, body):
+        return None
 
 
 class Operator:

@@ -18,6 +18,8 @@ from tests.unit.test_manifests import build
         "unrecognized arguments: --key=s3cr3t",
         "unrecognized arguments: --api-keys s3cr3t",
         "unrecognized arguments: --token s3cr3t",
+        "unrecognized arguments: --api.key=['first', 's3cr3t']",
+        "unrecognized arguments: --token Bearer s3cr3t",
         'Invalid value: ["--api-key","s3cr3t"]',
         "unrecognized arguments: --admin-api-key s3cr3t",
         "unrecognized arguments: --hf_token=s3cr3t",
@@ -59,3 +61,4 @@ def test_a_known_secret_is_hidden_in_any_form_and_plain_words_are_kept():
     assert redacted(plain) == plain
     flags = "--max-tokens 5 --tokenizer t --key-file f --monkey m"
     assert redacted(flags) == flags
+    assert redacted("api_key: [cut\nout of memory") == "api_key: [[hidden]\nout of memory"

@@ -22,7 +22,7 @@ class ApiServer:
 async def test_the_crd_is_read_once_for_a_change_of_spec_and_never_for_one_of_size():
     schema, reads = Schema(server := ApiServer(), lambda: None), []
     for model, replicas in (("a", 1), ("a", 2), ("b", 2), ("b", 2)):
-        assert await schema.vouches_for(KEY, {"spec": {"model": model, "replicas": replicas}})
+        assert not await schema.doubt_about(KEY, {"spec": {"model": model, "replicas": replicas}})
         reads.append(server.reads)
     assert reads == [0, 0, 1, 1]
 
@@ -30,7 +30,8 @@ async def test_the_crd_is_read_once_for_a_change_of_spec_and_never_for_one_of_si
 @pytest.mark.parametrize(("status", "goes_ahead"), [(None, False), (500, False), (403, True)])
 async def test_a_change_waits_for_the_crd_unless_reading_it_is_forbidden(status, goes_ahead):
     schema = Schema(server := ApiServer(KubeError("no", status)), lambda: None)
-    await schema.vouches_for(KEY, {"spec": {"model": "a"}})
-    assert await schema.vouches_for(KEY, {"spec": {"model": "b"}}) == goes_ahead
+    await schema.doubt_about(KEY, {"spec": {"model": "a"}})
+    doubt = await schema.doubt_about(KEY, {"spec": {"model": "b"}})
+    assert (doubt and doubt.reason) == (None if goes_ahead else "CRDUnreadable")
     server.error = None
-    assert await schema.vouches_for(KEY, {"spec": {"model": "b"}})
+    assert not await schema.doubt_about(KEY, {"spec": {"model": "b"}})

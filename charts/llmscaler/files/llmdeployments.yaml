@@ -179,7 +179,7 @@ spec:
                 - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
                     engine.tensorParallel or replicas or elastic'
                   rule: '!(self.type in [''vllm'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
-                    !arg.matches(''^(-tp|-dp|-dpl|-asc|--(tensor.p[arle]*(.s?i?z?e?)?|data.parallel.size(.l?o?c?a?l?)?|api.s[erv]*(.c[ount]*)?|elastic.ep.max(.dp(.size)?)?))(=|$)''))'
+                    !arg.matches(''^(-tp|-dp|-dpl|-asc|--(tensor.p[arle]*(.s?i?z?e?)?|data.parallel.size(.l?o?c?a?l?)?|api.s[erv]*(.c[ount]*)?|elastic.ep.ma?x?(.dp?(.s[ize]*)?)?))(=|$)''))'
                 - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
                     engine.tensorParallel or replicas'
                   rule: '!(self.type in [''sglang'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--((tp|dp)(.si?z?e?)?|(tensor|data).p[arle]*(.s?i?z?e?)?))(=|$)''))'

@@ -38,7 +38,7 @@ ALWAYS = (
     OwnedFlags(
         ["vllm", "dynamo"],
         f"-tp|-dp|-dpl|-asc|--(tensor.{_PARALLEL_SIZE}|data.parallel.size(.l?o?c?a?l?)?"
-        "|api.s[erv]*(.c[ount]*)?|elastic.ep.max(.dp(.size)?)?)",
+        "|api.s[erv]*(.c[ount]*)?|elastic.ep.ma?x?(.dp?(.s[ize]*)?)?)",
         f"{_PARALLEL} or elastic",
     ),
     OwnedFlags(["sglang"], f"--((tp|dp)(.si?z?e?)?|(tensor|data).{_PARALLEL_SIZE})", _PARALLEL),

@@ -4,14 +4,17 @@ import re
 
 MASK = "[hidden]"
 
-_NAME = r"(?:(?:api|access).?keys?|token|password|secret(?:_\w+)?)\b"
-_FLAG = r"--(?:[\w-]*[_-])?(?:keys?|token|password|secret)\b(?!-)"
+# What stands before a secret: a setting's name, or a flag.
+_LABEL = (
+    r"(?:(?:(?:api|access).?keys?|token|password|secret(?:_\w+)?)\b[\"']?\s*[=:][\s\"']*"
+    r"|(?<![\w.-])--(?:[\w.-]*[_.-])?(?:keys?|token|password|secret)[\"',=\s]+)"
+)
 _SECRET = re.compile(
     r"\b(?:hf_|sk-)[\w-]{8,}"
     r"|(?<=://)[^\s/@]+(?=@)"
     # vLLM takes a list of keys.
-    rf"|(?P<list>{_NAME}[\"']?\s*[=:]\s*\[)[^\]]+"
-    rf"|(?P<label>\bBearer\s+|{_NAME}[\"']?\s*[=:][\s\"']*|{_FLAG}[\"',=\s]+)[^\s\"',\])}}]+",
+    rf"|(?P<list>{_LABEL}\[)[^\]\n]+"
+    rf"|(?P<label>{_LABEL}?\bBearer\s+|{_LABEL})[^\s\"',\])}}]+",
     re.IGNORECASE,
 )
 

@@ -1,6 +1,7 @@
 """Turns what the cache, the sidecars and the nodes last said into a World. It awaits nothing."""
 
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
@@ -36,6 +37,12 @@ class Snapshot:
     namesakes: dict[Kind, Json]
     # What the API server has refused this generation. Forgetting it is harmless.
     rejections: Rejections
+
+    def without_spec(self, trouble: Trouble) -> Self:
+        """Pods that are being deleted are still seen out."""
+        assert self.world.deployment
+        deployment = replace(self.world.deployment, spec=None, invalid=trouble)
+        return replace(self, world=replace(self.world, deployment=deployment))
 
 
 @dataclass

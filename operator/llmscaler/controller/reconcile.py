@@ -72,8 +72,8 @@ async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -
     if not await means.cache.settle_doubt(means.kube, key):
         return LOOK_AGAIN_SECONDS
     snapshot = observer.observe(key)
-    if not await observer.schema.vouches_for(key, snapshot.deployment):
-        return LOOK_AGAIN_SECONDS
+    if doubt := await observer.schema.doubt_about(key, snapshot.deployment):
+        snapshot = snapshot.without_spec(doubt)
     plan = decide(snapshot.world, now)
     succeeded = await Application(means, snapshot, now).run(plan)
     if plan.waiting or not succeeded:

@@ -24,42 +24,41 @@ class Schema:
         self.trouble: Trouble | None = None
         self._kube = kube
         self._on_change = on_change
-        # Each resource's spec as of the last check that came after it.
-        self._vouched: dict[Key, Json] = {}
+        # The spec that each resource was last planned from.
+        self._trusted: dict[Key, Json] = {}
 
-    async def vouches_for(self, key: Key, body: Json | None) -> bool:
+    async def doubt_about(self, key: Key, body: Json | None) -> Trouble | None:
         """A spec that has changed may have lost a field to a CRD that was put back just now."""
         if body is None:
-            self._vouched.pop(key, None)
-            return True
+            self._trusted.pop(key, None)
+            return None
         # Every CRD has had `replicas`, so scaling waits for no check.
         spec = {**body.get("spec", {}), "replicas": None}
-        if self._vouched.setdefault(key, spec) == spec:
-            return True
-        before = self.trouble
-        if not await self.check():
-            return False
-        self._vouched[key] = spec
-        return self.trouble == before
+        if self._trusted.setdefault(key, spec) == spec:
+            return None
+        error = await self.check()
+        # Without the right to read it, waiting would stop every rollout for good.
+        if error and error.status != HTTPStatus.FORBIDDEN:
+            return Trouble("CRDUnreadable", "the change waits until the CRD can be read")
+        self._trusted[key] = spec
+        return self.trouble
 
     async def keep_checking(self) -> None:
         while True:
             await asyncio.sleep(CHECK_EVERY_SECONDS)
             await self.check()
 
-    async def check(self) -> bool:
-        """False if it is worth asking again."""
+    async def check(self) -> KubeError | None:
         try:
             installed = await self._kube.get(CRDS, None, OURS["metadata"]["name"])
         except KubeError as error:
             log.warning("cannot check the CRD: %s", error)
-            # Without the right to read it, waiting would stop every rollout for good.
-            return error.status == HTTPStatus.FORBIDDEN
+            return error
         if (trouble := _outdated(OURS, installed)) != self.trouble:
             log.warning("%s", trouble.message if trouble else "the CRD is up to date again")
             self.trouble = trouble
             self._on_change()
-        return True
+        return None
 
 
 def _outdated(ours: Json, installed: Json) -> Trouble | None:
