@@ -1,5 +1,6 @@
 """The operator against a real API server. No pod is ever scheduled here."""
 
+import json
 import time
 
 import pytest
@@ -70,6 +71,26 @@ def test_a_misspelt_pod_template_is_reported_and_mending_it_recovers(api):
     api.deploy(podTemplate={"spec": {"nodeSelector": {"a": "b"}}})
     [pod] = pods_when(api, 1).values()
     assert pod["spec"]["nodeSelector"] == {"a": "b"}
+
+
+@pytest.mark.parametrize("depth", [300, 1200])
+def test_a_deeply_nested_template_stalls_no_other_resource(api, operator, depth):
+    head = {"apiVersion": "llmscaler.dev/v1alpha1", "kind": "LLMDeployment"}
+    body = {**head, "metadata": {"name": "deep"}, "spec": {"model": "m", "podTemplate": "NEST"}}
+    text = json.dumps(body).replace('"NEST"', '{"a":' * depth + "1" + "}" * depth)
+    path = f"/apis/llmscaler.dev/v1alpha1/namespaces/{api.namespace}/llmdeployments"
+    api.run("create", "--raw", path, "-f", "-", stdin=text)
+    try:
+        api.deploy()
+        pods_when(api, 1)
+        assert operator.stop() == 0
+        operator.start()
+        api.deploy(replicas=2)
+        pods_when(api, 2)
+        message = '--output=jsonpath={.status.conditions[?(@.type=="Stalled")].message}'
+        wait_for(lambda: "podTemplate: is nested" in api.run("get", "llm", "deep", message))
+    finally:
+        api.run("delete", "--raw", f"{path}/deep")
 
 
 def test_a_query_with_no_prometheus_is_reported_and_bounds_still_hold(api):

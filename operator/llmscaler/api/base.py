@@ -1,11 +1,28 @@
 """The base of every model that is stored in the cluster or sent between the parts."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticCustomError
 
 Json = dict[str, Any]
+# Three times what a pod has, and well short of what pydantic can write and read back.
+MAX_DEPTH = 48
+
+
+def _shallow(fragment: Json) -> Json:
+    level: list[Any] = [fragment]
+    for _ in range(MAX_DEPTH):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return fragment
+    raise PydanticCustomError("too_deep", f"is nested {MAX_DEPTH} levels deep or more")
+
+
+# A user's part of a Kubernetes object, which the CRD lets through unchecked.
+Fragment = Annotated[Json, AfterValidator(_shallow)]
 
 
 class Model(BaseModel):

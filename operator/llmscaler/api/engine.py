@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from llmscaler.api import owned_flags
-from llmscaler.api.base import Json, Model, rules
+from llmscaler.api.base import Fragment, Model, rules
 
 EngineType = Literal["vllm", "sglang", "dynamo", "custom"]
 Word = Annotated[str, Field(max_length=4096)]
@@ -33,7 +33,7 @@ class EnvVar(Model):
     """The variable's name."""
     value: str | None = None
     """Its value."""
-    value_from: Json | None = None
+    value_from: Fragment | None = None
     """Where its value comes from, as in a container."""
 
 

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
 from llmscaler.api import names, owned_flags
-from llmscaler.api.base import Json, Model, rules
+from llmscaler.api.base import Fragment, Json, Model, rules
 from llmscaler.api.engine import Engine
 from llmscaler.api.router import Router
 
@@ -150,7 +150,7 @@ class Service(Model):
 class NetworkPolicy(Model):
     enabled: bool = False
     """Closes every port to other deployments' pods, except those for requests and for scrapes."""
-    clients: list[Json] | None = Field(None, min_length=1, max_length=32)
+    clients: list[Fragment] | None = Field(None, min_length=1, max_length=32)
     """Who may send requests, as in a NetworkPolicy's `from`. Unset: anyone."""
 
 
@@ -180,7 +180,7 @@ class Revision(Model):
     """How a pod finishes its requests and stops."""
     health: Health = Field(default_factory=Health)
     """How an engine is found to be working."""
-    pod_template: Json | None = None
+    pod_template: Fragment | None = None
     """A pod's `metadata` and `spec`, merged over ours by name. It cannot remove our sidecar,
     labels, hooks or grace period."""
 

@@ -6,6 +6,7 @@ import logging
 import secrets
 import signal
 import socket
+import sys
 from contextlib import suppress
 
 from llmscaler.api.signing import Signer
@@ -24,11 +25,14 @@ log = logging.getLogger(__name__)
 
 # More objects than a page of pods has. At the default of 700, collecting is most of a list's cost.
 COLLECT_GARBAGE_EVERY = 50_000
+# The API server stores JSON of up to 10,000 levels. One object that cannot be read ends a watch.
+RECURSION_LIMIT = 12_000
 
 
 async def main(settings: Settings, access: Access | None = None) -> None:
     gc.set_threshold(COLLECT_GARBAGE_EVERY)
     gc.freeze()
+    sys.setrecursionlimit(RECURSION_LIMIT)
     stop = asyncio.Event()
 
     def take_signals() -> None:

@@ -1,11 +1,13 @@
 """Requests to the API server. The client library's models cost five times as much as dicts."""
 
 import asyncio
+import json
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import yaml
@@ -160,12 +162,20 @@ class Kube:
             cause = str(error) or f"none within {TIMEOUT_SECONDS} s"
             raise KubeError(f"{method} {path} got no answer: {cause}") from error
         try:
-            answer: Json = from_json(content)
-        except ValueError:
+            answer: Json = _parsed(content)
+        except (ValueError, RecursionError):
             raise KubeError(f"{method} {path} answered {reply.status}", reply.status) from None
         if reply.status >= HTTPStatus.BAD_REQUEST:
             raise KubeError(answer.get("message", reply.reason), reply.status)
         return answer
+
+
+def _parsed(content: bytes) -> Any:
+    try:
+        return from_json(content)
+    except ValueError:
+        # The fast parser gives up at 200 levels, and one such object would spoil a whole list.
+        return json.loads(content)
 
 
 async def _log_in(access: Access, settings: client.Configuration) -> str:
