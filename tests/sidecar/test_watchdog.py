@@ -1,6 +1,7 @@
 """The watchdog, with its second shortened."""
 
 import asyncio
+from contextlib import closing
 from itertools import count, repeat
 
 import pytest
@@ -54,6 +55,34 @@ async def test_a_long_prompt_earns_time(sidecar):
     sidecar.engine.thawed.clear()
     await asyncio.sleep(LONG_ENOUGH)
     assert not (await sidecar.reaches(lambda state: state.stalled_since)).unresponsive
+
+
+async def test_a_long_prompt_earns_time_also_if_its_length_is_not_announced(sidecar):
+    async def prompt():
+        yield b"x" * 500_000
+
+    sidecar.engine.tokens = repeat(7)
+    async with sidecar.session.post(f"{sidecar.url}/v1/chat/completions", data=prompt()):
+        sidecar.engine.thawed.clear()
+        await asyncio.sleep(LONG_ENOUGH)
+        assert not (await sidecar.reaches(lambda state: state.stalled_since)).unresponsive
+
+
+@pytest.mark.parametrize("stalls_in", ["sending", "reading"])
+async def test_a_client_that_stalls_is_not_held_against_the_engine(
+    start_sidecar, monkeypatch, stalls_in
+):
+    monkeypatch.setattr(watchdog, "MAX_PROMPT_TICKS", 0)
+    sidecar, size = await start_sidecar(health={"probe": "http"}), 20 << 20
+    sidecar.engine.tokens = repeat(7)
+    _, writer = await asyncio.open_connection(sidecar.ip, 8000)
+    with closing(writer):
+        writer.write(b"POST /v1/embeddings HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % size)
+        writer.write(bytes(size if stalls_in == "reading" else size // 2))
+        await writer.drain()
+        await asyncio.sleep(LONG_ENOUGH)
+        state = await sidecar.state()
+    assert (state.load.in_flight, state.unresponsive) == (1, False)
 
 
 async def test_an_engine_too_busy_for_the_probe_is_alive_while_its_counters_move(sidecar):

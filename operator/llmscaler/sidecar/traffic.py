@@ -6,10 +6,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from typing import Protocol
 
 from llmscaler.api.sidecar import Load
 
 OPENING_CHUNKS = 3
+
+
+class Forwarded(Protocol):
+    @property
+    def size(self) -> int:
+        """Of the request's body, as far as that is known."""
+
+    @property
+    def waits_for_its_client(self) -> bool: ...
 
 
 class Traffic:
@@ -30,8 +40,8 @@ class Traffic:
         self.chunks = 0
         # Those of them that only a running engine core can have made.
         self.token_chunks = 0
-        # The requests in flight, counted by the size of their bodies.
-        self.body_sizes: Counter[int] = Counter()
+        # Those of the requests in flight.
+        self.bodies: set[Forwarded] = set()
         self.replies_by_status: Counter[int] = Counter()
         self._connections: set[asyncio.Transport] = set()
 
@@ -71,20 +81,18 @@ class Traffic:
             self.detoured -= 1
 
     @contextmanager
-    def forwarding(self, body_size: int, rank: int | None) -> Iterator[None]:
+    def forwarding(self, body: Forwarded, rank: int | None) -> Iterator[None]:
         self.in_flight += 1
         task = asyncio.current_task()
         assert task
         self.ranks_of[task] = rank
-        self.body_sizes[body_size] += 1
+        self.bodies.add(body)
         try:
             yield
         finally:
             self.in_flight -= 1
             del self.ranks_of[task]
-            self.body_sizes[body_size] -= 1
-            if not self.body_sizes[body_size]:
-                del self.body_sizes[body_size]
+            self.bodies.remove(body)
 
     def note_chunk(self, number: int, chunk: bytes) -> None:
         self.chunks += 1

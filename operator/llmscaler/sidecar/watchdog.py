@@ -87,7 +87,8 @@ class Watchdog:
 
     def _patience(self) -> float:
         rate = GPU_PROMPT_BYTES_PER_TICK if self.on_gpu else CPU_PROMPT_BYTES_PER_TICK
-        for_prompt = min(max(self.traffic.body_sizes, default=0) / rate, MAX_PROMPT_TICKS)
+        largest = max((body.size for body in self.traffic.bodies), default=0)
+        for_prompt = min(largest / rate, MAX_PROMPT_TICKS)
         for_slowness = PROBE_AFTER + 2 * self.health.first_probe_seconds / TICK_SECONDS
         return max(UNRESPONSIVE_AFTER, for_slowness) + for_prompt
 
@@ -102,7 +103,8 @@ class Watchdog:
                 self._probe_error = str(error)
                 continue
             # A WebSocket, which has no body, may be silent for as long as it likes.
-            counters_stand_still = any(self.traffic.body_sizes) and self._has_counters
+            has_work = any(b.size and not b.waits_for_its_client for b in self.traffic.bodies)
+            counters_stand_still = has_work and self._has_counters
             # The health route runs no inference, so it cannot overrule the counters.
             if not (self.health.kind == "http" and counters_stand_still):
                 self._reset()

@@ -222,7 +222,7 @@ async def test_the_engine_is_let_go_when_a_client_leaves(wire, data, script):
     await eventually(lambda: wire.open and (script is None or wire.seen))
     client.writer.close()
     await eventually(lambda: not wire.open)
-    assert (wire.traffic.requests, wire.traffic.in_flight, wire.traffic.body_sizes) == (0, 0, {})
+    assert (wire.traffic.requests, wire.traffic.in_flight, wire.traffic.bodies) == (0, 0, set())
 
 
 async def test_clients_that_reset_at_any_moment_leave_nothing_behind(wire):

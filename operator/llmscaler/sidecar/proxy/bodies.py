@@ -17,12 +17,22 @@ class Body:
         self.pieces: list[bytes] = []
         self.is_whole = False
         self.length = request.length
+        self.bytes_sent = 0
         self._is_socket = request.is_socket
         self._kept = ExitStack()
 
     @property
     def is_small(self) -> bool:
         return self.length is not None and self.length < SMALL_BYTES
+
+    @property
+    def size(self) -> int:
+        return self.bytes_sent if self.length is None else self.length
+
+    @property
+    def waits_for_its_client(self) -> bool:
+        """To send the rest of the request, or to read what there is of the reply."""
+        return not self.client.has_sent_all or self.client.is_behind
 
     async def keep(self, valve: Valve) -> None:
         """What is kept of a large body counts against the valve's bytes until `forget`."""

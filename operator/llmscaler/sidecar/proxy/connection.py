@@ -39,7 +39,7 @@ class Connection(asyncio.Protocol, Generic[H]):
         self._flushed = asyncio.Event()
         self._flushed.set()
         self._pouring: _Pouring | None = None
-        self._is_behind = self._closed = self._closed_cleanly = False
+        self.is_behind = self._closed = self._closed_cleanly = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -48,7 +48,7 @@ class Connection(asyncio.Protocol, Generic[H]):
 
     def data_received(self, data: bytes) -> None:
         # A token's whole way through the proxy. Waking `pour` would do the same, at a price.
-        if self._pouring is None or self._pouring.sink._is_behind:
+        if self._pouring is None or self._pouring.sink.is_behind:
             self._parser.feed(data)
         elif piece := self._parser.feed_for_lone_piece(data):
             self._pouring.deliver(piece)
@@ -67,11 +67,11 @@ class Connection(asyncio.Protocol, Generic[H]):
         self._flushed.set()
 
     def pause_writing(self) -> None:
-        self._is_behind = True
+        self.is_behind = True
         self._flushed.clear()
 
     def resume_writing(self) -> None:
-        self._is_behind = False
+        self.is_behind = False
         self._flushed.set()
 
     def write(self, data: bytes) -> None:

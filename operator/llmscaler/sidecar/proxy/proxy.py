@@ -113,7 +113,7 @@ class Proxy:
             with (
                 self._traffic.detouring()
                 if route.detour
-                else self._traffic.forwarding(body.length or 0, route.rank)
+                else self._traffic.forwarding(body, route.rank)
             ):
                 if await self._attempt(request, body, route, deadline, is_work=not route.detour):
                     return

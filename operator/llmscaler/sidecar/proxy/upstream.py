@@ -113,6 +113,7 @@ class Upstream(Connection[Reply]):
 
     async def _send_body(self, body: Body, kept: deque[bytes]) -> None:
         def send(piece: bytes) -> None:
+            body.bytes_sent += len(piece)
             self.write(chunk(piece) if body.length is None else piece)
 
         while kept:
