@@ -1,7 +1,7 @@
 """Instant queries to the administrator's Prometheus."""
 
 import asyncio
-import io
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,8 +83,13 @@ class Prometheus:
 
 def _read_within_bounds(reply: requests.Response, **_: object) -> None:
     """A user's query may match any number of samples."""
+    content, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
     with reply.raw as stream:
-        content = stream.read(MAX_REPLY_BYTES + 1, decode_content=True)
-    if len(content) > MAX_REPLY_BYTES:
-        raise QueryError("the result is too large: use sum() or rate()")
-    reply.raw = io.BytesIO(content)
+        while piece := stream.read1(MAX_REPLY_BYTES, decode_content=True):
+            content += piece
+            if len(content) > MAX_REPLY_BYTES:
+                raise QueryError("the result is too large: use sum() or rate()")
+            if time.monotonic() > deadline:
+                raise QueryError("Prometheus did not answer in time")
+    # `requests` has no public way to be given a body that has been read.
+    reply._content = bytes(content)

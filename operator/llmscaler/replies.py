@@ -1,38 +1,50 @@
-"""Reads the replies of servers that are not ours, and may say anything."""
+"""Guards against the replies of servers that are not ours, and may say anything."""
+
+from collections.abc import AsyncIterator
 
 import httpx
 
 MAX_REPLY_BYTES = 4 << 20
-# A compressed reply could unpack to any size, so none is asked for and none is unpacked.
-UNCOMPRESSED = {"Accept-Encoding": "identity"}
 
 
-class TooLongError(Exception):
-    """The reply has more than MAX_REPLY_BYTES."""
+class TooLongError(httpx.TransportError):
+    """A reply has more bytes than we read."""
 
 
 class PlainTransport(httpx.AsyncHTTPTransport):
-    """For HTTP without TLS. It drops the headers that httpx would act on, and may raise over."""
+    """HTTP without TLS, in bounded memory. Bounding the time is left to the caller."""
 
-    def __init__(self, keepalive_seconds: float = 5) -> None:
+    def __init__(self, max_bytes: int = MAX_REPLY_BYTES, keepalive_seconds: float = 5) -> None:
         limits = httpx.Limits(
             max_connections=None, max_keepalive_connections=20, keepalive_expiry=keepalive_seconds
         )
         # Loading certificates would slow a start.
         super().__init__(verify=False, trust_env=False, limits=limits)
+        self._max_bytes = max_bytes
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        # A compressed reply could unpack to any size.
+        request.headers["Accept-Encoding"] = "identity"
         reply = await super().handle_async_request(request)
-        for name in ("Set-Cookie", "Location", "Content-Type"):
+        # httpx would act on these, and raises errors of every sort over odd ones.
+        for name in ("Content-Encoding", "Content-Type", "Location", "Set-Cookie"):
             reply.headers.pop(name, None)
+        assert isinstance(reply.stream, httpx.AsyncByteStream)
+        reply.stream = _Capped(reply.stream, self._max_bytes)
         return reply
 
 
-async def content_of(reply: httpx.Response) -> bytearray:
-    """The caller sets a deadline for all of it: httpx's own timeouts start anew with each byte."""
-    content = bytearray()
-    async for chunk in reply.aiter_raw():
-        content += chunk
-        if len(content) > MAX_REPLY_BYTES:
-            raise TooLongError
-    return content
+class _Capped(httpx.AsyncByteStream):
+    def __init__(self, stream: httpx.AsyncByteStream, max_bytes: int) -> None:
+        self._stream = stream
+        self._room = max_bytes
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            self._room -= len(chunk)
+            if self._room < 0:
+                raise TooLongError("the reply is too long")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()

@@ -57,7 +57,7 @@ async def test_an_error_that_no_one_foresaw_is_that_routers_problem(plan_against
     async def handle(request):
         return web.json_response(EMPTY)
 
-    monkeypatch.setattr(endpoint, "content_of", lambda _: 1 / 0)
+    monkeypatch.setattr(endpoint.Endpoint, "_fetch", lambda *_: 1 / 0)
     planner = await plan_against(handle)
     planner.want(A)
     view = await planner.sees(lambda view: view.problem)

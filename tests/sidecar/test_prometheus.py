@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import tracemalloc
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from aiohttp.test_utils import RawTestServer
 from llmscaler.controller.queries import Queries, answer
 from llmscaler.gpu.prometheus import ExporterInPrometheus
 from llmscaler.gpu.settings import EvidenceSettings
-from llmscaler.promql import Prometheus, PrometheusSettings
+from llmscaler.promql import Prometheus, PrometheusSettings, QueryError
 from tests.prometheus import free_address, prometheus_server
 from tests.sidecar.rig import eventually
 
@@ -147,7 +148,29 @@ async def test_a_result_of_any_size_is_not_read_to_its_end(packed):
 
     async with RawTestServer(flood) as server:
         client = Prometheus(PrometheusSettings(url=str(server.make_url("/"))))
-        assert "the result is too large" in await answer(client, "x[1d]")
+        tracemalloc.start()
+        try:
+            assert "the result is too large" in await answer(client, "x[1d]")
+            assert tracemalloc.get_traced_memory()[1] < 32 * 2**20
+        finally:
+            tracemalloc.stop()
+
+
+async def test_a_result_that_trickles_is_given_up(monkeypatch):
+    monkeypatch.setattr("llmscaler.promql.TIMEOUT_SECONDS", 0.5)
+
+    async def trickle(request):
+        await (response := web.StreamResponse()).prepare(request)
+        with suppress(ConnectionError):
+            for _ in range(3000):
+                await response.write(b" ")
+                await asyncio.sleep(0.01)
+        return response
+
+    async with RawTestServer(trickle) as server:
+        client = Prometheus(PrometheusSettings(url=str(server.make_url("/"))))
+        with pytest.raises(QueryError, match="did not answer"):
+            await client.query("up")
 
 
 @pytest.mark.parametrize(

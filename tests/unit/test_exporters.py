@@ -1,7 +1,6 @@
 """From an exporter's page to a verdict."""
 
 import asyncio
-import gzip
 
 import httpx
 import pytest
@@ -22,9 +21,7 @@ async def read(page, name="dcgm", **own):
     def serve(_):
         if isinstance(page, Exception):
             raise page
-        if isinstance(page, httpx.Response):
-            return page
-        return httpx.Response(200, stream=httpx.ByteStream(page.encode()))
+        return httpx.Response(200, content=page)
 
     exporter = EvidenceSettings(exporters={name: own}).exporters[name]
     async with httpx.AsyncClient(transport=httpx.MockTransport(serve)) as client:
@@ -103,27 +100,20 @@ async def test_no_data_is_never_released(page):
     assert (outcome(report, 60), outcome(report, 90)) == (None, "Unverified")
 
 
-@pytest.mark.parametrize(("pause", "cause"), [(0, "TooLongError"), (60, "TimeoutError")])
-async def test_a_page_without_end_is_given_up(monkeypatch, pause, cause):
+async def test_a_page_that_trickles_is_given_up(monkeypatch):
     monkeypatch.setattr("llmscaler.gpu.exporter.DEADLINE_SECONDS", 0.1)
 
     async def endless():
         while True:
-            yield dcgm(3).encode() * 1000
-            if pause:
-                await asyncio.sleep(pause)
+            yield dcgm(3).encode()
+            await asyncio.sleep(0.01)
 
-    report = await read(httpx.Response(200, content=endless()))
-    assert (report.devices, report.error) == ([], f"the exporter did not answer: {cause}")
+    report = await read(endless())
+    assert (report.devices, report.error) == ([], "the exporter did not answer: TimeoutError")
 
 
-async def test_a_page_is_neither_unpacked_nor_parsed_at_any_length():
-    packed = httpx.ByteStream(gzip.compress(dcgm(3).encode()))
-    for page in (
-        httpx.Response(200, headers={"Content-Encoding": "gzip"}, stream=packed),
-        dcgm(3) * 20_000,
-    ):
-        assert (await read(page)).devices == []
+async def test_more_series_than_a_node_can_have_are_not_parsed():
+    assert (await read(dcgm(3) * 20_000)).devices == []
 
 
 async def test_mig_instances_of_one_gpu_are_judged_apart():

@@ -9,8 +9,9 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from llmscaler.api.base import Json
-from llmscaler.replies import UNCOMPRESSED, TooLongError, content_of
+from llmscaler.replies import TooLongError
 
+# For the whole exchange: httpx's own timeouts start anew with each byte.
 DEADLINE_SECONDS = 5
 
 Reply = TypeVar("Reply", bound=BaseModel)
@@ -35,24 +36,18 @@ class Endpoint:
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
                 return shape.model_validate_json(await self._fetch(method, path, body))
-        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
-            raise RouterError(f"did not answer: {type(error).__name__}") from error
         except TooLongError:
             raise RouterError(f"answered {method} {path} at too great a length") from None
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+            raise RouterError(f"did not answer: {type(error).__name__}") from error
         except ValidationError:
             raise RouterError(f"answered {method} {path} unlike a router of this type") from None
 
-    async def _fetch(self, method: str, path: str, body: Json | None) -> bytearray:
-        async with self.client.stream(
-            method,
-            f"http://{self.address}{path}",
-            json=body,
-            headers=UNCOMPRESSED,
-            follow_redirects=False,
-        ) as reply:
-            status = reply.status_code
-            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                raise RouterError(f"demands a key ({status}), and llmscaler can send none", status)
-            if not reply.is_success:
-                raise RouterError(f"answered {method} {path} with {status}", status)
-            return await content_of(reply)
+    async def _fetch(self, method: str, path: str, body: Json | None) -> bytes:
+        reply = await self.client.request(method, f"http://{self.address}{path}", json=body)
+        status = reply.status_code
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise RouterError(f"demands a key ({status}), and llmscaler can send none", status)
+        if not reply.is_success:
+            raise RouterError(f"answered {method} {path} with {status}", status)
+        return reply.content

@@ -30,6 +30,8 @@ from llmscaler.tasks import in_background
 # A probe queues behind real requests, so it gets as long as a slow one of those.
 PROBE_TIMEOUT_SECONDS = 120
 DASHBOARD_TIMEOUT_SECONDS = 10
+# An engine's page of metrics grows with its ranks.
+MAX_REPLY_BYTES = 32 << 20
 
 
 class Leader(Front):
@@ -164,5 +166,5 @@ def _local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncCli
         base_url=url,
         headers={"Authorization": f"Bearer {token}"} if token else {},
         timeout=timeout,
-        transport=PlainTransport(keepalive_seconds=2),
+        transport=PlainTransport(MAX_REPLY_BYTES, keepalive_seconds=2),
     )
