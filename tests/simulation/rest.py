@@ -91,7 +91,16 @@ def _cannot_be_met(cluster, spec, pods, reason):
         case "Unschedulable":
             room = sum(len(each.gpus) // spec.gpus_per_pod for each in cluster.machines.values())
             # By the sizes that were chosen, though another split might take a pod less.
-            sizes = [each["desiredRanks"] for each in cluster.deployment["status"]["engines"]]
-            too_large = sum(sizes) <= desired(spec) and sum(map(spec.pods_for, sizes)) > room
+            engines = cluster.deployment["status"]["engines"]
+            sizes = {each["name"]: each["desiredRanks"] for each in engines}
+            needed = sum(_pods_needed(cluster, spec, name, size) for name, size in sizes.items())
+            too_large = sum(sizes.values()) <= desired(spec) and needed > room
             return too_large or blocked or spec.engine.image == MISSING_IMAGE
     return False
+
+
+def _pods_needed(cluster, spec, leader, size):
+    """Ray may have spread the ranks that stay over more pods than they would fill."""
+    engine = cluster.pods[leader].engine if leader in cluster.pods else None
+    holders = {rank.pod for rank in engine.ranks[:size]} if engine else ()
+    return max(spec.pods_for(size), len(holders))
