@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from e2e.real.build import build_vllm_image
-from llmscaler.api import names
+from llmscaler.api import names, owned_flags
 from llmscaler.api.spec import Elastic, Engine, Revision
 from llmscaler.engines import ENGINES
 from llmscaler.manifests import env
@@ -104,3 +104,18 @@ async def test_a_wrong_flag_is_rejected(space, image):
     status, output = await parse(space, image, command)
     assert status == 2, output
     assert "unrecognized arguments: --enable-elastic-dp\n" in output
+
+
+async def test_of_all_its_flags_only_those_that_we_set_are_refused(space, image):
+    command = [*ENGINES["vllm"].command(REPLICATED), "--tensor-parallel", "4"]
+    status, output = await parse(space, image, command)
+    assert status == 0, output
+    options = options_in(output)
+    # This is why a flag that is cut short is refused too.
+    assert options["tensor_parallel_size"] == 4
+    refused = {o for o in options if owned_flags.first_among([f"--{o}"], "vllm", elastic=True)}
+    assert refused == {
+        *("host", "port", "uds", "api_server_count", "elastic_ep_max_dp_size"),
+        *("tensor_parallel_size", "data_parallel_size", "data_parallel_size_local"),
+        *("data_parallel_backend", "data_parallel_address"),
+    }
