@@ -68,7 +68,7 @@ def test_a_crd_older_than_the_operator_is_reported_and_deletes_nothing(api, lost
         pods = [name for name, p in api.pods().items() if "deletionTimestamp" not in p["metadata"]]
         return pods, api.get("networkpolicy", "llm")
 
-    api.deploy(replicas=2, cache={"claimName": "weights"}, networkPolicy={"enabled": True})
+    body = api.deploy(replicas=2, cache={"claimName": "weights"}, networkPolicy={"enabled": True})
     before = wait_for(lambda: len((found := lasting())[0]) == 2 and found[1] and found)
     schema = api.get(*CRD)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     field = {"path": f"{SPEC_FIELDS}/{lost}"}
@@ -82,3 +82,6 @@ def test_a_crd_older_than_the_operator_is_reported_and_deletes_nothing(api, lost
         value = schema["properties"]["spec"]["properties"][lost]
         restore = [{"op": "add", "value": value, **field}]
         api.run("patch", *CRD, "--type=json", f"--patch={json.dumps(restore)}")
+        # The API server takes a moment to serve the field again, and the next test needs it.
+        again = json.dumps({**body, "metadata": {"name": "again"}})
+        wait_for(lambda: not api.refusal("create", "--dry-run=server", "-f", "-", stdin=again))
