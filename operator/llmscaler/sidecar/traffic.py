@@ -29,7 +29,7 @@ class Traffic:
         # Everything that has arrived and is not yet answered.
         self.requests = 0
         # The part of that which the engine has.
-        self.in_flight = 0
+        self.bodies: set[Forwarded] = set()
         # The task of each, and the rank it was steered to. None is wherever the engine put it.
         self.ranks_of: dict[asyncio.Task[object], int | None] = {}
         # The part that another engine has, and counts as its own load.
@@ -40,10 +40,12 @@ class Traffic:
         self.chunks = 0
         # Those of them that only a running engine core can have made.
         self.token_chunks = 0
-        # Those of the requests in flight.
-        self.bodies: set[Forwarded] = set()
         self.replies_by_status: Counter[int] = Counter()
         self._connections: set[asyncio.Transport] = set()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.bodies)
 
     @property
     def load(self) -> Load:
@@ -82,7 +84,6 @@ class Traffic:
 
     @contextmanager
     def forwarding(self, body: Forwarded, rank: int | None) -> Iterator[None]:
-        self.in_flight += 1
         task = asyncio.current_task()
         assert task
         self.ranks_of[task] = rank
@@ -90,7 +91,6 @@ class Traffic:
         try:
             yield
         finally:
-            self.in_flight -= 1
             del self.ranks_of[task]
             self.bodies.remove(body)
 
