@@ -16,6 +16,7 @@ OPERATOR = "app.kubernetes.io/component=operator"
 NODE_AGENT = "app.kubernetes.io/component=node-agent"
 CHART = str(PROJECT / "charts/llmscaler")
 PKI = KUBECONFIG.parent / "pki"
+_HELM_OPTIONS = (*SCOPE, "--wait", "--force-conflicts")
 
 
 async def pods(selector: str = OPERATOR) -> list[Json]:
@@ -37,16 +38,19 @@ async def down() -> AsyncIterator[None]:
         await kubectl(*SCOPE, "rollout", "status", "deployment/llmscaler", "--timeout=120s")
 
 
+async def upgrade(*values: str, chart: str = CHART) -> None:
+    settings = ("--reset-then-reuse-values", *(f"--set-string={value}" for value in values))
+    await tool("helm", "upgrade", "llmscaler", chart, *settings, *_HELM_OPTIONS)
+
+
 @asynccontextmanager
 async def upgraded(*values: str) -> AsyncIterator[None]:
     """The chart with other values, for the length of the block."""
-    settings = (f"--set-string={value}" for value in values)
-    options = (*SCOPE, "--wait", "--force-conflicts")
-    await tool("helm", "upgrade", "llmscaler", CHART, "--reuse-values", *settings, *options)
+    await upgrade(*values)
     try:
         yield
     finally:
-        await tool("helm", "rollback", "llmscaler", *options)
+        await tool("helm", "rollback", "llmscaler", *_HELM_OPTIONS)
 
 
 async def only_runs(image: str) -> None:

@@ -1,16 +1,10 @@
 import asyncio
 import json
-import os
-import shutil
-import subprocess
 import time
-from contextlib import AsyncExitStack
 
 import aiohttp
 import pytest
 
-from e2e.cluster.cache import PROJECT
-from e2e.cluster.images import build_image, load_image
 from e2e.harness import operator
 from e2e.harness.kubectl import KubectlError, kubectl
 from e2e.harness.load import load
@@ -23,53 +17,6 @@ METRICS = "/apis/custom.metrics.k8s.io/v1beta2/namespaces"
 
 def identities(space):
     return {name: identity(pod) for name, pod in space.pods("llm").items()}
-
-
-@pytest.fixture
-def older_release(tmp_path):
-    """An image of the commit that OLDER_RELEASE names, or else another one of this checkout."""
-    if commit := os.environ.get("OLDER_RELEASE"):
-        source = subprocess.check_output(["git", "archive", commit, "operator"], cwd=PROJECT)
-        subprocess.run(["tar", "--extract"], input=source, cwd=tmp_path, check=True)
-    else:
-        shutil.copytree(PROJECT / "operator/llmscaler", tmp_path / "operator/llmscaler")
-    (tmp_path / "Dockerfile").write_text(
-        "ARG BASE\nFROM ${BASE}\nCOPY operator /older\nENV PYTHONPATH=/older\n"
-    )
-    image = build_image("llmscaler", {".": tmp_path}, {"BASE": os.environ["LLMSCALER_IMAGE"]})
-    load_image(image)
-    return image
-
-
-@pytest.fixture
-async def upgrade(older_release):
-    """The older release runs until this is called."""
-    async with AsyncExitStack() as stack:
-        tag = older_release.partition(":")[2]
-        await stack.enter_async_context(operator.upgraded(f"image.tag={tag}"))
-        await operator.only_runs(older_release)
-        yield stack.aclose
-
-
-@pytest.mark.alone
-async def test_an_upgrade_restarts_nothing_and_an_older_sidecar_leaves_as_it_should(
-    older_release, upgrade, space, figure
-):
-    url = await serving(space, 2)
-    before = identities(space)
-    sidecars = {pod["spec"]["initContainers"][-1]["image"] for pod in space.pods("llm").values()}
-    assert sidecars == {older_release}
-    async with load(url) as tally:
-        await upgrade()
-        await operator.only_runs(os.environ["LLMSCALER_IMAGE"])
-        await space.change("llm", rollout={"maxSurge": 2})
-        await space.settled("llm", 2)
-        assert identities(space) == before
-        await space.scale("llm", 1)
-        await space.settled("llm", 1)
-    figure("requests, none lost", len(tally.replies))
-    assert tally.faults == []
-    assert (len(space.events("GPUReleased")), space.departures.out_of_order()) == (1, {})
 
 
 async def stored_key():

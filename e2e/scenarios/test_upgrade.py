@@ -1,0 +1,96 @@
+"""From a released commit's operator, sidecar, chart and CRD to this checkout's."""
+
+import asyncio
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from e2e.cluster.cache import PROJECT
+from e2e.cluster.images import build_image, load_image
+from e2e.harness import operator
+from e2e.harness.kubectl import kubectl
+from e2e.harness.load import load
+from e2e.harness.namespace import identity
+from e2e.harness.objects import ELASTIC
+from e2e.scenarios.steps import leader_of, serving
+
+pytestmark = pytest.mark.alone
+
+OLDER_RELEASE = os.environ.get("OLDER_RELEASE") or "70e1eef"
+
+
+@pytest.fixture
+def older_source(tmp_path):
+    """A shallow clone must first fetch that commit."""
+    command = ["git", "archive", OLDER_RELEASE, "operator", "charts", "crds"]
+    archive = subprocess.check_output(command, cwd=PROJECT)
+    subprocess.run(["tar", "--extract"], input=archive, cwd=tmp_path, check=True)
+    return tmp_path
+
+
+@pytest.fixture
+def older_image(older_source):
+    """Over today's libraries, since the cluster's network reaches no others."""
+    (older_source / "Dockerfile").write_text(
+        "ARG BASE\nFROM ${BASE}\nCOPY operator /older\nENV PYTHONPATH=/older\n"
+    )
+    image = build_image("llmscaler", {".": older_source}, {"BASE": os.environ["LLMSCALER_IMAGE"]})
+    load_image(image)
+    return image
+
+
+@pytest.fixture
+async def upgrade(older_source, older_image):
+    """The older release runs until this is called."""
+
+    async def install(source, image):
+        tag = image.partition(":")[2]
+        await operator.upgrade(f"image.tag={tag}", chart=str(source / "charts/llmscaler"))
+        await operator.only_runs(image)
+        crd = await kubectl("get", "crd", "llmdeployments.llmscaler.dev", "--output=json")
+        shipped = yaml.safe_load((source / "crds/llmdeployments.yaml").read_text())
+        assert schema_of(json.loads(crd)) == schema_of(shipped)
+
+    async def to_this_checkout():
+        await install(PROJECT, os.environ["LLMSCALER_IMAGE"])
+
+    try:
+        await install(older_source, older_image)
+        yield to_this_checkout
+    finally:
+        await to_this_checkout()
+
+
+def schema_of(crd):
+    return crd["spec"]["versions"][0]["schema"]
+
+
+def identities(space):
+    return {name: identity(pod) for name, pod in space.all_pods.items()}
+
+
+async def test_an_upgrade_restarts_nothing_and_older_sidecars_resize_and_leave_as_they_should(
+    older_image, upgrade, space, figure
+):
+    url, moe_url = await asyncio.gather(
+        serving(space, 2), serving(space, 3, "moe", elastic=ELASTIC)
+    )
+    before, leader = identities(space), leader_of(space, "moe")
+    sidecars = {pod["spec"]["initContainers"][-1]["image"] for pod in space.all_pods.values()}
+    assert sidecars == {older_image}
+    async with load(url) as tally, load(moe_url, clients=2) as moe_tally:
+        await upgrade()
+        for name, size in (("llm", 2), ("moe", 3)):
+            await space.change(name, rollout={"maxSurge": 2})
+            await space.settled(name, size)
+        assert identities(space) == before
+        for name, size in (("llm", 1), ("moe", 2), ("moe", 3)):
+            await space.scale(name, size)
+            await space.settled(name, size)
+    figure("requests, none lost", len(tally.replies) + len(moe_tally.replies))
+    assert tally.faults + moe_tally.faults == []
+    assert identities(space)[leader] == before[leader]
+    assert (len(space.events("GPUReleased")), space.departures.out_of_order()) == (2, {})
