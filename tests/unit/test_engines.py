@@ -8,7 +8,7 @@ import pytest
 from llmscaler.api.sidecar import API_KEY_ENV
 from llmscaler.api.spec import Spec
 from llmscaler.engines import ENGINES, ray
-from llmscaler.engines.base import EngineError, Gauges
+from llmscaler.engines.base import EngineError, Gauges, ProbeRefusedError
 from llmscaler.engines.probe import probe
 from tests.unit.test_manifests import build, env
 
@@ -117,3 +117,25 @@ async def test_dynamos_frontend_alone_does_not_pass_a_probe(kind, reply, words):
     async with httpx.AsyncClient(transport=frontend, base_url="http://127.0.0.1") as client:
         with pytest.raises(EngineError, match=words):
             await probe(client, kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "running"),
+    [("vllm", "num_requests_running", 5), ("sglang", "num_running_reqs", 12)],
+)
+def test_running_requests_are_summed_over_live_ranks(kind, name, running):
+    page = "".join(
+        f'{kind}:{name}{{engine="{rank}",dp_rank="{rank}"}} {value}\n'
+        for rank, value in enumerate([2, 3, 7])
+    )
+    assert ENGINES[kind].gauges(page, 2) == Gauges(running=running)
+
+
+@pytest.mark.parametrize("status", [302, 401, 404, 429, 503])
+@pytest.mark.parametrize("kind", ["http", "generate"])
+async def test_a_refused_probe_tells_the_status(kind, status):
+    engine = httpx.MockTransport(lambda _: httpx.Response(status))
+    async with httpx.AsyncClient(transport=engine, base_url="http://127.0.0.1") as client:
+        with pytest.raises(ProbeRefusedError) as refused:
+            await probe(client, kind)
+    assert refused.value.status == status

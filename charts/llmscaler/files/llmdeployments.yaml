@@ -325,11 +325,19 @@ spec:
                     maximum: 86400
                     minimum: 1
                     type: integer
+                  unresponsiveSeconds:
+                    default: 300
+                    description: How long an engine may show no progress before its requests are cut and
+                      it is replaced.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
                 type: object
                 description: How an engine is found to be working.
                 default:
                   probe: generate
                   startupTimeoutSeconds: 1800
+                  unresponsiveSeconds: 300
               podTemplate:
                 type: object
                 description: A pod's `metadata` and `spec`, merged over ours by name. It cannot remove

@@ -89,6 +89,8 @@ class Health(Model):
     startup_timeout_seconds: int = Field(1800, ge=1, le=DAY)
     """How long an engine may take to load before it is reported as stalled, or to resize before
     it is replaced."""
+    unresponsive_seconds: int = Field(300, ge=1, le=DAY)
+    """How long an engine may show no progress before its requests are cut and it is replaced."""
 
 
 class Rollout(Model):

@@ -25,6 +25,14 @@ class EngineError(Exception):
     """The engine did not do what was asked."""
 
 
+class ProbeRefusedError(EngineError):
+    """The engine answered a probe, but not with success."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class ResizeRefusedError(EngineError):
     """The engine rejected a size and is unchanged."""
 
@@ -62,9 +70,12 @@ class Gauges:
     kv_cache: float | None = None
     # Changes whenever the engine does any work.
     tokens: float | None = None
+    running: int | None = None
 
     @classmethod
-    def over_ranks(cls, waiting: list[float], kv_cache: list[float], tokens: list[float]) -> Self:
+    def over_ranks(
+        cls, waiting: list[float], kv_cache: list[float], tokens: list[float], running: list[float]
+    ) -> Self:
         """A gauge is unknown if any rank's value is impossible."""
 
         def within(values: list[float], most: float) -> bool:
@@ -74,6 +85,7 @@ class Gauges:
             waiting=int(sum(waiting)) if within(waiting, MAX_COUNT) else None,
             kv_cache=fmean(kv_cache) if within(kv_cache, 1) else None,
             tokens=sum(tokens) if within(tokens, MAX_COUNT) else None,
+            running=int(sum(running)) if within(running, MAX_COUNT) else None,
         )
 
 

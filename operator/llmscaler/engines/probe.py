@@ -5,7 +5,7 @@ import httpx
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Probe
 from llmscaler.engines import dynamo
-from llmscaler.engines.base import UNREADABLE, EngineError
+from llmscaler.engines.base import UNREADABLE, EngineError, ProbeRefusedError
 
 # Per probe: the path, the request, and the field of the reply that must not be empty.
 _REQUESTS: dict[Probe, tuple[str, Json, str]] = {
@@ -39,4 +39,5 @@ def _check(reply: httpx.Response) -> httpx.Response:
         return reply
     hints = {401: "set engine.apiKeySecretRef", 404: "does health.probe suit the model?"}
     detail = hints.get(reply.status_code, reply.text[:200])
-    raise EngineError(f"{reply.request.url.path} answered {reply.status_code}: {detail}")
+    message = f"{reply.request.url.path} answered {reply.status_code}: {detail}"
+    raise ProbeRefusedError(message, reply.status_code)

@@ -57,7 +57,7 @@ class Sglang:
         waiting, kv_cache = read("sglang:num_queue_reqs"), read("sglang:token_usage")
         # Its other token counters move only when a request ends.
         tokens = [each.value for each in samples(metrics, "sglang:realtime_tokens_total")]
-        return Gauges.over_ranks(waiting, kv_cache, tokens)
+        return Gauges.over_ranks(waiting, kv_cache, tokens, read("sglang:num_running_reqs"))
 
     def turned_away_by_resize(self, body: bytes) -> bool:
         return False
