@@ -838,6 +838,39 @@ spec:
                 type: array
                 description: Failures of the last ten minutes. Each one doubles the wait before the next
                   replacement.
+              failedResizes:
+                items:
+                  properties:
+                    pod:
+                      description: The leader of the engine that failed to resize.
+                      type: string
+                    revision:
+                      description: A digest of the spec at the time.
+                      type: string
+                    message:
+                      description: What happened to it.
+                      type: string
+                    time:
+                      description: When it failed.
+                      format: date-time
+                      type: string
+                    ranks:
+                      description: The size that the engine was to have.
+                      type: integer
+                    replicas:
+                      description: '`spec.replicas` at the time.'
+                      type: integer
+                  required:
+                  - pod
+                  - revision
+                  - message
+                  - time
+                  - ranks
+                  - replicas
+                  type: object
+                type: array
+                description: Resizes of the current spec that failed in the last day. A size that is listed
+                  twice is not tried again.
               conditions:
                 description: Follow the kstatus conventions.
                 items:

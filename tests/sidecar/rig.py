@@ -36,6 +36,7 @@ class Engine:
         self.finish, self.prepared, self.committed = (asyncio.Event() for _ in range(3))
         self.thawed, self.tokens, self.probes = asyncio.Event(), None, 0
         self.thawed.set()
+        self.running, self.failure_status = 0, 500
         self.routes = {
             "/metrics": self.metrics,
             "/version": self.tell_version,
@@ -45,11 +46,12 @@ class Engine:
         }
         self.paths, self.resizes, self.open, self.scale_status = [], [], 0, 200
         self.version, self.ranks_asked_for, self.actors = "0.33.0", [], []
+        self.joining, self.dead_ranks = 0, []
 
     async def handle(self, request):
         self.paths.append(request.raw_path)
         if request.path.startswith("/api/v0"):
-            return self.ray_rows(request.path)
+            return self.ray_rows(request.path, request.query["filter_values"])
         if self.gate_shut:
             return web.json_response(SCALING, status=503)
         if request.path in self.routes:
@@ -66,7 +68,8 @@ class Engine:
 
     async def metrics(self, _):
         if self.tokens:
-            return web.Response(text=f"vllm:generation_tokens_total {next(self.tokens)}\n")
+            tokens = f"vllm:generation_tokens_total {next(self.tokens)}\n"
+            return web.Response(text=f"{tokens}vllm:num_requests_running {self.running}\n")
         waiting = f'vllm:num_requests_waiting{{engine="0"}} {min(self.open, 1)}\n'
         return web.Response(text=waiting + 'vllm:kv_cache_usage_perc{engine="0"} 0.25\n')
 
@@ -77,7 +80,7 @@ class Engine:
         finally:
             self.probes -= 1
         if not self.works:
-            return web.json_response({"error": "dead"}, status=500)
+            return web.json_response({"error": "dead"}, status=self.failure_status)
         return web.json_response({"choices": [{"finish_reason": "length"}]})
 
     async def stream(self, request):
@@ -108,16 +111,20 @@ class Engine:
         self.gate_shut, self.size = False, size
         return web.json_response({})
 
-    def ray_rows(self, path):
+    def ray_rows(self, path, state):
         rows = [
             {"node_id": str(n), "node_ip": f"127.9.9.{n}", "resources_total": {"GPU": 1.0}}
             for n in range(self.gpus)
         ]
         if path.endswith("groups"):
-            ranks = reversed(range(self.size))
-            rows = [{"name": f"dp_rank_{n}", "bundles": [{"node_id": str(n)}]} for n in ranks]
+            ranks = reversed(range(self.size + self.joining))
+            rows = [
+                {"name": f"dp_rank_{n}", "placement_group_id": n, "bundles": [{"node_id": str(n)}]}
+                for n in ranks
+            ]
         if path.endswith("actors"):
-            rows = self.actors
+            dead = [{"class_name": "Worker", "placement_group_id": n} for n in self.dead_ranks]
+            rows = dead if state == "DEAD" else self.actors
         return web.json_response({"data": {"result": {"result": rows}}})
 
 

@@ -1,12 +1,19 @@
 import asyncio
 import io
+from itertools import count
 
 import aiohttp
 import pytest
+from aiohttp import web
 
-from llmscaler.sidecar import resize
+from llmscaler.sidecar import resize, workers
 from tests.builders import ELASTIC
 from tests.sidecar.rig import eventually
+
+
+@pytest.fixture(autouse=True)
+def _quick_looks(monkeypatch):
+    monkeypatch.setattr(workers, "LOOK_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -266,3 +273,67 @@ async def test_the_spare_follower_of_a_refused_growth_goes_alone(leader, start_s
     spare = await start_sidecar(leader_ip=leader.ip, pod_ip="127.9.9.2")
     assert await spare.pre_stop() == 200
     assert not (await leader.state()).terminating
+
+
+async def test_a_dead_worker_ends_its_requests_and_new_ones_go_to_the_replacement(
+    leader, start_sidecar
+):
+    stream = await leader.open_stream()
+    leader.engine.dead_ranks = [1]
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await stream.read()
+    state = await leader.state()
+    assert (state.lost_worker, state.cut) == ("the Worker of rank 1 has died", 1)
+    held = await leader.first_held_echo()
+    await leader.intend(ranks=3, upstreams=[(await start_sidecar()).ip])
+    assert ((await held)[0], leader.engine.resizes) == (200, [])
+
+
+async def test_an_engine_that_restarts_after_losing_a_worker_serves_again(leader):
+    leader.engine.dead_ranks = [1]
+    await leader.reaches(lambda state: state.lost_worker)
+    await leader.site.stop()
+    await leader.reaches(lambda state: not (state.serving or state.lost_worker))
+    leader.engine.dead_ranks = []
+    await web.TCPSite(leader.runner, leader.ip, 8200).start()
+    await leader.reaches(lambda state: state.serving)
+    assert (await leader.echo())[0] == 200
+
+
+@pytest.mark.parametrize(("rank", "still_serves"), [(1, False), (2, True)])
+async def test_a_death_during_a_growth_ends_the_call(leader, rank, still_serves):
+    await leader.intend(ranks=3)
+    await eventually(lambda: leader.engine.resizes)
+    leader.engine.joining, leader.engine.dead_ranks = 1, [rank]
+    await leader.reaches(lambda state: not state.resize.running)
+    await asyncio.sleep(0.3)
+    state = await leader.state()
+    assert f"rank {rank} has died" in state.resize.message
+    assert (state.resize.still_serves, state.lost_worker is None) == (still_serves,) * 2
+
+
+async def test_the_ranks_that_a_shrink_removes_may_die(leader):
+    engine = leader.engine
+    engine.size = 3
+    await leader.reaches(at_rest(3))
+    await leader.intend(ranks=2)
+    await eventually(lambda: engine.resizes)
+    engine.dead_ranks = [2]
+    await asyncio.sleep(0.5)
+    engine.prepared.set()
+    engine.committed.set()
+    await leader.reaches(at_rest(2))
+    await asyncio.sleep(0.3)
+    assert (await leader.state()).lost_worker is None
+
+
+async def test_a_shrink_waits_for_background_work(leader):
+    engine = leader.engine
+    engine.size, engine.tokens, engine.running = 3, count(), 1
+    await leader.reaches(at_rest(3))
+    await leader.echo()
+    await leader.intend(ranks=2)
+    await asyncio.sleep(1.5)
+    assert engine.resizes == []
+    engine.running = 0
+    await eventually(lambda: engine.resizes)

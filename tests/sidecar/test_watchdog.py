@@ -1,6 +1,7 @@
 """The watchdog, with its second shortened."""
 
 import asyncio
+import json
 from contextlib import closing
 from itertools import count, repeat
 
@@ -36,17 +37,93 @@ async def test_a_frozen_engine_is_reported_but_stays_ready_and_may_recover(sidec
     await sidecar.reaches(lambda state: not state.unresponsive and not state.stalled_since)
 
 
-async def test_completions_that_fail_are_no_sign_of_life(sidecar):
+async def test_an_idle_engine_is_probed_three_times_a_minute(sidecar):
+    await asyncio.sleep(60 * TICK)
+    # One more, at its start.
+    assert 1 < sidecar.engine.paths.count("/v1/completions") <= 4
+
+
+async def test_an_engine_that_answers_only_errors_is_dead_without_the_long_wait(sidecar):
     sidecar.engine.works = False
+    async with asyncio.timeout(100 * TICK):
+        assert "answered 500" in await problem_once(sidecar, lambda state: state.dead)
+
+
+async def problem_once(sidecar, check):
+    await sidecar.reaches(check)
+    async with sidecar.session.get(
+        f"{sidecar.control}/watch", headers=sidecar.signer.headers("uid")
+    ) as stream:
+        return json.loads(await stream.content.readline())["problem"]
+
+
+async def test_a_drain_waits_through_a_pause(sidecar):
+    sidecar.engine.tokens = repeat(7)
+    stream = await sidecar.open_stream()
+    sidecar.engine.thawed.clear()
+    await sidecar.intend(draining=True)
     await sidecar.reaches(lambda state: state.unresponsive)
+    await asyncio.sleep(LONG_ENOUGH)
+    state = await sidecar.state()
+    assert (state.dead, state.drained) == (False, False)
+    sidecar.engine.finish.set()
+    assert await stream.read() == b"last\n"
+    assert (await sidecar.reaches(lambda state: state.drained)).cut == 0
 
 
-async def test_the_drain_of_a_frozen_engine_does_not_wait_for_its_requests(sidecar):
+async def test_a_drain_does_not_wait_beyond_unresponsive_seconds(start_sidecar):
+    sidecar = await start_sidecar(health={"unresponsiveSeconds": 40})
     sidecar.engine.tokens = repeat(7)
     await sidecar.open_stream()
     sidecar.engine.thawed.clear()
     await sidecar.intend(draining=True)
-    assert (await sidecar.reaches(lambda state: state.drained)).cut == 1
+    state = await sidecar.reaches(lambda state: state.drained)
+    assert (state.dead, state.cut) == (True, 1)
+
+
+@pytest.mark.parametrize(("status", "is_alive"), [(429, True), (503, False)])
+async def test_a_prompt_429_is_proof_of_life(sidecar, status, is_alive):
+    await sidecar.open_stream()
+    sidecar.engine.works, sidecar.engine.failure_status = False, status
+    await eventually(lambda: sidecar.engine.paths.count("/v1/completions") > 2 * 3)
+    await asyncio.sleep(LONG_ENOUGH)
+    state = await sidecar.state()
+    assert (state.unresponsive, state.dead) == (not is_alive, False)
+
+
+async def test_a_429_cannot_overrule_counters_that_stand_still(sidecar):
+    sidecar.engine.tokens = repeat(7)
+    await sidecar.open_stream()
+    sidecar.engine.works, sidecar.engine.failure_status = False, 429
+    await sidecar.reaches(lambda state: state.unresponsive)
+
+
+async def test_a_drain_waits_for_background_work_which_counts_as_load(sidecar):
+    engine = sidecar.engine
+    engine.tokens, engine.running = count(), 2
+    assert (await sidecar.echo())[0] == 200
+    await sidecar.intend(draining=True)
+    await asyncio.sleep(LONG_ENOUGH)
+    state = await sidecar.state()
+    assert (state.drained, state.load.in_flight) == (False, 2)
+    engine.running = 0
+    assert (await sidecar.reaches(lambda state: state.drained)).cut == 0
+
+
+async def test_background_work_that_outlasts_the_drain_is_counted_as_cut(start_sidecar):
+    sidecar = await start_sidecar(drain={"timeoutSeconds": 1})
+    sidecar.engine.tokens, sidecar.engine.running = count(), 2
+    await sidecar.echo()
+    await sidecar.intend(draining=True)
+    assert (await sidecar.reaches(lambda state: state.drained)).cut == 2
+
+
+async def test_a_gauge_that_is_stuck_holds_up_no_drain(sidecar):
+    sidecar.engine.tokens, sidecar.engine.running = repeat(7), 2
+    await sidecar.echo()
+    await sidecar.reaches(lambda state: state.load.in_flight == 2)
+    await sidecar.intend(draining=True)
+    assert (await sidecar.reaches(lambda state: state.drained)).cut == 0
 
 
 async def test_a_long_prompt_earns_time(sidecar):

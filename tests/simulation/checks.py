@@ -97,7 +97,7 @@ class Checks:
         sidecar = leader.sidecar
         if pod.sidecar is None or sidecar is None or (pod.follows and not pod.leader):
             return
-        if leader.engine and (leader.engine.frozen_at is not None or sidecar.wedged):
+        if leader.engine and (sidecar.wedged or self._has_stood_still_too_long(leader)):
             return
         waited = cluster.clock.seconds - seconds_of(progress.leaving_since or cluster.clock.now())
         timeout = pod.revision.drain.timeout_seconds
@@ -114,6 +114,10 @@ class Checks:
                 self._fail("no early deletion", f"{pod.name} holds a rank")
         elif leader.body and not progress_of(leader.body).leaving_since:
             self._spared.add(pod)
+
+    def _has_stood_still_too_long(self, pod):
+        since, limit = pod.engine.frozen_at, pod.revision.health.unresponsive_seconds
+        return since is not None and self._cluster.clock.seconds - since >= limit
 
     def _let_go(self, pod, progress):
         used_a_gpu = any(each.pod is pod for gpu in pod.gpus for each in gpu.memory)

@@ -34,6 +34,7 @@ class Cluster:
         self.checks = None
         self.memory_lingers = 0
         self.resize_fault = None
+        self.impossible_sizes, self.failed_resizes = set(), Counter()
         for source in history.sources:
             self.add_machine(source)
         self._add_router()

@@ -28,6 +28,8 @@ class Engine:
         self.loaded_at = NEVER
         self.serving = False
         self.frozen_at = None
+        # It then stays frozen, with its API up.
+        self.worker_died_at = None
         self._cluster = leader.cluster
 
     def step(self, now):
@@ -84,6 +86,7 @@ class Engine:
         for rank in self.ranks + self.arriving:
             self._release(rank)
         self.ranks, self.arriving, self.serving, self.frozen_at = [], [], False, None
+        self.worker_died_at = None
         for pod in self._cluster.pods.values():
             for gpu in pod.gpus if self.leader in (pod, pod.leader) else ():
                 for memory in gpu.memory:

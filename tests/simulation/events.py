@@ -20,6 +20,7 @@ class Events:
             "rollout": history.rollout(start.rollout),
             "routers": history.routers(start.router) if start.routed else None,
             "drain": {"timeoutSeconds": 60, "stopSeconds": 5},
+            "health": {"unresponsiveSeconds": 100},
             "gpu": {"release": {"timeoutSeconds": 15, "onLeak": start.on_leak}},
         }
         self._spec = merged({}, spec)
@@ -83,6 +84,17 @@ class Events:
             pod.engine.frozen_at = pod.engine.frozen_at or self._now
             self._thaws[pod.engine] = self._now + seconds
 
+    def kill_worker(self, which):
+        for pod in self._pod(
+            which, lambda pod: pod.revision.elastic and pod.engine and pod.engine.serving
+        ):
+            pod.engine.frozen_at = pod.engine.frozen_at or self._now
+            pod.engine.worker_died_at = pod.engine.worker_died_at or self._now
+
+    def bar_size(self, ranks):
+        """For good: it is the model that cannot be resized."""
+        self._cluster.impossible_sizes.add(ranks)
+
     def spoil_resize(self, fault):
         self._cluster.resize_fault = fault
 
@@ -138,7 +150,7 @@ class Events:
     def step(self):
         self._weather.step(self._now)
         for engine, at in list(self._thaws.items()):
-            if self._now >= at:
+            if self._now >= at and engine.worker_died_at is None:
                 engine.frozen_at = None
                 del self._thaws[engine]
 

@@ -30,6 +30,8 @@ EVENTS = {
     "crash_engine": (2, WHICH),
     "crash_sidecar": (2, WHICH),
     "freeze_engine": (1, WHICH, (15, 40, NEVER)),
+    "kill_worker": (1, WHICH),
+    "bar_size": (1, (2, 3, 4)),
     "spoil_resize": (2, ("refused", "failed", "wedged")),
     "silence_ray": (1, WHICH, SPANS),
     "linger_memory": (2, (0, 4, 40, NEVER)),

@@ -86,6 +86,9 @@ def _cannot_be_met(cluster, spec, pods, reason):
         case "ResizeRefused":
             resizes = (pod.sidecar.resize for pod in leaders if pod.sidecar)
             return any(each and each.phase == "Refused" for each in resizes)
+        case "ResizeFailed":
+            serves = any(pod.engine.serving and holds(pod.body, "Ready") for pod in leaders)
+            return serves and max(cluster.failed_resizes.values()) >= 2
         case "RolloutBlocked":
             return blocked
         case "Unschedulable":

@@ -7,6 +7,7 @@ from llmscaler.sidecar.drain import QUIET_SECONDS
 from llmscaler.sidecar.follower import PLACEMENT_ATTEMPTS
 from llmscaler.sidecar.presence import TAKEOVER_SECONDS
 from llmscaler.sidecar.watchdog import SUSPECT_AFTER, UNRESPONSIVE_AFTER
+from llmscaler.sidecar.workers import LOOK_SECONDS
 from tests.simulation.clock import EPOCH, NEVER
 
 
@@ -160,17 +161,19 @@ class Leader(Front):
         self.resize = None
         self.ray_silent_until = -NEVER
         self.stalled_since = self.recovered_at = None
-        self.unresponsive = False
+        self.unresponsive = self.dead = False
+        self.lost_worker = None
         self._phase_ends = NEVER
 
     @property
     def wedged(self):
         resize = self.resize
-        return resize is not None and resize.phase == "Failed" and not resize.still_serves
+        failed = resize is not None and resize.phase == "Failed" and not resize.still_serves
+        return failed or self.lost_worker is not None
 
     @property
     def hopeless(self):
-        return self.unresponsive or (self.wedged and not self.intent.upstreams)
+        return self.dead or (self.wedged and not self.intent.upstreams)
 
     @property
     def resizing(self):
@@ -193,6 +196,7 @@ class Leader(Front):
             return
         self.serving = self.engine.serving
         self._watch_progress()
+        self._watch_workers()
         if self.resizing:
             self._go_on_resizing()
         elif self.pod.revision.elastic:
@@ -206,6 +210,8 @@ class Leader(Front):
             stalled_since=self.stalled_since,
             recovered_at=self.recovered_at,
             unresponsive=self.unresponsive,
+            dead=self.dead,
+            lost_worker=self.lost_worker,
         )
 
     def _watch_progress(self):
@@ -217,6 +223,15 @@ class Leader(Front):
         elif self.stalled_since:
             self.stalled_since, self.recovered_at = None, self.cluster.clock.now()
         self.unresponsive = silence >= UNRESPONSIVE_AFTER
+        self.dead = silence >= self.pod.revision.health.unresponsive_seconds
+
+    def _watch_workers(self):
+        died_at = self.engine.worker_died_at
+        if died_at is None:
+            self.lost_worker = None
+        elif self.now >= max(died_at, self.ray_silent_until) + 2 * LOOK_SECONDS:
+            self.lost_worker = "a worker has died"
+            self.cluster.clients.cut(self, spare_held=True)
 
     def _look_at_ray(self):
         answers = self.pod.runs(self.now) and self.now >= self.ray_silent_until
@@ -226,7 +241,9 @@ class Leader(Front):
         target, placement = self.intent.ranks, self.placement
         if self.resize and self.resize.phase == "Refused" and self.resize.target != target:
             self.resize = None
-        if self.resize or not (target and self.serving and placement) or placement.size == target:
+        if self.resize or self.lost_worker or not (target and self.serving and placement):
+            return
+        if placement.size == target:
             return
         if target < placement.size or (placement.gpus >= target and not placement.lingering_ips):
             self._enter("Emptying", self.pod.revision.drain.timeout_seconds, target)
@@ -237,11 +254,11 @@ class Leader(Front):
         phase, target = self.resize.phase, self.resize.target
         if phase == "Emptying":
             in_flight = any(each.ends is not None for each in self.requests)
-            if self.intent.ranks != target or not self.serving:
+            if self.intent.ranks != target or not self.serving or self.lost_worker:
                 self.resize = None
             elif not in_flight or self.now >= self._phase_ends:
                 self._call()
-        elif not self.serving:
+        elif not self.serving or self.lost_worker:
             self._enter("Failed")
         elif self.now >= self._phase_ends:
             self._finish() if phase == "Calling" else setattr(self, "resize", None)
@@ -258,14 +275,19 @@ class Leader(Front):
         on_dirty_gpu = any(rank.gpu.leftovers for rank in self.engine.arriving)
         if self.engine.frozen_at is not None or self.cluster.take_resize_fault("wedged"):
             self._enter("Failed")
-        elif on_dirty_gpu or self.cluster.take_resize_fault("failed"):
+        elif on_dirty_gpu or self.cluster.take_resize_fault("failed") or self._never_works():
             self._enter("Failed", still_serves=True)
         else:
             self.engine.commit(self.resize.target)
             self.placement = self.engine.placement(self.now)
             self._enter("Verifying", self.cluster.delay(0, 2))
 
+    def _never_works(self):
+        return self.resize.target in self.cluster.impossible_sizes
+
     def _enter(self, phase, seconds=0, target=None, **more):
+        if phase == "Failed":
+            self.cluster.failed_resizes[self.resize.target] += 1
         self.resize = Resize(target=target or self.resize.target, phase=phase, **more)
         self._phase_ends = self.now + seconds
         self.cluster.counts[f"resizes: {phase}"] += 1

@@ -39,9 +39,11 @@ class Clients:
             self._open.append(request)
             self._arrive(request, self._cluster.random.choice(targets), now)
 
-    def cut(self, sidecar):
+    def cut(self, sidecar, spare_held=False):
         for request in list(sidecar.requests):
-            self._close(request, "requests: cut")
+            is_in_its_engine = request.ends is not None and request.fronts[-1] is sidecar
+            if is_in_its_engine or not spare_held:
+                self._close(request, "requests: cut")
 
     def _fronts(self):
         fronts = (pod.sidecar for pod in self._cluster.pods.values() if not pod.follows)

@@ -4,8 +4,8 @@ import pytest
 
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.controller.pod_trouble import trouble_of
-from llmscaler.plan.actions import ApplyBudget, CreateFollower, CreateLeader, Scale
-from llmscaler.plan.world import Trouble
+from llmscaler.plan.actions import ApplyBudget, CreateFollower, CreateLeader, Scale, SetGate
+from llmscaler.plan.world import RouterView, Trouble
 from tests.builders import (
     ELASTIC,
     Planned,
@@ -19,7 +19,8 @@ from tests.builders import (
 )
 
 
-def frozen(name, seconds=21, load=0):
+def frozen(name, seconds=301, load=0, **fields):
+    """As any release's sidecar reports it: the time limit is the operator's to apply."""
     state = SidecarState(
         intent=Intent(hold=True),
         serving=True,
@@ -27,7 +28,7 @@ def frozen(name, seconds=21, load=0):
         unresponsive=seconds >= 20,
         load=Load(in_flight=load),
     )
-    return pod(name, state=state)
+    return pod(name, state=state, **fields)
 
 
 def plan(pods, **fields):
@@ -41,22 +42,79 @@ def test_one_dead_engine_is_taken_out_and_replaced_at_once(healthy):
     assert [each.pod for each in planned.status.recent_failures] == ["dead"]
 
 
+def gates(planned):
+    return {each.pod.name: each.open for each in planned.all(SetGate)}
+
+
+@pytest.mark.parametrize("seconds", [21, 299])
+def test_a_paused_engine_leaves_rotation_and_keeps_its_pod(seconds):
+    planned = plan([frozen("paused", seconds, load=3), pod("a")])
+    assert (gates(planned), planned.victims) == ({"paused": False}, [])
+    assert (planned.all(CreateLeader), planned.status.recent_failures) == ([], None)
+    reconciling = planned.condition("Reconciling")
+    assert (reconciling.status, reconciling.reason) == ("True", "EngineUnresponsive")
+
+
+def test_it_returns_when_it_moves_again_or_when_nothing_else_serves():
+    out = {"gate": False, "ready": False}
+    assert gates(plan([pod("moves", **out), pod("a")])) == {"moves": True}
+    assert gates(plan([frozen("paused", 60, **out), pod("a")])) == {}
+    assert gates(plan([frozen("paused", 60, **out), starting("a")])) == {"paused": True}
+    assert gates(plan([frozen("paused", 60, **out), frozen("a", 13)])) == {"paused": True}
+
+
+def test_the_only_engine_stays_in_rotation_but_is_not_called_ready():
+    planned = plan([frozen("paused", 60)])
+    assert (gates(planned), planned.condition("Ready").status) == ({}, "False")
+
+
+@pytest.mark.parametrize(("is_final", "closes"), [(True, {}), (False, {"paused": False})])
+def test_it_stays_in_a_router_that_could_not_take_it_back(is_final, closes):
+    of = spec(replicas=2, routers=[{"type": "ascend", "service": "r", "role": "decode"}])
+    noted = {"progress": {"routers": of.routers}}
+    views = {of.routers[0]: RouterView(removal_is_final=is_final)}
+    pods = [frozen("paused", 60, **noted), pod("a", **noted)]
+    assert gates(Planned(world(of, pods, routers=views))) == closes
+
+
+def test_the_time_limit_is_the_specs():
+    of = spec(health={"unresponsiveSeconds": 45})
+    victims = [Planned(world(of, [frozen("a", n, of=of)])).victims for n in (44, 45)]
+    assert victims == [[], ["a"]]
+
+
+def test_a_paused_new_engine_lets_no_old_one_go():
+    new = spec(engine={"image": "new"})
+    assert Planned(world(new, [pod("old"), frozen("new", 21, of=new)])).victims == []
+    assert Planned(world(new, [pod("old"), pod("new", new)])).victims == ["old"]
+
+
+def test_every_engine_that_has_lost_a_worker_is_replaced_at_once():
+    of = spec(elastic={"minRanksPerEngine": 2, "maxRanksPerEngine": 2}, replicas=4)
+    pods = [p for n in "LM" for p in elastic_engine(n, of, [n.lower()], lost_worker="rank 1 died")]
+    planned = Planned(world(of, pods))
+    assert planned.victims == ["L", "M", "l", "m"]
+    assert [each.message for each in planned.status.recent_failures] == ["rank 1 died"] * 2
+
+
 def test_a_fault_on_most_engines_removes_none_even_before_all_have_reported_it():
-    planned = plan([frozen("a"), frozen("b", 14), frozen("c", 13), pod("d")])
+    planned = plan([frozen("a", 21), frozen("b", 14), frozen("c", 13), pod("d")])
     assert (planned.victims, planned.condition("Stalled").reason) == ([], "EnginesUnresponsive")
 
 
 def test_the_last_to_recover_from_a_shared_fault_is_not_taken_for_dead():
     def after(seconds):
         state = SidecarState(intent=Intent(hold=True), serving=True, recovered_at=ago(seconds))
-        return plan([frozen("last", 40), pod("a", state=state), pod("b", state=state)]).victims
+        of = spec(replicas=3, health={"unresponsiveSeconds": 30})
+        pods = [frozen("last", 40, of=of), pod("a", of, state=state), pod("b", of, state=state)]
+        return Planned(world(of, pods)).victims
 
     assert (after(1), after(16)) == ([], ["last"])
 
 
 def test_if_it_lasts_they_are_replaced_one_at_a_time():
-    assert len(plan([frozen(name, 100) for name in "abc"]).victims) == 1
-    assert plan([frozen("b", 100), frozen("c", 100), starting("new")]).victims == []
+    assert len(plan([frozen(name) for name in "abc"]).victims) == 1
+    assert plan([frozen("b"), frozen("c"), starting("new")]).victims == []
 
 
 @pytest.mark.parametrize("seconds", [12, 21])
@@ -119,7 +177,7 @@ def test_a_crash_loop_is_reported_with_the_engines_own_words(last_exit, reason, 
 
 def test_an_unschedulable_pod_is_no_replacement_to_wait_for():
     stuck = pending("stuck", trouble=Trouble("Unschedulable", ""))
-    assert len(plan([frozen("a", 100), frozen("b", 100), stuck]).victims) == 1
+    assert len(plan([frozen("a"), frozen("b"), stuck]).victims) == 1
 
 
 def test_no_engine_shrinks_for_one_that_may_not_start_yet():

@@ -62,7 +62,7 @@ class Intent(Model):
 
 
 class Load(Model):
-    # Passed on to the engine, and held by the proxy.
+    # In the engine, also if it works on them in the background; and held by the proxy.
     in_flight: int = 0
     queued: int = 0
     last_active: AwareDatetime | None = None
@@ -105,6 +105,8 @@ class Resize(Model):
     message: str = ""
     # After a failure: it still answers, and can be used until its replacement does.
     still_serves: bool = False
+    # The size before. Ray goes on listing the ranks of a growth that has failed.
+    from_ranks: int | None = None
 
     @property
     def running(self) -> bool:
@@ -120,9 +122,13 @@ class SidecarState(Model):
     stalled_since: AwareDatetime | None = None
     # When the last such stall ended.
     recovered_at: AwareDatetime | None = None
-    # For too long for any prompt to explain. It still counts as serving: only the operator can
-    # tell a dead engine from a fault that all engines share.
+    # For too long for any prompt to explain, though it may only be paused. It still counts as
+    # serving: only the operator knows whether anything else does.
     unresponsive: bool = False
+    # Unresponsive for health.unresponsiveSeconds, or answering nothing but errors.
+    dead: bool = False
+    # Which rank has lost a process. The engine cannot recover, and new requests wait for another.
+    lost_worker: str | None = None
     load: Load = Field(default_factory=Load)
     placement: Placement | None = None
     # Set once the placement of a serving engine has been unknown for a while.

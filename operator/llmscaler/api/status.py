@@ -70,6 +70,17 @@ class Failure(Model):
     """When it was given up."""
 
 
+class FailedResize(Failure):
+    pod: str
+    """The leader of the engine that failed to resize."""
+    time: AwareDatetime
+    """When it failed."""
+    ranks: int
+    """The size that the engine was to have."""
+    replicas: int
+    """`spec.replicas` at the time."""
+
+
 class EngineStatus(Model):
     name: str
     """The engine's leader pod."""
@@ -152,6 +163,9 @@ class Status(Model):
     """What became of the GPUs of the pods that left most recently, newest last."""
     recent_failures: list[Failure] | None = None
     """Failures of the last ten minutes. Each one doubles the wait before the next replacement."""
+    failed_resizes: list[FailedResize] | None = None
+    """Resizes of the current spec that failed in the last day. A size that is listed twice is not
+    tried again."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},

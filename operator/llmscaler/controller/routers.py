@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import httpx
@@ -90,7 +90,10 @@ class Routers:
             link.task = self._tasks.create_task(self._keep_reconciling(key, router, link))
         if links:
             self._links[key] = links
-        return {router: links[router].view() for router in named}
+        return {
+            each: replace(links[each].view(), removal_is_final=ROUTERS[each.type].removal_is_final)
+            for each in named
+        }
 
     def set_members(self, key: Key, router: Router, roster: Roster) -> None:
         link = self._links[key][router]

@@ -47,7 +47,12 @@ def address(leader_ip: str) -> str:
 
 
 def env(leader_ip: str) -> dict[str, str]:
-    return {"RAY_AUTH_MODE": "token", "RAY_ADDRESS": address(leader_ip)}
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_ADDRESS": address(leader_ip),
+        # Or Ray kills a worker, and so the engine, when other pods fill the node's memory.
+        "RAY_memory_monitor_refresh_ms": "0",
+    }
 
 
 async def read_placement(dashboard: httpx.AsyncClient, *, lingering: bool = False) -> Placement:
@@ -74,15 +79,38 @@ async def read_placement(dashboard: httpx.AsyncClient, *, lingering: bool = Fals
         raise EngineError(f"cannot read the ranks from Ray: {error!r}") from error
 
 
+async def read_dead_ranks(dashboard: httpx.AsyncClient) -> dict[int, str]:
+    """The ranks that Ray still lists though one of their actors has died, and which one."""
+    try:
+        if not (actors := await _rows(dashboard, "actors", state="DEAD")):
+            return {}
+        # A group whose node is lost is no longer CREATED.
+        groups = await _rows(dashboard, "placement_groups", state="REMOVED", predicate="!=")
+        ranks = {
+            group["placement_group_id"]: int(match[1])
+            for group in groups
+            if (match := _RANK_GROUP.fullmatch(group["name"]))
+        }
+        return {
+            rank: f"the {actor['class_name']} of rank {rank} has died"
+            for actor in actors
+            if (rank := ranks.get(actor.get("placement_group_id"))) is not None
+        }
+    except (httpx.HTTPError, *UNREADABLE) as error:
+        raise EngineError(f"cannot read the actors from Ray: {error!r}") from error
+
+
 def _lingering(actors: list[Json], groups: list[Json], ips: dict[str, str]) -> list[str]:
     live = {None, "", *(group.get("placement_group_id") for group in groups)}
     left = {actor["node_id"] for actor in actors if actor.get("placement_group_id") not in live}
     return sorted(ip for node, ip in ips.items() if node in left)
 
 
-async def _rows(dashboard: httpx.AsyncClient, kind: str, state: str) -> list[Json]:
+async def _rows(
+    dashboard: httpx.AsyncClient, kind: str, state: str, predicate: str = "="
+) -> list[Json]:
     # Removed groups and dead nodes stay listed, and would fill the default limit of 100.
-    query = {"filter_keys": "state", "filter_predicates": "=", "filter_values": state}
+    query = {"filter_keys": "state", "filter_predicates": predicate, "filter_values": state}
     reply = await dashboard.get(
         f"/api/v0/{kind}", params={**query, "detail": "true", "limit": "10000"}
     )

@@ -5,14 +5,14 @@ from dataclasses import replace
 from datetime import datetime
 
 from llmscaler.api.status import Status
-from llmscaler.plan import explaining, leaks, routing, teardown, upkeep, vacancy
+from llmscaler.plan import explaining, failures, leaks, routing, teardown, upkeep, vacancy
 from llmscaler.plan.actions import Action, Plan, ReadGpus, Record, SendIntent, Wait, WriteStatus
 from llmscaler.plan.activation import activation
 from llmscaler.plan.autoscaler import autoscale
 from llmscaler.plan.belongings import belongings
 from llmscaler.plan.engine import Engine, engines_of
 from llmscaler.plan.fates import Fate, Leave, Stay, fates
-from llmscaler.plan.fleet import arrange, leave_as_it_is
+from llmscaler.plan.fleet import Fleet, arrange, leave_as_it_is
 from llmscaler.plan.status import Outlook, status_of
 from llmscaler.plan.world import Pod, World
 
@@ -27,10 +27,10 @@ def decide(world: World, now: datetime) -> Plan:
     if spec and not spec.paused:
         fleet = arrange(world, spec, engines, now)
     else:
-        fleet = leave_as_it_is(engines)
+        fleet = leave_as_it_is(engines, status.failed_resizes if status else None)
     activator = activation(world, fleet, now)
     activator.fates = _wary(activator.fates, world)
-    ours = _wary(fates(fleet, now, activator.relief), world)
+    ours = _wary(_without_paused(fates(fleet, now, activator.relief), fleet, world), world)
     orphans = list(fates(leave_as_it_is(engines_of(p for p in world.pods if not p.owned)), now))
     actions = [
         *_tend(world, ours, now, lambda pod: _peers(pod, activator.upstreams), status, engines),
@@ -75,8 +75,18 @@ def _what_matters(world: World, now: datetime) -> World:
     def present(pods: Iterable[Pod]) -> list[Pod]:
         return [pod for pod in pods if not teardown.is_done_with(pod, now)]
 
-    pods = tuple(routing.marked(world, pod) for pod in present(world.pods))
+    pods = tuple(routing.marked(world, failures.timed_out(pod, now)) for pod in present(world.pods))
     return replace(world, pods=pods, activators=tuple(present(world.activators)))
+
+
+def _without_paused(pod_fates: Iterable[Fate], fleet: Fleet, world: World) -> Iterator[Fate]:
+    paused = failures.out_of_rotation(world, fleet.kept)
+    for fate in pod_fates:
+        yield (
+            replace(fate, serves=False)
+            if isinstance(fate, Stay) and fate.pod.name in paused
+            else fate
+        )
 
 
 def _wary(pod_fates: Iterable[Fate], world: World) -> list[Fate]:

@@ -72,7 +72,8 @@ class Engine:
     @cached_property
     def size(self) -> int:
         if self.placement:
-            return self.placement.size
+            before = self.resize.from_ranks if self.resize and self.resize_failed else None
+            return min(self.placement.size, before or self.placement.size)
         # Gates remember which followers held ranks when the sidecar last spoke.
         pods = 1 + sum(bool(follower.gate) for follower in self.followers)
         if self.revision.ranks_per_pod == 1:
@@ -108,15 +109,23 @@ class Engine:
         return self.state is not None and self.state.unresponsive
 
     @property
+    def dead(self) -> bool:
+        return self.state is not None and self.state.dead
+
+    @property
+    def lost_worker(self) -> str | None:
+        return self.state.lost_worker if self.state else None
+
+    @property
     def failure(self) -> str | None:
         """What is wrong with it, as opposed to its being unwanted."""
         if self.leader and self.leader.failure:
             return self.leader.failure
         if self.resize and self.resize_failed:
             return f"a resize failed: {self.resize.message}"
-        if self.state and self.unresponsive:
+        if self.state and self.dead:
             return f"its engine is unresponsive: {self.state.problem}"
-        return None
+        return self.lost_worker
 
     @property
     def resize_failed(self) -> bool:
@@ -126,7 +135,7 @@ class Engine:
     def doom(self) -> str | None:
         """Why it cannot be kept. Losing one rank kills a whole engine."""
         wedged = self.resize and self.resize_failed and not self.resize.still_serves
-        if self.leader is None or self.leader.going or wedged:
+        if self.leader is None or self.leader.going or wedged or self.lost_worker:
             return self.failure or "its engine is being stopped"
         if self.leader.isolated:
             return "a router has isolated it, and cannot take that back"

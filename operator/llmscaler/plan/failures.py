@@ -1,13 +1,14 @@
-"""Which failed engines are given up, and how fast they are replaced."""
+"""Which engines leave rotation, which are given up, and how fast they are replaced."""
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision
 from llmscaler.api.status import Failure
 from llmscaler.plan.engine import Engine
-from llmscaler.plan.world import World
+from llmscaler.plan.world import Pod, World
 
 REMEMBERED_FOR = timedelta(minutes=10)
 REMEMBERED_AT_MOST = 10
@@ -18,11 +19,33 @@ SHARED_FAULT_PATIENCE = timedelta(seconds=90)
 RECOVERY_SPREAD = timedelta(seconds=15)
 
 
-def given_up(engines: list[Engine], now: datetime) -> dict[Engine, str]:
-    """The unresponsive engines to take out, with the reason."""
+def timed_out(pod: Pod, now: datetime) -> Pod:
+    """An older sidecar knows no health.unresponsiveSeconds, so the time is also kept here."""
+    state = pod.state
+    if not (state and state.unresponsive and state.stalled_since):
+        return pod
+    if now - state.stalled_since < timedelta(seconds=pod.revision.health.unresponsive_seconds):
+        return pod
+    return replace(pod, state=state.model_copy(update={"dead": True}))
+
+
+def out_of_rotation(world: World, kept: list[Engine]) -> set[str]:
+    """The unresponsive engines that get no new requests until they move again."""
+    others_serve = any(e.routable and not (e.state and e.state.stalled_since) for e in kept)
+    # Leaving such a router would cost a paused engine its pod.
+    can_return = not any(view.removal_is_final for view in world.routers.values())
+    return {engine.name for engine in kept if engine.unresponsive and others_serve and can_return}
+
+
+def is_shared_fault(engines: list[Engine], now: datetime) -> bool:
     living = [engine for engine in engines if engine.works and not engine.doom]
-    dead = [engine for engine in living if engine.unresponsive]
-    if sum(_is_affected(engine, now) for engine in living) > max(1, len(living) // 2):
+    return sum(_is_affected(engine, now) for engine in living) > max(1, len(living) // 2)
+
+
+def given_up(engines: list[Engine], now: datetime) -> dict[Engine, str]:
+    """The dead engines to replace, with the reason."""
+    dead = [engine for engine in engines if engine.works and engine.dead and not engine.doom]
+    if is_shared_fault(engines, now):
         dead = _one_at_a_time(dead, engines, now)
     return {engine: engine.failure or "" for engine in dead}
 
@@ -59,7 +82,7 @@ def recent(
         pod.name: pod.failure for pod in (*world.pods, *world.activators) if pod.failure
     }
     known = {
-        name: Failure(pod=name, revision=_digest(revision), message=cause, time=now)
+        name: Failure(pod=name, revision=digest(revision), message=cause, time=now)
         for name, cause in causes.items()
         if cause
     }
@@ -70,11 +93,11 @@ def recent(
 
 def must_wait(failures: Iterable[Failure], revision: Revision, now: datetime) -> bool:
     """The first failure is mended at once. A change of spec starts afresh."""
-    times = [each.time for each in failures if each.revision == _digest(revision)]
+    times = [each.time for each in failures if each.revision == digest(revision)]
     if len(times) < 2:
         return False
     return now - max(times) < min(FIRST_BACK_OFF * (1 << len(times) - 2), MAX_BACK_OFF)
 
 
-def _digest(revision: Revision) -> str:
+def digest(revision: Revision) -> str:
     return hashlib.sha256(revision.to_json().encode()).hexdigest()[:10]

@@ -1,6 +1,6 @@
 """Turns the decisions about engines into one decision for each pod."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
@@ -51,14 +51,17 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
     still_in_service = [*fleet.standing_in, *(each for each in fleet.leaving if each.routable)]
     busy += [engine for engine in still_in_service if engine.resizing or _is_due(engine)]
     for engine, target in fleet.staying.items():
-        if not engine.revision.elastic:
+        # vLLM cannot be resized again once a resize has failed.
+        if not engine.revision.elastic or engine.resize_failed:
             yield from _as_it_is(engine)
             continue
         if target < engine.size and fleet.keeps_spare_ranks:
             target = engine.size
+        if target in fleet.unreachable_sizes:
+            target = max(engine.size, engine.revision.min_ranks)
         # One engine pauses at a time, so that the others can serve.
         its_turn = not busy or engine in busy
-        members = list(_resized(engine, target, its_turn, now))
+        members = list(_resized(engine, target, its_turn, fleet.unreachable_sizes, now))
         if any(isinstance(f, Stay) and f.ranks not in (None, engine.size) for f in members):
             busy.append(engine)
         yield from members
@@ -106,10 +109,16 @@ def _needed(engine: Engine, pod: Pod) -> bool:
     return any(rank < (engine.asked or engine.size) for rank in engine.ranks_on(pod))
 
 
-def _resized(engine: Engine, target: int, its_turn: bool, now: datetime) -> Iterator[Fate]:
+def _resized(
+    engine: Engine, target: int, its_turn: bool, unreachable: Container[int], now: datetime
+) -> Iterator[Fate]:
     assert engine.leader
     members = elastic.membership(engine, target, now)
-    yield _leader_stays(engine, members.ranks if its_turn else engine.asked)
+    ranks = members.ranks if its_turn else engine.asked
+    # With too few pods for its target, it grows as far as it can.
+    yield _leader_stays(
+        engine, engine.size if ranks in unreachable and not engine.resizing else ranks
+    )
     for pod in engine.followers:
         leaves = pod.going or pod in members.surplus
         yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
@@ -151,8 +160,8 @@ def retired(engine: Engine, why: str, lingers: bool) -> Iterator[Leave]:
 
 def may_linger(engine: Engine, now: datetime) -> bool:
     leader = engine.leader
-    # After a failed resize its sidecar still holds requests, and passes them to the replacement.
-    if leader is None or not engine.works or engine.unresponsive or leader.progress.intent.draining:
+    # After a failed resize or a lost worker, its sidecar holds requests for the replacement.
+    if leader is None or not engine.works or engine.dead or leader.progress.intent.draining:
         return False
     return now < patience_ends(leader, now)
 

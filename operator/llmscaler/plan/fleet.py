@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from math import ceil
 
 from llmscaler.api.spec import Spec
-from llmscaler.api.status import Failure
-from llmscaler.plan import failures, sizing
+from llmscaler.api.status import FailedResize, Failure
+from llmscaler.plan import failed_resizes, failures, sizing
 from llmscaler.plan.engine import Engine, engines_of
 from llmscaler.plan.world import World
 
@@ -32,6 +32,9 @@ class Fleet:
     # Recent ones, oldest first. While `backing_off`, no pod is made.
     failures: list[Failure] = field(default_factory=list)
     backing_off: bool = False
+    failed_resizes: list[FailedResize] = field(default_factory=list)
+    # Those that no engine is asked for again, each with its last failure.
+    unreachable_sizes: dict[int, FailedResize] = field(default_factory=dict)
 
     @property
     def capacity_is_coming(self) -> bool:
@@ -70,9 +73,9 @@ class Fleet:
         return sum(engine.size for engine in self.counted)
 
 
-def leave_as_it_is(engines: list[Engine]) -> Fleet:
+def leave_as_it_is(engines: list[Engine], failed: list[FailedResize] | None = None) -> Fleet:
     """For a deployment that is paused, gone or unreadable: finish only what cannot be undone."""
-    fleet = Fleet()
+    fleet = Fleet(failed_resizes=failed or [])
     for engine in engines:
         if engine.doom:
             fleet.leaving[engine] = engine.doom
@@ -84,13 +87,21 @@ def leave_as_it_is(engines: list[Engine]) -> Fleet:
 def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> Fleet:
     leaving = {engine: engine.doom for engine in engines if engine.doom}
     leaving |= failures.given_up(engines, now)
-    spoilt = [engine for engine in engines if engine.resize_failed and engine not in leaving]
+    failed = failed_resizes.remembered(world, spec, engines, now)
+    spoilt = [
+        engine
+        for engine in engines
+        if engine.resize_failed
+        and not (engine in leaving or failed_resizes.is_kept(engine, spec, failed))
+    ]
     recent = failures.recent(world, spec.revision, [*leaving, *spoilt], now)
     fleet = Fleet(
         leaving=leaving,
         refused=world.pod_rejection is not None,
         failures=recent,
         backing_off=failures.must_wait(recent, spec.revision, now),
+        failed_resizes=failed,
+        unreachable_sizes=failed_resizes.given_up(failed),
     )
     sound = (engine for engine in engines if engine not in leaving and engine not in spoilt)
     keepable = sorted(sound, key=_worth, reverse=True)
@@ -162,7 +173,7 @@ def _retire(fleet: Fleet, unwanted: list[Engine], floor: int, why: str) -> None:
     for engine in unwanted:
         # One that has yet to enter the Service, or to return to it, replaces none that is in it.
         others = fleet.routable if engine.routable else fleet.counted
-        if engine.works and sum(each.lasting_size for each in others) < floor:
+        if engine.works and sum(e.lasting_size for e in others if not e.unresponsive) < floor:
             fleet.standing_in.append(engine)
         else:
             fleet.leaving[engine] = why

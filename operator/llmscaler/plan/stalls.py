@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Spec
-from llmscaler.plan import vacancy
+from llmscaler.plan import failures, vacancy
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import SCHEDULING_PATIENCE, Fleet
 from llmscaler.plan.world import Pod, Trouble, World
@@ -18,11 +18,16 @@ _ALLOW_DOWNTIME = "; to stop an old engine first, set rollout.maxUnavailable to 
 def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Trouble]:
     """The most telling first."""
     yield from _not_created(world, spec, fleet)
-    if count := sum(engine.unresponsive for engine in fleet.kept):
-        message = f"{count} engines show no progress at once; they are replaced one at a time"
+    count = sum(engine.unresponsive for engine in fleet.kept)
+    if count and failures.is_shared_fault(fleet.kept, now):
+        message = (
+            f"{count} engines show no progress at once; after health.unresponsiveSeconds they are "
+            "replaced one at a time"
+        )
         yield Trouble("EnginesUnresponsive", message)
     yield from _troubled_pods(world, spec, fleet, now)
     for engine, target in fleet.staying.items():
+        yield from _unreachable_size(engine, target, fleet)
         yield from _engine_stalls(engine, now)
         if target > engine.size:
             yield from _dirty_gpus(engine, now)
@@ -74,12 +79,26 @@ def _by_blame(engine: Engine) -> Iterable[Pod]:
     return sorted(engine.pods, key=lambda pod: not pod.unschedulable)
 
 
+def _unreachable_size(engine: Engine, target: int, fleet: Fleet) -> Iterator[Trouble]:
+    size = engine.resize.target if engine.resize and engine.resize_failed else target
+    failure = fleet.unreachable_sizes.get(size)
+    if failure and engine.placement and (engine.resize_failed or engine.size != target):
+        message = (
+            f"{engine.name} stays at {engine.size} ranks, as resizing to {size} has failed twice: "
+            f"{failure.message}. To try again, change the engine or run `kubectl llm restart`"
+        )
+        yield Trouble("ResizeFailed", message)
+
+
 def _engine_stalls(engine: Engine, now: datetime) -> Iterator[Trouble]:
     state = engine.state
     if engine.resize and engine.resize.phase == "Refused":
         yield Trouble("ResizeRefused", f"{engine.name}: {engine.resize.message}")
     if state and state.placement_problem:
         yield Trouble("RanksUnknown", f"{engine.name}: {state.placement_problem}")
+    if engine.unresponsive:
+        # Its gate is closed for that, and not because it is still starting.
+        return
     timeout = engine.revision.health.startup_timeout_seconds
     problem = state.problem if state else "its sidecar is silent"
     for pod in engine.pods:

@@ -39,6 +39,7 @@ def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datet
         "leaving": outlook.leaving[:MOST_EXPLAINED] or None,
         "routers": routing.statuses(world) or None,
         "recent_failures": fleet.failures or None,
+        "failed_resizes": fleet.failed_resizes or None,
         "autoscaling": scaling.memory if scaling else None,
     }
     if spec := deployment.spec:
@@ -86,7 +87,8 @@ def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list
         and (world.service_port is not None or not spec.service.enabled)
         and (world.network_policy == "Current" or not spec.network_policy.enabled)
     )
-    if ready == desired and at_rest and in_place and not outdated and not waits:
+    paused = [engine for engine in kept if engine.unresponsive]
+    if ready == desired and at_rest and in_place and not (outdated or waits or paused):
         asleep = "Sleeping" if outlook.activation.relief else "ScaledToZero"
         return conditions.standing("Ready", "Serving" if desired else asleep, summary)
     if spec.paused:
@@ -102,6 +104,8 @@ def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list
         if target > engine.size and (sight := vacancy.obstacle(engine, now)) and sight.outcome
     ]
     reason = "RollingOut" if outdated else "Scaling" if ready or waits else "Starting"
+    if paused and not (outdated or waits):
+        reason = "EngineUnresponsive"
     return conditions.standing("Reconciling", reason, "; ".join([summary, *details[:3]]))
 
 
@@ -118,7 +122,8 @@ def _engine_status(engine: Engine, spec: Spec, fleet: Fleet) -> EngineStatus:
 
 def _phase(engine: Engine, fleet: Fleet) -> Phase:
     if engine not in fleet.leaving:
-        return "Resizing" if engine.resizing else "Serving" if engine.routable else "Starting"
+        has_started = engine.routable or engine.unresponsive
+        return "Resizing" if engine.resizing else "Serving" if has_started else "Starting"
     if all(pod.progress.stopped_at for pod in engine.pods):
         return "Releasing"
     still_draining = engine.works and not (engine.state and engine.state.drained)

@@ -58,8 +58,10 @@ def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action |
     # A drain that has run out of time cuts nothing until the pod is told to stop.
     if state and state.cut > pod.progress.cut and (state.terminating or not state.drained):
         cut = state.cut - pod.progress.cut
-        dead = state.unresponsive or (state.resize and state.resize.phase == "Failed")
-        cause = "its engine was unresponsive" if dead else "the drain reached its deadline"
+        dead = state.dead or (state.resize and state.resize.phase == "Failed")
+        cause = state.lost_worker or (
+            "its engine was unresponsive" if dead else "the drain reached its deadline"
+        )
         message = f"{pod.name}: {cause}; {cut} requests were cut"
         return record(pod, Event("RequestsCut", message, warning=True), cut=state.cut)
     return None

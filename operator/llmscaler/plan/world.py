@@ -142,6 +142,7 @@ class RouterView:
     # Removed but still listed, by a router that cannot take a removal back.
     isolated: frozenset[str] = frozenset()
     problem: str | None = None
+    removal_is_final: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Drain:
         serving: Callable[[], bool],
         frozen: Callable[[], bool],
         hopeless: Callable[[], int] = lambda: 0,
+        engine_is_idle: Callable[[], bool] = lambda: True,
     ) -> None:
         self._spec = spec
         self._traffic = traffic
@@ -31,6 +32,8 @@ class Drain:
         self._frozen = frozen
         # How many of the open requests will never be answered.
         self._hopeless = hopeless
+        # It can go on working after it has answered.
+        self._engine_is_idle = engine_is_idle
         self._since: float | None = None
         self._unrouted_at = 0.0
 
@@ -62,7 +65,7 @@ class Drain:
         # What is open on a frozen engine will never finish.
         if self.share_used >= 1 or self._frozen():
             return True
-        if self._traffic.requests > self._hopeless():
+        if self._traffic.requests > self._hopeless() or not self._engine_is_idle():
             return False
         return not self._serving() or time.monotonic() >= self._quiet_ends(self._since)
 

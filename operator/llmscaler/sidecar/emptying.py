@@ -19,6 +19,8 @@ class Emptying:
     traffic: Traffic
     valve: Valve
     seconds: float
+    # It can go on working after it has answered.
+    engine_is_idle: Callable[[], bool]
 
     async def for_growth(self, manner: Manner, taken_back: Callable[[], bool]) -> InTheWay:
         if manner.serves_while_preparing:
@@ -50,6 +52,10 @@ class Emptying:
 
     async def _whole_engine(self, taken_back: Callable[[], bool]) -> InTheWay:
         """Here rather than by the engine's own drain, which can be neither undone nor timed out."""
+
+        def is_empty() -> bool:
+            return not self.traffic.in_flight and self.engine_is_idle()
+
         self.valve.shut()
-        await until(lambda: taken_back() or not self.traffic.in_flight, self.seconds)
+        await until(lambda: taken_back() or is_empty(), self.seconds)
         return list(self.traffic.ranks_of)

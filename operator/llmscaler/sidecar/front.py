@@ -23,10 +23,11 @@ class Front:
         serving: Callable[[], bool],
         frozen: Callable[[], bool] = lambda: False,
         hopeless: Callable[[], int] = lambda: 0,
+        engine_is_idle: Callable[[], bool] = lambda: True,
     ) -> None:
         self.traffic = Traffic()
         self.intent = Intent()
-        self._drain = Drain(spec, self.traffic, serving, frozen, hopeless)
+        self._drain = Drain(spec, self.traffic, serving, frozen, hopeless, engine_is_idle)
         self._operator = operator
         self._serving = serving
         self._terminating = False
@@ -47,7 +48,7 @@ class Front:
             terminating=self._terminating,
             drained=drained,
             still_called=self._drain.still_called,
-            cut=self._cut or (self.traffic.requests if drained else 0),
+            cut=self._cut or (self.traffic.unfinished if drained else 0),
         )
 
     def ready(self) -> bool:
@@ -60,7 +61,7 @@ class Front:
         if not self._serving():
             await asyncio.sleep(LAUNCHER_START_SECONDS)
         await until(self._drained)
-        self._cut = self._cut or self.traffic.requests
+        self._cut = self._cut or self.traffic.unfinished
         log.info("drained; %d requests cut", self._cut)
         self.traffic.close_connections()
 

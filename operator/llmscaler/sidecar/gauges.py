@@ -1,6 +1,9 @@
 """Reads what only the engine knows of its load."""
 
 import asyncio
+import contextlib
+import math
+import time
 from collections.abc import Callable
 
 import httpx
@@ -12,6 +15,10 @@ from llmscaler.sidecar.valve import Valve
 
 INTERVAL_SECONDS = 1.0
 TIMEOUT_SECONDS = 5.0
+# Work that outlives its request shows in the gauges only after its first step.
+BACKGROUND_SHOWS_SECONDS = 5.0
+# An engine that answers this many probes at once, with no token between them, has no other work.
+STALE_AFTER_PROBES = 2
 
 
 class GaugeReader:
@@ -26,15 +33,56 @@ class GaugeReader:
             self._url = engine.worker_url(client.base_url, "/metrics")
         self._traffic = traffic
         self._valve = valve
+        self._read_at = math.inf
+        self._is_wanted = asyncio.Event()
+        self._prompt_probes = 0
 
     async def run(self, health: EngineHealth, ranks: Callable[[], int | None]) -> None:
-        while True:
-            if not health.serving:
-                self.latest = Gauges()
-            # Each scrape is a line in the engine's log, and an idle engine has no news.
-            elif self._traffic.in_flight or (self.latest.waiting, self.latest.kv_cache) != (0, 0):
-                await self._read(ranks())
-            await asyncio.sleep(INTERVAL_SECONDS)
+        try:
+            while True:
+                began = time.monotonic()
+                self._is_wanted.clear()
+                if not health.serving:
+                    self.latest = Gauges()
+                elif self._may_have_news():
+                    await self._read(ranks())
+                self._count_background(began)
+                self._read_at = began
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._is_wanted.wait(), INTERVAL_SECONDS)
+        finally:
+            # Nothing must wait for a reading that will not come.
+            self._read_at, self._traffic.background = math.inf, 0
+
+    def shows_no_background_work(self) -> bool:
+        """By a reading from after the last reply. If there is none yet, one is taken at once."""
+        if self._traffic.background:
+            return False
+        if is_outdated := self._read_at < self._traffic.last_forwarded:
+            self._is_wanted.set()
+        return not is_outdated
+
+    def note_probe(self, *, is_prompt: bool) -> None:
+        """A gauge can freeze at a high value after its requests are gone."""
+        counts = is_prompt and self._traffic.background
+        self._prompt_probes = self._prompt_probes + 1 if counts else 0
+
+    def _may_have_news(self) -> bool:
+        """Each scrape is a line in the engine's log, and an idle engine has none."""
+        shows_load = (self.latest.waiting, self.latest.kv_cache) != (0, 0)
+        return bool(shows_load or self._traffic.in_flight or self._may_work_in_background())
+
+    def _may_work_in_background(self) -> bool:
+        since = time.monotonic() - self._traffic.last_forwarded
+        return bool(self._traffic.background) or since < BACKGROUND_SHOWS_SECONDS
+
+    def _count_background(self, read_at: float) -> None:
+        traffic, count = self._traffic, 0
+        if traffic.in_flight or traffic.last_forwarded > read_at:
+            self._prompt_probes = 0
+        elif self._may_work_in_background() and self._prompt_probes < STALE_AFTER_PROBES:
+            count = (self.latest.running or 0) + (self.latest.waiting or 0)
+        traffic.note_background(count)
 
     async def _read(self, ranks: int | None) -> None:
         try:

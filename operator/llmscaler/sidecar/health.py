@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
+from http import HTTPStatus
 
 import httpx
 
 from llmscaler.api.spec import Probe
-from llmscaler.engines.base import EngineError
+from llmscaler.engines.base import EngineError, ProbeRefusedError
 from llmscaler.engines.probe import probe
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,10 @@ WATCH_SECONDS = 0.5
 
 class ProbeTimeoutError(EngineError):
     """The engine is dead, or its queue is long."""
+
+
+def is_overload(error: EngineError) -> bool:
+    return isinstance(error, ProbeRefusedError) and error.status == HTTPStatus.TOO_MANY_REQUESTS
 
 
 class EngineHealth:

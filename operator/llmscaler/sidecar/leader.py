@@ -25,6 +25,7 @@ from llmscaler.sidecar.resize import Resizer, commit_seconds
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
 from llmscaler.sidecar.watchdog import Watchdog
+from llmscaler.sidecar.workers import watch_workers
 from llmscaler.tasks import in_background
 
 # A probe queues behind real requests, so it gets as long as a slow one of those.
@@ -49,12 +50,20 @@ class Leader(Front):
             serving=lambda: self._health.serving,
             frozen=self._has_no_way_out,
             hopeless=lambda: self.traffic.in_flight if self._resizer and self._resizer.dead else 0,
+            engine_is_idle=lambda: self._wedged or self._gauges.shows_no_background_work(),
         )
         self._engine = ENGINES[config.engine]
         self._valve = Valve([pod.engine_url], commit_seconds(config))
-        self._gauges = GaugeReader(self._engine, self._client, self.traffic, self._valve)
+        self._gauges: GaugeReader = GaugeReader(
+            self._engine, self._client, self.traffic, self._valve
+        )
         self._watchdog: Watchdog = Watchdog(
-            self._health, self._gauges, self.traffic, self._is_excused, config.on_gpu
+            self._health,
+            self._gauges,
+            self.traffic,
+            self._is_excused,
+            config.on_gpu,
+            config.health.unresponsive_seconds,
         )
         self._resizer: Resizer | None = None
         if config.gpus_per_elastic_rank:
@@ -68,6 +77,7 @@ class Leader(Front):
                 traffic=self.traffic,
                 valve=self._valve,
                 target=lambda: self.intent.ranks,
+                engine_is_idle=self._gauges.shows_no_background_work,
             )
 
     def obey(self, intent: Intent) -> None:
@@ -101,8 +111,9 @@ class Leader(Front):
             self._gauges.run(self._health, self._ranks),
             self._watchdog.run(),
         ]
-        if self._resizer:
-            jobs.append(self._resizer.run())
+        if resizer := self._resizer:
+            jobs.append(resizer.run())
+            jobs.append(watch_workers(self._dashboard, self._health, resizer.on_dead_ranks))
         async with in_background(*jobs):
             await self._let_go.wait()
 
@@ -115,6 +126,7 @@ class Leader(Front):
             "stalled_since": self._watchdog.stalled_since,
             "recovered_at": self._watchdog.recovered_at,
             "unresponsive": self._watchdog.unresponsive,
+            "dead": self._watchdog.dead,
             "load": state.load.model_copy(update=load),
         }
         state = state.model_copy(update=details)
@@ -125,6 +137,7 @@ class Leader(Front):
                     "placement": resizer.placement.latest,
                     "placement_problem": resizer.placement.problem,
                     "resize": resizer.resize,
+                    "lost_worker": resizer.lost_worker,
                     "cut": cut,
                 }
             )
@@ -147,12 +160,13 @@ class Leader(Front):
     def _has_no_way_out(self) -> bool:
         """Whether waiting would save none of the open requests."""
         stuck = self._wedged and not (self._valve.has_peers or self.traffic.detoured)
-        return stuck or self._watchdog.unresponsive
+        return stuck or self._watchdog.dead
 
     def _is_excused(self) -> bool:
         resize = self._resizer.resize if self._resizer else None
         calling = resize is not None and resize.phase == "Calling"
-        return calling or self._wedged or not self._health.serving
+        committing = calling and not self._valve.is_open
+        return committing or self._wedged or not self._health.serving
 
     def _ranks(self) -> int | None:
         if self._resizer is None:

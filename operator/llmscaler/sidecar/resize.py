@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import httpx
@@ -19,7 +19,7 @@ from llmscaler.engines.base import (
     ResizeRefusedError,
 )
 from llmscaler.sidecar.emptying import Emptying
-from llmscaler.sidecar.health import EngineHealth, ProbeTimeoutError
+from llmscaler.sidecar.health import EngineHealth, ProbeTimeoutError, is_overload
 from llmscaler.sidecar.journal import Entry, Journal
 from llmscaler.sidecar.placement import PlacementReader
 from llmscaler.sidecar.traffic import Traffic
@@ -52,12 +52,16 @@ class Resizer:
     traffic: Traffic
     valve: Valve
     target: Callable[[], int | None]
+    engine_is_idle: Callable[[], bool]
 
     resize: Resize | None = None
     cut: int = 0
     # It failed a resize and then a probe, so what is in it will not come out.
     dead: bool = False
+    lost_worker: str | None = None
     _call_timeout: asyncio.Timeout | None = None
+    # Why the call was given up before its deadline.
+    _abandoned: str | None = None
 
     def __post_init__(self) -> None:
         # Before the first request is taken, and before the first state is told.
@@ -71,7 +75,8 @@ class Resizer:
     def wedged(self) -> bool:
         """It must get no more requests. They wait for another engine."""
         resize = self.resize
-        return resize is not None and resize.phase == "Failed" and not resize.still_serves
+        failed = resize is not None and resize.phase == "Failed" and not resize.still_serves
+        return failed or self.lost_worker is not None
 
     async def run(self) -> None:
         if (entry := self._unfinished) and entry.resize.running:
@@ -96,9 +101,30 @@ class Resizer:
             if (deadline := timeout.when()) and not timeout.expired():
                 timeout.reschedule(min(deadline, limit))
 
+    def on_dead_ranks(self, fates: Mapping[int, str]) -> None:
+        if self.lost_worker and not self.health.serving:
+            # The kubelet restarts it, with a new Ray cluster.
+            self.lost_worker = None
+            self._set_valve()
+        # The ranks that a shrink removes are meant to die.
+        resize = self.resize if self.resize and self.resize.phase in ("Calling", "Failed") else None
+        rank = min((n for n in fates if not resize or n < resize.target), default=None)
+        if rank is None or self.lost_worker:
+            return
+        if not (resize and resize.from_ranks and rank >= resize.from_ranks):
+            log.error("%s", fates[rank])
+            self.lost_worker = fates[rank]
+            self.valve.shut()
+            # Every step is one that all ranks take together, so none of these will ever end.
+            self.cut += sum(request.cancel() for request in self.traffic.ranks_of)
+        # vLLM would wait 300 s for the rank, and the ranks that serve do not survive that.
+        if (timeout := self._call_timeout) and not timeout.expired():
+            self._abandoned = fates[rank]
+            timeout.reschedule(asyncio.get_running_loop().time())
+
     def _is_due(self, target: int) -> bool:
-        placement = self.placement.latest
-        if self.resize or not self.health.serving or not placement or placement.size in (0, target):
+        placement, can_resize = self.placement.latest, self.health.serving and not self.lost_worker
+        if self.resize or not can_resize or not placement or placement.size in (0, target):
             return False
         # vLLM does not refuse a size that it has no free GPUs for: it hangs.
         has_gpus = placement.gpus >= target * (self.config.gpus_per_elastic_rank or 1)
@@ -123,7 +149,7 @@ class Resizer:
             seconds: float = self.config.health.startup_timeout_seconds
             seconds = min(seconds, commit_seconds(self.config)) if shrinks else seconds
             entry = Entry(
-                resize=Resize(target=target, phase="Calling"),
+                resize=Resize(target=target, phase="Calling", from_ranks=size),
                 shrinks=shrinks,
                 paused=shrinks or not self.valve.is_open,
                 deadline=time.time() + seconds,
@@ -150,9 +176,10 @@ class Resizer:
 
     async def _make_way(self, manner: Manner, size: int, target: int) -> bool:
         def taken_back() -> bool:
-            return self.target() != target or not self.health.serving
+            return self.target() != target or not self.health.serving or self.wedged
 
-        emptying = Emptying(self.traffic, self.valve, self.config.drain.timeout_seconds)
+        seconds = self.config.drain.timeout_seconds
+        emptying = Emptying(self.traffic, self.valve, seconds, self.engine_is_idle)
         if target > size:
             in_the_way = await emptying.for_growth(manner, taken_back)
         else:
@@ -172,16 +199,20 @@ class Resizer:
             await self._call(target, entry.deadline)
             # Clients need not wait for our checks. If those fail, the engine is replaced anyway.
             self.resize = Resize(target=target, phase="Verifying")
-            self.valve.open()
+            self._set_valve()
             await self._verify(target)
         except ResizeRefusedError as error:
             outcome = Resize(target=target, phase="Refused", message=self._told(error))
         except EngineError as error:
             may_yet_abort = entry.shrinks and isinstance(error, UnansweredError)
-            self.dead = not await self._answers()
-            serves = not (may_yet_abort or self.dead)
-            message = self._told(error)
-            outcome = Resize(target=target, phase="Failed", message=message, still_serves=serves)
+            self.dead = self.lost_worker is not None or not await self._answers()
+            outcome = Resize(
+                target=target,
+                phase="Failed",
+                message=self._told(error),
+                still_serves=not (may_yet_abort or self.dead),
+                from_ranks=entry.resize.from_ranks,
+            )
         else:
             log.info("resized to %d ranks in %.1f s", target, time.monotonic() - began)
         failed = outcome and outcome.phase == "Failed"
@@ -198,11 +229,14 @@ class Resizer:
         self.resize = outcome
         self.valve.max_seconds = commit_seconds(self.config)
         self.valve.unsteady = False
+        self._set_valve()
+        self.valve.narrow(None)
+
+    def _set_valve(self) -> None:
         if self.wedged:
             self.valve.shut()
         else:
             self.valve.open()
-        self.valve.narrow(None)
 
     async def _call(self, target: int, deadline: float) -> None:
         try:
@@ -212,7 +246,10 @@ class Resizer:
                         return await self.engine.resize(self.client, target)
                     await asyncio.sleep(LOOK_SECONDS)
         except TimeoutError:
-            raise UnansweredError(f"the resize to {target} ranks did not end in time") from None
+            ending = (
+                f"was given up: {self._abandoned}" if self._abandoned else "did not end in time"
+            )
+            raise UnansweredError(f"the resize to {target} ranks {ending}") from None
         except httpx.HTTPError as error:
             raise UnansweredError(f"the resize to {target} ranks broke off: {error!r}") from error
         finally:
@@ -229,13 +266,18 @@ class Resizer:
                 raise UnansweredError(f"the engine claims {target} ranks, which Ray does not show")
             await asyncio.sleep(LOOK_SECONDS)
         # The probe queues behind all that we held back. If the engine is dead, the watchdog tells.
-        with contextlib.suppress(ProbeTimeoutError):
+        try:
             await self.health.check()
+        except EngineError as error:
+            if not (isinstance(error, ProbeTimeoutError) or is_overload(error)):
+                raise
 
     async def _answers(self) -> bool:
         """A failed commit leaves vLLM answering 503 for good, with /health at 200."""
         try:
             await asyncio.wait_for(self.health.check(), VERIFY_SECONDS)
-        except (EngineError, TimeoutError):
+        except EngineError as error:
+            return is_overload(error)
+        except TimeoutError:
             return False
         return True

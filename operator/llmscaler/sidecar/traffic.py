@@ -1,6 +1,7 @@
 """The exact count of requests. An engine's own gauges read 0 with a request in flight."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -34,6 +35,10 @@ class Traffic:
         self.ranks_of: dict[asyncio.Task[object], int | None] = {}
         # The part that another engine has, and counts as its own load.
         self.detoured = 0
+        # What the engine works on with no request open, such as a background response.
+        self.background = 0
+        # When the engine last finished a request.
+        self.last_forwarded = -math.inf
         self.last_arrival = self.last_active = time.monotonic()
         self._last_active_date = datetime.now(UTC)
         # Signs of life: pieces of successful replies that have come back from the engine.
@@ -50,7 +55,13 @@ class Traffic:
     @property
     def load(self) -> Load:
         queued = self.requests - self.in_flight - self.detoured
-        return Load(in_flight=self.in_flight, queued=queued, last_active=self._last_active_date)
+        in_engine = self.in_flight or self.background
+        return Load(in_flight=in_engine, queued=queued, last_active=self._last_active_date)
+
+    @property
+    def unfinished(self) -> int:
+        """What would be cut if the engine stopped now."""
+        return self.requests or self.background
 
     @property
     def has_clients(self) -> bool:
@@ -72,7 +83,7 @@ class Traffic:
             yield
         finally:
             self.requests -= 1
-            self.last_active, self._last_active_date = time.monotonic(), datetime.now(UTC)
+            self._note_activity()
 
     @contextmanager
     def detouring(self) -> Iterator[None]:
@@ -93,6 +104,15 @@ class Traffic:
         finally:
             del self.ranks_of[task]
             self.bodies.remove(body)
+            self.last_forwarded = time.monotonic()
+
+    def note_background(self, count: int) -> None:
+        self.background = count
+        if count:
+            self._note_activity()
+
+    def _note_activity(self) -> None:
+        self.last_active, self._last_active_date = time.monotonic(), datetime.now(UTC)
 
     def note_chunk(self, number: int, chunk: bytes) -> None:
         self.chunks += 1

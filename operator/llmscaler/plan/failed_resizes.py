@@ -1,0 +1,63 @@
+"""Sizes that an engine cannot be resized to. Some models fail only then, and always do."""
+
+from collections import Counter
+from datetime import datetime, timedelta
+
+from llmscaler.api.spec import Spec
+from llmscaler.api.status import FailedResize
+from llmscaler.plan.engine import Engine
+from llmscaler.plan.failures import digest
+from llmscaler.plan.world import World
+
+MAX_ATTEMPTS = 2
+# Long enough for two engines that load for hours. Two accidents must not bar a size for good.
+REMEMBERED_FOR = timedelta(days=1)
+REMEMBERED_AT_MOST = 32
+
+
+def remembered(
+    world: World, spec: Spec, engines: list[Engine], now: datetime
+) -> list[FailedResize]:
+    """Those of the current revision, oldest first. A size that is reached starts afresh."""
+    current = [engine for engine in engines if engine.revision == spec.revision]
+    revision = digest(spec.revision) if spec.elastic else ""
+    known = {
+        engine.name: FailedResize(
+            pod=engine.name,
+            revision=revision,
+            message=engine.resize.message,
+            time=now,
+            ranks=engine.resize.target,
+            replicas=spec.replicas,
+        )
+        for engine in current
+        # A pod that is stopped under a resize says nothing about the size.
+        if engine.resize and engine.resize_failed and not any(pod.going for pod in engine.pods)
+    }
+    reached = {engine.size for engine in current if engine.placement and not engine.resize}
+    names = {engine.name for engine in engines}
+    earlier = world.deployment.status.failed_resizes if world.deployment else None
+    counts = Counter(each.ranks for each in earlier or [])
+    for each in earlier or []:
+        was_an_accident = each.ranks in reached and counts[each.ranks] < MAX_ATTEMPTS
+        if each.revision == revision and (
+            each.pod in names or (now - each.time < REMEMBERED_FOR and not was_an_accident)
+        ):
+            known[each.pod] = each
+    return sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
+
+
+def given_up(failures: list[FailedResize]) -> dict[int, FailedResize]:
+    """The sizes that are not tried again, each with its last failure."""
+    last = {each.ranks: each for each in failures}
+    counts = Counter(each.ranks for each in failures)
+    return {ranks: each for ranks, each in last.items() if counts[ranks] >= MAX_ATTEMPTS}
+
+
+def is_kept(engine: Engine, spec: Spec, failures: list[FailedResize]) -> bool:
+    """Whether an engine that has failed a resize stays, as its successor would fail the same."""
+    hopeless = given_up(failures)
+    return any(
+        each.pod == engine.name and each.ranks in hopeless and each.replicas == spec.replicas
+        for each in failures
+    )

@@ -1,0 +1,80 @@
+"""A size that has failed twice is not tried again."""
+
+from dataclasses import replace
+
+from llmscaler.api.sidecar import Resize
+from llmscaler.plan.actions import CreateFollower, CreateLeader
+from tests.builders import ELASTIC, Planned, ago, elastic_engine, spec, world
+
+THREE = spec(elastic=ELASTIC, replicas=3)
+HOUR = 3600
+
+
+def failed(name, *, still_serves=True):
+    """Ray lists the third rank, which never joined."""
+    resize = Resize(target=3, phase="Failed", message="no", still_serves=still_serves, from_ranks=2)
+    return elastic_engine(name, THREE, [f"{name}1", f"{name}2"], resize=resize)
+
+
+def after_one_failure():
+    return Planned(world(THREE, failed("A"))).status
+
+
+def after_two_failures(**second):
+    return Planned(world(THREE, failed("B", **second), after_one_failure()), now=ago(-HOUR))
+
+
+def test_the_first_failure_replaces_the_engine():
+    planned = Planned(world(THREE, failed("A")))
+    assert (len(planned.all(CreateLeader)), planned.status.ready_replicas) == (1, 2)
+
+
+def test_after_the_second_the_engine_keeps_serving_however_long_its_model_loads():
+    planned = after_two_failures()
+    assert (planned.all(CreateLeader), planned.victims) == ([], [])
+    stalled = planned.condition("Stalled")
+    assert (stalled.status, stalled.reason) == ("True", "ResizeFailed")
+    assert "B stays at 2 ranks, as resizing to 3 has failed twice: no" in stalled.message
+
+
+def test_an_engine_that_the_failure_killed_is_replaced_by_one_that_is_not_resized():
+    planned = after_two_failures(still_serves=False)
+    assert len(planned.all(CreateLeader)) == 1
+    fresh = elastic_engine("C", THREE, ["c"])
+    planned = Planned(world(THREE, fresh, planned.status), now=ago(-2 * HOUR))
+    assert (planned.all(CreateFollower), planned.progress("C")) == ([], None)
+    assert planned.condition("Stalled").reason == "ResizeFailed"
+
+
+def test_it_is_not_reached_on_the_way_to_another_size():
+    four = spec(elastic=ELASTIC, replicas=4)
+    pods = elastic_engine("C", four, ["c"], spare=["d"])
+    assert Planned(world(four, pods)).progress("C").intent.ranks == 3
+    assert Planned(world(four, pods, after_two_failures().status)).progress("C") is None
+
+
+def test_another_size_another_revision_or_the_next_day_tries_again():
+    status = after_two_failures().status
+    for wanted, hours in (
+        (spec(elastic=ELASTIC, replicas=4), 2),
+        (spec(elastic=ELASTIC, replicas=3, engine={"image": "mended"}), 2),
+        (THREE, 25),
+    ):
+        assert Planned(world(wanted, failed("B"), status), now=ago(-hours * HOUR)).all(CreateLeader)
+
+
+def test_pausing_forgets_nothing():
+    status = after_two_failures().status
+    paused = spec(elastic=ELASTIC, replicas=3, paused=True)
+    assert len(Planned(world(paused, failed("B"), status)).status.failed_resizes) == 2
+
+
+def test_a_size_that_was_reached_in_between_starts_afresh():
+    grown = elastic_engine("B", THREE, ["b", "c"])
+    assert Planned(world(THREE, grown, after_one_failure())).status.failed_resizes is None
+
+
+def test_a_pod_that_was_deleted_under_the_resize_does_not_count():
+    *others, joiner = failed("A")
+    pods = [*others, replace(joiner, deadline=ago(-60))]
+    assert Planned(world(THREE, pods)).status.failed_resizes is None
