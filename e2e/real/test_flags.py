@@ -6,14 +6,16 @@ from pathlib import Path
 import pytest
 
 from e2e.real.build import build_vllm_image
+from llmscaler import launcher
 from llmscaler.api import names, owned_flags
 from llmscaler.api.spec import Elastic, Engine, Revision
-from llmscaler.engines import ENGINES
+from llmscaler.engines import ELASTIC_ENGINES, ENGINES
 from llmscaler.manifests import env
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.needs.with_args(build_vllm_image)]
 
 PARSE_ONLY = Path(__file__).with_name("parse_only.py").read_text()
+LAUNCHER = Path(launcher.__file__).read_text()
 MODEL = "Qwen/Qwen3-30B-A3B"
 REPLICATED = Revision(model=MODEL, engine=Engine(tensor_parallel=2))
 ELASTIC = Revision(
@@ -21,20 +23,26 @@ ELASTIC = Revision(
 )
 
 
-async def parse(space, image, command):
-    """The parser's exit status and output."""
+async def parse(space, image, command, *, nixl=False):
+    """The parser's exit status and output, with the flags that the launcher adds."""
+    newer = json.dumps(dict(ELASTIC_ENGINES["vllm"].newer_flags))
+    launch = ["python3", "-c", LAUNCHER, "--stop-seconds=1", f"--newer-flags={newer}", "--"]
     container = {
         "name": "parser",
         "image": image,
-        "command": ["python3", "-c", PARSE_ONLY, *command],
+        "command": [*launch, "python3", "-c", PARSE_ONLY, *command],
         "env": [env.POD_IP],
+        # The image has no NIXL, and an empty folder of that name is found as a package.
+        "workingDir": "/work",
+        "volumeMounts": [{"name": "nixl", "mountPath": "/work/nixl" if nixl else "/work"}],
     }
+    volumes = [{"name": "nixl", "emptyDir": {}}]
     await space.apply(
         {
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": {"name": "parser"},
-            "spec": {"containers": [container], "restartPolicy": "Never"},
+            "spec": {"containers": [container], "volumes": volumes, "restartPolicy": "Never"},
         }
     )
 
@@ -49,6 +57,10 @@ async def parse(space, image, command):
 def options_in(output):
     [options] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return options
+
+
+def rebalancing(options):
+    return options["eplb_config"]["use_async"], options["eplb_config"]["step_interval"]
 
 
 async def assert_understood(space, image, revision, **expected):
@@ -75,7 +87,21 @@ async def test_the_elastic_command_is_accepted(space, image):
         elastic_ep_max_dp_size=8,
         enable_elastic_ep=True,
     )
-    assert options["eplb_config"]["use_async"] is False
+    assert rebalancing(options) == (False, launcher.EPLB_STEP_INTERVAL)
+
+
+async def test_with_nixl_experts_are_rebalanced_as_vllm_chooses(space, image):
+    status, output = await parse(space, image, ENGINES["vllm"].command(ELASTIC), nixl=True)
+    assert status == 0, output
+    assert rebalancing(options_in(output)) == (True, 3000)
+
+
+@pytest.mark.parametrize("flag", ["--eplb_config", "--eplb"])
+async def test_a_users_eplb_flags_are_merged_with_ours(space, image, flag):
+    command = [*ENGINES["vllm"].command(ELASTIC), f"{flag}.step_interval", "500"]
+    status, output = await parse(space, image, command)
+    assert status == 0, output
+    assert rebalancing(options_in(output)) == (False, 500)
 
 
 async def test_an_engine_that_starts_in_part_of_a_pod_is_accepted(space, image):
@@ -96,7 +122,7 @@ async def test_dynamos_worker_gets_only_flags_of_vllms_engine(space, image):
     assert status == 0, output
     options = options_in(output)
     assert (options["model"], options["elastic_ep_max_dp_size"]) == (MODEL, 8)
-    assert options["eplb_config"]["use_async"] is False
+    assert rebalancing(options) == (False, launcher.EPLB_STEP_INTERVAL)
 
 
 async def test_a_wrong_flag_is_rejected(space, image):

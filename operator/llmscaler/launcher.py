@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import re
@@ -20,9 +21,12 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
+from pathlib import Path
 
 POLL_SECONDS = 0.2
 SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
+# In effect never. A resize rebalances the experts whatever this is.
+EPLB_STEP_INTERVAL = 10**12
 
 
 class StoppedError(Exception):
@@ -143,7 +147,44 @@ def understood(command: list[str], newer_flags: dict[str, list[str]]) -> list[st
     unknown = {flag for flag, since in newer_flags.items() if is_older(*since)}
     if unknown:
         log(f"this release is too old for {', '.join(sorted(unknown))}; going without")
-    return [word for word in command if word.partition("=")[0] not in unknown]
+    known = [word for word in command if word.partition("=")[0] not in unknown]
+    if "--enable-elastic-ep" in known and "--eplb-config.use_async" not in unknown:
+        return known + eplb_fallback(known)
+    return known
+
+
+def eplb_fallback(command: list[str]) -> list[str]:
+    """Flags for an elastic vLLM that cannot rebalance its experts in the background.
+
+    It would refuse to start. And a rebalancing that blocks stalls every request, so none is due.
+    """
+    flag, given = "--eplb-config", {}
+    for word, following in zip(command, [*command[1:], ""]):
+        name, equals, value = word.partition("=")
+        stem, _, key = name.partition(".")
+        if name == "--config" and configures_eplb(Path(value if equals else following)):
+            return []
+        if stem.startswith("--ep") and "--eplb-config".startswith(stem.replace("_", "-")):
+            if not key:
+                # A dotted flag would replace the whole of this JSON.
+                return []
+            # vLLM merges dotted flags only if they are cut short alike.
+            flag, given[key] = stem, value if equals else following
+    # As vLLM decides it: by finding the package, without importing it.
+    has_nixl = any(importlib.util.find_spec(name) for name in ("nixl", "nixl_rocm"))
+    if "use_async" in given or (has_nixl and "nccl" not in given.get("communicator", "")):
+        return []
+    ours = {"use_async": "false", "step_interval": EPLB_STEP_INTERVAL}
+    added = [f"{flag}.{key}={value}" for key, value in ours.items() if key not in given]
+    log(f"experts are rebalanced in the background only over NIXL; adding {' '.join(added)}")
+    return added
+
+
+def configures_eplb(config: Path) -> bool:
+    try:
+        return bool(re.search(rb"^[^#\n]*eplb.config", config.read_bytes(), re.MULTILINE))
+    except OSError:
+        return False
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -144,11 +144,6 @@ def test_an_api_key_in_the_template_reaches_the_probe():
     assert env(sidecar)["LLMSCALER_ENGINE_API_KEY"] == "k"
 
 
-def test_a_users_eplb_config_is_not_replaced_by_ours():
-    _, engine, _ = build(spec(elastic=ELASTIC, engine={"args": ["--eplb-config", "{}"]}))
-    assert [word for word in engine["command"] if word.startswith("--eplb")] == ["--eplb-config"]
-
-
 def test_a_template_cannot_forge_the_operators_record():
     forged = {"llmscaler.dev/progress": "{}", "llmscaler.dev/leader-ip": "10.0.0.1"}
     body, _, _ = build(spec(podTemplate={"metadata": {"annotations": forged}}))

@@ -1,6 +1,7 @@
 """The command line of `vllm serve`, with the checks that vLLM makes on it."""
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -182,7 +183,7 @@ def _check(flags: argparse.Namespace) -> None:
         "elastic EP needs enable_eplb": elastic and not eplb,
         "elastic EP rules out pipeline parallelism": elastic and flags.pipeline_parallel_size > 1,
         "elastic EP with async EPLB needs NIXL, or --eplb-config.use_async=false": (
-            elastic and is_async
+            elastic and is_async and not importlib.util.find_spec("nixl")
         ),
         "EPLB needs enable_expert_parallel": eplb and not flags.enable_expert_parallel,
         "EPLB needs tensor or data parallelism": eplb and size * tensor == 1,

@@ -56,7 +56,7 @@ class Vllm:
             "--host=127.0.0.1",
             f"--port={names.ENGINE_PORT}",
             f"--tensor-parallel-size={engine.tensor_parallel}",
-            *(_elastic_flags(revision.elastic, engine.args or []) if revision.elastic else []),
+            *(_elastic_flags(revision.elastic) if revision.elastic else []),
             *(engine.args or []),
         ]
 
@@ -128,9 +128,7 @@ def _manner(release: tuple[int, int], settings: Mapping[str, str]) -> Manner:
     )
 
 
-def _elastic_flags(elastic: Elastic, args: list[str]) -> list[str]:
-    # vLLM lets a dotted flag replace a whole configuration that was given as JSON.
-    own_eplb_config = any(re.match(r"--eplb.config(=|$)", arg) for arg in args)
+def _elastic_flags(elastic: Elastic) -> list[str]:
     return [
         "--data-parallel-backend=ray",
         # With no redundant experts, an engine cannot shrink below the size it started at.
@@ -140,8 +138,6 @@ def _elastic_flags(elastic: Elastic, args: list[str]) -> list[str]:
         "--api-server-count=1",
         "--enable-expert-parallel",
         "--enable-eplb",
-        # The asynchronous default needs NIXL, which not every image has.
-        *([] if own_eplb_config else ["--eplb-config.use_async=false"]),
         "--enable-elastic-ep",
         f"--elastic-ep-max-dp-size={elastic.max_ranks_per_engine}",
     ]
