@@ -8,29 +8,190 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import fcntl
 import importlib.metadata
 import importlib.util
 import json
 import os
 import re
+import select
 import signal
 import socket
 import sys
+import termios
+import threading
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 POLL_SECONDS = 0.2
 SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
 # In effect never. A resize rebalances the experts whatever this is.
 EPLB_STEP_INTERVAL = 10**12
+# `ray start` has already waited for it once.
+DASHBOARD_SECONDS = 120.0
+
+TERMINATION_LOG = Path("/dev/termination-log")
+# The kubelet keeps 4,096 bytes of it.
+MAX_CAUSE_BYTES = 2000
+MAX_LINE_BYTES = 8192
+# An error that the engine outlived by this much did not end it.
+CAUSE_SECONDS = 60.0
+# How long a stuck container log may delay our exit.
+FLUSH_SECONDS = 5.0
+
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# What vLLM, Ray and PyTorch put before each line of a traceback. A warning's prefix is not here.
+LOG_PREFIX = re.compile(
+    r"(?:\([^()]*pid=[^()]*\) |\[rank\d+\]: ?|(?:ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[[^\]]*\] ?)*"
+)
+# A traceback's last line, or argparse's.
+ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception)(?::|$)|[\w.-]+(?: \w+)?: error: ")
+POINTS_ABOVE = re.compile(r"(?:See|for|for the) root cause")
+# What one process raises when another has died.
+KNOCK_ON = re.compile(
+    r"Connection (?:closed|reset) by|^(?:BrokenPipe|EOF|[\w.]*Cancelled)Error|^KeyError: '/"
+)
+SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
 
 
 class StoppedError(Exception):
     """SIGTERM has arrived."""
+
+
+class LaunchError(Exception):
+    """The engine cannot be started."""
+
+
+class RootCause:
+    """The error that ended the engine: the last one, unless that only follows from another."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._text = ""
+        self._seen_at = 0.0
+        self._is_knock_on = False
+        self._is_settled = False
+
+    @property
+    def text(self) -> str:
+        return self._text if time.monotonic() - self._seen_at < CAUSE_SECONDS else ""
+
+    def offer(self, error: str) -> None:
+        points_above = bool(POINTS_ABOVE.search(error))
+        is_knock_on = points_above or bool(KNOCK_ON.search(error))
+        with self._lock:
+            has_cause = bool(self.text) and not self._is_knock_on
+            if has_cause and (is_knock_on or self._is_settled):
+                # Whatever comes after "see above" is raised while shutting down.
+                self._is_settled |= points_above
+                return
+            self._text, self._seen_at = error, time.monotonic()
+            self._is_knock_on, self._is_settled = is_knock_on, False
+
+
+class ErrorScanner:
+    """Finds the errors in one stream, and keeps no more of it than the start of a line."""
+
+    def __init__(self, cause: RootCause) -> None:
+        self._cause = cause
+        self._partial = b""
+        self._error = ""
+        self._lines_to_come = 0
+        self._ignores_next = False
+
+    def feed(self, data: bytes) -> None:
+        *lines, partial = (self._partial + data).replace(b"\r", b"\n").split(b"\n")
+        self._partial = partial[:MAX_LINE_BYTES]
+        for line in lines:
+            if self._lines_to_come or b"rror" in line or b"Exception" in line:
+                self._read(COLOUR.sub("", line[:MAX_LINE_BYTES].decode(errors="replace")))
+
+    def _read(self, line: str) -> None:
+        line = LOG_PREFIX.sub("", line, count=1).rstrip()
+        if line.startswith("Exception ignored "):
+            self._ignores_next = True
+        elif ERROR_LINE.match(line):
+            if self._ignores_next:
+                self._ignores_next = False
+                return
+            # pydantic gives a count, perhaps a field, and only then the fault.
+            self._lines_to_come = 2 if "ValidationError: " in line else int(line.endswith(":"))
+            self._error = line
+            self._cause.offer(line)
+        elif self._lines_to_come and line:
+            # After the fault it quotes its input, which may hold a secret.
+            fault, is_last, _ = line.strip().partition(" [type=")
+            self._lines_to_come = 0 if is_last else self._lines_to_come - 1
+            self._error += f" {fault}"
+            self._cause.offer(self._error)
+
+
+class Tee:
+    """Puts a pipe in place of one of our descriptors, and copies it to where that led."""
+
+    def __init__(self, descriptor: int, scanner: ErrorScanner) -> None:
+        self._descriptor = descriptor
+        self._scanner = scanner
+        self._sink = os.dup(descriptor)
+        self._source, inlet = os.pipe()
+        os.dup2(inlet, descriptor)
+        os.close(inlet)
+        self._closing, self._close = os.pipe()
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        os.dup2(self._sink, self._descriptor)
+        os.close(self._close)
+        self._thread.join(FLUSH_SECONDS)
+
+    def _copy(self) -> None:
+        while self._closing not in select.select([self._source, self._closing], [], [])[0]:
+            self._pass_on(os.read(self._source, 1 << 16))
+        # Not to the pipe's end: a daemon may hold it open, and go on writing.
+        unread = fcntl.ioctl(self._source, termios.FIONREAD, bytes(4))
+        if size := int.from_bytes(unread, sys.byteorder):
+            self._pass_on(os.read(self._source, size))
+        self._scanner.feed(b"\n")
+
+    def _pass_on(self, data: bytes) -> None:
+        self._scanner.feed(data)
+        # A log that is gone must not stop the engine.
+        with contextlib.suppress(OSError):
+            while data:
+                select.select([], [self._sink], [])
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(self._sink, data) :]
+
+
+@contextlib.contextmanager
+def scanning_output(cause: RootCause) -> Iterator[None]:
+    """Ours, and that of every process that we start meanwhile."""
+    tees = [Tee(descriptor, ErrorScanner(cause)) for descriptor in (1, 2)]
+    try:
+        yield
+    finally:
+        for tee in tees:
+            tee.close()
+
+
+def write_termination_message(cause: str) -> None:
+    """Without one the kubelet quotes the log's tail, which seldom reaches back to the cause."""
+    for name, value in os.environ.items():
+        if SECRET_VARIABLE.search(name) and len(value.strip()) > 3:
+            cause = cause.replace(value.strip(), "[hidden]")
+    message = cause.encode(errors="replace")
+    if len(message) > MAX_CAUSE_BYTES:
+        # Between words: half a secret would not be recognised as one.
+        message = message[:MAX_CAUSE_BYTES].rpartition(b" ")[0]
+    with contextlib.suppress(OSError):
+        # The engine may have written its own.
+        if message and not TERMINATION_LOG.stat().st_size:
+            TERMINATION_LOG.write_bytes(message)
 
 
 class Children:
@@ -53,7 +214,7 @@ class Children:
             )
         except OSError as error:
             hint = " An elastic engine needs ray[default] in its image." * (command[0] == "ray")
-            sys.exit(f"llmscaler: cannot run {command[0]}: {error.strerror}.{hint}")
+            raise LaunchError(f"cannot run {command[0]}: {error.strerror}.{hint}") from error
         self._groups.append(pid)
         return pid
 
@@ -127,10 +288,29 @@ def gpus_in_ray(dashboard: str) -> float:
         )
     except urllib.error.HTTPError as error:
         if error.code in (401, 403):
-            sys.exit(f"llmscaler: Ray refuses our token ({error.code}). Was RAY_AUTH_MODE changed?")
+            message = f"Ray refuses our token ({error.code}). Was RAY_AUTH_MODE changed?"
+            raise LaunchError(message) from error
         return 0
     except (OSError, ValueError, LookupError, TypeError):
         return 0
+
+
+def await_dashboard(dashboard: str, children: Children) -> None:
+    """A Ray that lacks the dashboard's packages starts without it, and reports no error."""
+    deadline = time.monotonic() + DASHBOARD_SECONDS
+    while not accepts(urllib.parse.urlsplit(dashboard).netloc):
+        if time.monotonic() > deadline:
+            raise LaunchError(
+                "Ray's dashboard did not start. An elastic engine needs ray[default] in its image."
+            )
+        children.pause(POLL_SECONDS)
+
+
+def strip_api_key() -> None:
+    """A Secret made from a file often ends in a newline, which no client can send."""
+    # A blank key stays as it is: to vLLM an empty one means that none is needed.
+    if key := os.environ.get("VLLM_API_KEY", "").strip():
+        os.environ["VLLM_API_KEY"] = key
 
 
 def is_older(package: str, release: str) -> bool:
@@ -208,6 +388,7 @@ def run(options: argparse.Namespace, children: Children) -> int:
         log(f"{options.first[0]} exited with status {code}")
         return code
     if options.await_gpus:
+        await_dashboard(options.ray_dashboard, children)
         children.until(
             lambda: gpus_in_ray(options.ray_dashboard) >= options.await_gpus,
             f"{options.await_gpus} GPUs to join Ray",
@@ -230,13 +411,23 @@ def run(options: argparse.Namespace, children: Children) -> int:
 
 def main() -> int:
     options = parse_arguments()
+    strip_api_key()
+    # Before any thread starts, so that all of them have the signals blocked.
     children = Children()
-    try:
-        return run(options, children)
-    except StoppedError:
-        return 0
-    finally:
-        children.kill_all()
+    cause, failure = RootCause(), ""
+    with scanning_output(cause):
+        try:
+            code = run(options, children)
+        except StoppedError:
+            code = 0
+        except LaunchError as error:
+            code, failure = 1, str(error)
+            log(failure)
+        finally:
+            children.kill_all()
+    if code:
+        write_termination_message(failure or cause.text)
+    return code
 
 
 if __name__ == "__main__":
