@@ -310,8 +310,8 @@ spec:
                 properties:
                   probe:
                     default: generate
-                    description: The request that proves an engine works. `http` only asks its health
-                      route.
+                    description: The request that proves an engine works. If the engine has no such route,
+                      one that it has is used. `http` only asks its health route.
                     enum:
                     - generate
                     - embed

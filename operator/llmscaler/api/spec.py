@@ -85,7 +85,8 @@ class Drain(Model):
 
 class Health(Model):
     probe: Probe = "generate"
-    """The request that proves an engine works. `http` only asks its health route."""
+    """The request that proves an engine works. If the engine has no such route, one that it has
+    is used. `http` only asks its health route."""
     startup_timeout_seconds: int = Field(1800, ge=1, le=DAY)
     """How long an engine may take to load before it is reported as stalled, or to resize before
     it is replaced."""

@@ -1,5 +1,9 @@
 """The smallest real request that proves an OpenAI-compatible server works."""
 
+import io
+import wave
+from http import HTTPStatus
+
 import httpx
 
 from llmscaler.api.base import Json
@@ -7,12 +11,33 @@ from llmscaler.api.spec import Probe
 from llmscaler.engines import dynamo
 from llmscaler.engines.base import UNREADABLE, EngineError, ProbeRefusedError
 
-# Per probe: the path, the request, and the field of the reply that must not be empty.
-_REQUESTS: dict[Probe, tuple[str, Json, str]] = {
-    "generate": ("/v1/completions", {"prompt": "Hello", "max_tokens": 1}, "choices"),
-    "embed": ("/v1/embeddings", {"input": "Hello"}, "data"),
-    "rerank": ("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}, "results"),
+_TRANSCRIPTIONS = "/v1/audio/transcriptions"
+_PATHS: dict[Probe, str] = {
+    "generate": "/v1/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
 }
+# By path, in the order in which they are tried: the request, and the field of the reply that
+# holds the results.
+_REQUESTS: dict[str, tuple[Json, str]] = {
+    "/v1/completions": ({"prompt": "Hello", "max_tokens": 1}, "choices"),
+    "/v1/embeddings": ({"input": "Hello"}, "data"),
+    "/classify": ({"input": "Hello"}, "data"),
+    "/pooling": ({"input": "Hello"}, "data"),
+    _TRANSCRIPTIONS: ({"max_completion_tokens": "1"}, "text"),
+    "/v1/rerank": ({"query": "Hello", "documents": ["Hello"]}, "results"),
+    # Dynamo's spellings.
+    "/v1/classify": ({"input": "Hello"}, "data"),
+    "/v1/pooling": ({"input": "Hello"}, "data"),
+}
+# How an engine says that a route is not for this model.
+_UNSUITED = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.NOT_FOUND,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+    HTTPStatus.NOT_IMPLEMENTED,
+)
 
 
 async def probe(client: httpx.AsyncClient, kind: Probe) -> None:
@@ -20,24 +45,67 @@ async def probe(client: httpx.AsyncClient, kind: Probe) -> None:
         if dynamo.lacks_worker(_check(await client.get("/health")).content):
             raise EngineError("the engine has no worker yet")
         return
-    path, body, field = _REQUESTS[kind]
     try:
         # The served name need not be spec.model: the user's flags can change it.
         if not (models := _check(await client.get("/v1/models")).json()["data"]):
             raise EngineError("the engine lists no model yet")
-        model = models[0]["id"]
-        result = _check(await client.post(path, json={"model": model, **body})).json()[field][0]
-        finish_reason = result.get("finish_reason")
+        reply = _check(await _ask_any(client, _PATHS[kind], models[0]["id"]))
+        finish_reason = _finish_reason(reply)
     except UNREADABLE as error:
         raise EngineError(f"the {kind} probe got a reply that it cannot read") from error
     if finish_reason in ("abort", "error"):
         raise EngineError(f"the {kind} probe ended with finish_reason {finish_reason}")
 
 
+async def _ask_any(client: httpx.AsyncClient, path: str, model: str) -> httpx.Response:
+    """An engine may have only the routes that suit its model, so a 404 leads to the others."""
+    refusal = await _ask(client, path, model)
+    if refusal.status_code != HTTPStatus.NOT_FOUND:
+        return refusal
+    for other in (each for each in _REQUESTS if each != path):
+        reply = await _ask(client, other, model)
+        if reply.status_code not in _UNSUITED:
+            return reply
+        if refusal.status_code == HTTPStatus.NOT_FOUND != reply.status_code:
+            # It says more than a 404 does.
+            refusal = reply
+    return refusal
+
+
+async def _ask(client: httpx.AsyncClient, path: str, model: str) -> httpx.Response:
+    body = {"model": model, **_REQUESTS[path][0]}
+    if path == _TRANSCRIPTIONS:
+        return await client.post(path, data=body, files={"file": ("probe.wav", _silence())})
+    return await client.post(path, json=body)
+
+
+def _silence() -> bytes:
+    """Half a second of it."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(16_000))
+    return file.getvalue()
+
+
+def _finish_reason(reply: httpx.Response) -> object:
+    """Raises if the reply holds no result."""
+    path, body = reply.request.url.path, reply.json()
+    # SGLang's reranking answers with the bare list.
+    results = body if isinstance(body, list) else body[_REQUESTS[path][1]]
+    if path == _TRANSCRIPTIONS and isinstance(results, str):
+        return None
+    return results[0].get("finish_reason")
+
+
 def _check(reply: httpx.Response) -> httpx.Response:
     if reply.is_success:
         return reply
-    hints = {401: "set engine.apiKeySecretRef", 404: "does health.probe suit the model?"}
+    has_key = "Authorization" in reply.request.headers
+    hints = {
+        401: "it expects another API key" if has_key else "set engine.apiKeySecretRef",
+        404: "does health.probe suit the model?",
+    }
     detail = hints.get(reply.status_code, reply.text[:200])
     message = f"{reply.request.url.path} answered {reply.status_code}: {detail}"
     raise ProbeRefusedError(message, reply.status_code)
