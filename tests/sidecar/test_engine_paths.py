@@ -1,11 +1,17 @@
-"""What the proxy lets through to engines that take no API key from a variable."""
+"""What the proxy lets through to each engine, and where it asks for the API key."""
 
+import aiohttp
 import pytest
+from yarl import URL
+
+PREFLIGHT = {"Origin": "https://chat.example.com", "Access-Control-Request-Method": "POST"}
 
 
 async def status(sidecar, path, key=None):
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    async with sidecar.session.post(sidecar.url + path, headers=headers) as reply:
+    async with sidecar.session.post(
+        URL(sidecar.url + path, encoded=True), headers=headers
+    ) as reply:
         return reply.status
 
 
@@ -14,11 +20,34 @@ async def status(sidecar, path, key=None):
     [
         (
             "sglang",
-            ["/generate", "/v1/classify"],
-            ["/model_info", "/get_model_info", "/v1/loads"],
+            [
+                "/generate",
+                "/v1/classify",
+                "/v2/embed",
+                "/v1/decisions",
+                "/api/chat",
+                "/v1/videos/a",
+            ],
+            [
+                "/model_info",
+                "/get_model_info",
+                "/v1/loads",
+                "/v1/models/Qwen/Qwen3-0.6B",
+                "/api/tags",
+            ],
             ["/server_info", "/get_server_info", "/flush_cache", "/abort_request", "/invocations"],
         ),
-        ("dynamo", ["/v1/pooling"], ["/live"], ["/busy_threshold", "/engine/control/sleep"]),
+        (
+            "dynamo",
+            ["/v1/pooling", "/v1/audio/speech", "/v1/images/generations", "/v1/videos"],
+            ["/live", "/v1/models/Qwen%2FQwen3-8B", "/v1/models//model"],
+            [
+                "/busy_threshold",
+                "/engine/control/sleep",
+                "/v1/models/../../busy_threshold",
+                "/v1/models/a/%2e%2e",
+            ],
+        ),
         ("custom", ["/v1/audio/speech"], [], ["/slots", "/v1/load_lora_adapter"]),
     ],
 )
@@ -33,3 +62,53 @@ async def test_inference_needs_the_key_and_admin_routes_are_hidden(
     for path in hidden:
         assert await status(sidecar, path, "key") == 404
     assert not set(hidden) & set(sidecar.engine.paths)
+
+
+async def test_the_proxy_guards_what_some_release_of_vllm_does_not(sidecar):
+    for path in [
+        *("/generative_scoring", "/tokenizer_info", "/kv_event_sources"),
+        *("/v2/embed", "/cohere/v2/chat", "/inference/v1/generate"),
+    ]:
+        assert [await status(sidecar, path, key) for key in (None, "key")] == [401, 200]
+    for path in ["/v1/systemone", "/v1/decisions", "/v1/completions/derender", "/health_generate"]:
+        assert await status(sidecar, path) == 200
+    for path in ["/v1/fault_tolerance/apply", "/checkpoint/restore", "/abort_requests"]:
+        assert await status(sidecar, path, "key") == 404
+
+
+@pytest.mark.parametrize("engine", ["sglang", "dynamo"])
+async def test_a_websocket_needs_the_key(start_sidecar, engine):
+    sidecar = await start_sidecar(engine=engine)
+    url = f"{sidecar.url}/v1/realtime"
+    with pytest.raises(aiohttp.WSServerHandshakeError, match="401"):
+        await sidecar.session.ws_connect(url)
+    assert "/v1/realtime" not in sidecar.engine.paths
+    # This engine answers 200, as it takes no sockets.
+    with pytest.raises(aiohttp.WSServerHandshakeError, match="200"):
+        await sidecar.session.ws_connect(url, headers={"Authorization": "Bearer key"})
+
+
+async def test_a_browsers_preflight_needs_no_key_and_carries_nothing(start_sidecar):
+    sidecar = await start_sidecar(engine="sglang")
+
+    async def ask(path="/generate", method="OPTIONS", headers=PREFLIGHT, **options):
+        url = sidecar.url + path
+        async with sidecar.session.request(method, url, headers=headers, **options) as reply:
+            return reply.status
+
+    assert await ask() == 200
+    assert await ask(data=b"{}") == await ask(data=b"{}", chunked=True) == 401
+    assert await ask(headers={}) == await ask(method="POST") == 401
+    assert await ask("/flush_cache") == 404
+
+
+async def test_a_sleeping_model_can_be_looked_up_by_name(start_sidecar):
+    activator = await start_sidecar(engine="sglang", served_model="org/m")
+
+    async def get(path):
+        async with activator.session.get(URL(activator.url + path, encoded=True)) as reply:
+            return await reply.json(content_type=None) if reply.ok else reply.status
+
+    assert (await get("/v1/models/org/m"))["id"] == (await get("/v1/models/org%2Fm"))["id"]
+    assert (await get("/api/tags"))["models"][0]["name"] == "org/m"
+    assert await get("/v1/models/other") == 404

@@ -139,3 +139,14 @@ async def test_a_refused_probe_tells_the_status(kind, status):
         with pytest.raises(ProbeRefusedError) as refused:
             await probe(client, kind)
     assert refused.value.status == status
+
+
+@pytest.mark.parametrize(
+    ("release", "backend", "keeps"),
+    [("0.35.0", "mooncake_ep", True), ("0.33.0", "mooncake_ep", False), ("0.35.0", "pplx", False)],
+)
+async def test_mooncake_keeps_requests_through_a_resize(release, backend, keeps):
+    engine = httpx.MockTransport(lambda _: httpx.Response(200, json={"version": release}))
+    settings = ENGINES["vllm"].resize_settings([f"--all2all-backend={backend}"], {})
+    async with httpx.AsyncClient(transport=engine, base_url="http://127.0.0.1") as client:
+        assert (await ENGINES["vllm"].manner(client, settings)).keeps_requests is keeps

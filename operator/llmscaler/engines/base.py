@@ -15,10 +15,16 @@ POD_IP = "$(POD_IP)"
 # Holds the API key where an engine reads none from a variable, and the proxy checks it instead.
 PROXY_KEY_ENV = "LLMSCALER_API_KEY"
 NO_PATHS = re.compile(r"(?!)")
+# With the route of one model, whose name may hold slashes, but no step up.
+MODEL_PATHS = r"/v1/models(/(/|%2[Ff])?[\w-]([\w.:@+-]|(/|%2[Ff])[\w-])*)?"
 # Beyond this a float no longer counts in ones.
 MAX_COUNT = 2**53
 # What picking a reply apart may raise, if it is not what we expect.
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+def any_of(*paths: re.Pattern[str]) -> re.Pattern[str]:
+    return re.compile("|".join(each.pattern for each in paths), re.ASCII)
 
 
 class EngineError(Exception):
@@ -92,14 +98,16 @@ class Gauges:
 class Engine(Protocol):
     default_image: str
     api_key_env: str
+    # The group to give a cache volume to, if the default image does not run as root.
+    fs_group: int | None
     # Paths that clients may reach. Everything else, admin routes above all, is hidden.
     inference_paths: re.Pattern[str]
-    # Those among them that the engine serves without asking for the API key.
-    unguarded_paths: re.Pattern[str]
     # Also reachable, but neither demand nor a reason to delay a drain.
     passive_paths: re.Pattern[str]
     # Inference paths that take a WebSocket.
     socket_paths: re.Pattern[str]
+    # Those of all three that need the API key, and where the engine may not ask for it.
+    unguarded_paths: re.Pattern[str]
 
     def command(self, revision: Revision) -> list[str]:
         """The command that serves the model on loopback.

@@ -11,6 +11,7 @@ class Custom:
     # The API server demands engine.image.
     default_image = ""
     api_key_env = PROXY_KEY_ENV
+    fs_group: int | None = None
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/[\w-]+(/cancel)?)?|audio/(speech|transcriptions|translations)"

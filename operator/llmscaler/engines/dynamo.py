@@ -11,13 +11,14 @@ from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
 from llmscaler.engines.base import (
     MAX_COUNT,
-    NO_PATHS,
+    MODEL_PATHS,
     PROXY_KEY_ENV,
     EngineError,
     Gauges,
     Manner,
     ResizeBusyError,
     ResizeRefusedError,
+    any_of,
 )
 from llmscaler.engines.vllm import Vllm
 
@@ -61,13 +62,15 @@ class _Capacity(_Outcome):
 class Dynamo:
     default_image = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.6.1"
     api_key_env = PROXY_KEY_ENV
+    fs_group: int | None = 1000
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
-        r"|responses(/input_tokens)?|rerank|classify|pooling)"
+        r"|responses(/input_tokens)?|rerank|classify|pooling"
+        r"|audio/speech|images/(generations|edits)|videos(/stream)?)"
     )
-    unguarded_paths = inference_paths
-    passive_paths = re.compile(r"/v1/models|/(health|live|metrics)")
-    socket_paths = NO_PATHS
+    socket_paths = re.compile(r"/v1/realtime")
+    unguarded_paths = any_of(inference_paths, socket_paths)
+    passive_paths = re.compile(rf"{MODEL_PATHS}|/(health|live|metrics)", re.ASCII)
     newer_flags = _VLLM.newer_flags
     frontend_command: Sequence[str] = (
         *("python3", "-m", "dynamo.frontend"),

@@ -4,7 +4,7 @@ import re
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
-from llmscaler.engines.base import NO_PATHS, PROXY_KEY_ENV, Gauges
+from llmscaler.engines.base import MODEL_PATHS, PROXY_KEY_ENV, Gauges, any_of
 from llmscaler.engines.flags import flag_value
 from llmscaler.exposition import samples
 
@@ -13,18 +13,26 @@ class Sglang:
     default_image = "lmsysorg/sglang:v1.0.1"
     # Its own key is a flag, which would show in the list of processes.
     api_key_env = PROXY_KEY_ENV
+    fs_group: int | None = None
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/[\w-]+(/cancel)?)?|audio/transcriptions|rerank|score)"
-        r"|(/v1)?/(tokenize|detokenize|classify)|/(generate|encode)",
+        r"|(/v1)?/(tokenize|detokenize|classify)|/(generate|encode)"
+        r"|/v1/(decisions|systemone)|/v2/embed|/api/(chat|generate|show)"
+        r"|/(open_session|close_session|parse_function_call|separate_reasoning)"
+        # Those of its diffusion server.
+        r"|/v1/images/(generations|edits|[\w-]+/content)|/v1/(videos|meshes)(/[\w-]+(/content)?)?"
+        r"|/v1/actions/(generations|metadata|sessions/[\w-]+)",
         re.ASCII,
     )
-    unguarded_paths = inference_paths
+    socket_paths = re.compile(r"/v1/(realtime|realtime_video/generate|actions/realtime)")
+    unguarded_paths = any_of(inference_paths, socket_paths)
     # With what the SGLang router asks of a worker, but for /server_info, which lists every flag.
     passive_paths = re.compile(
-        r"/v1/(models|loads)|/(health|health_generate|ready|metrics|(get_)?model_info|get_load)"
+        rf"{MODEL_PATHS}|/v1/loads|/api/tags"
+        r"|/(health|health_generate|ready|metrics|(get_)?model_info|get_load)",
+        re.ASCII,
     )
-    socket_paths = NO_PATHS
 
     def command(self, revision: Revision) -> list[str]:
         engine = revision.engine

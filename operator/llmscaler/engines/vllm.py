@@ -29,16 +29,22 @@ _BACKEND_FLAG = "--all2all-backend"
 class Vllm:
     default_image = "vllm/vllm-openai:v0.33.0"
     api_key_env = "VLLM_API_KEY"
-    # Left out on purpose: /invocations, which runs inference without the API key, and the LoRA
-    # routes under /v1, which change the engine.
+    fs_group: int | None = None
+    # Left out on purpose: /invocations, which only repeats these, and the routes under /v1 that
+    # change the engine.
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions(/batch)?|embeddings|messages(/count_tokens)?"
         r"|responses(/[\w-]+(/cancel)?)?|audio/(transcriptions|translations)|rerank|score)"
-        r"|/v2/(embed|rerank)|/(tokenize|detokenize|rerank|score|classify|pooling)",
+        r"|/v1/(decisions|systemone|(chat/)?completions/(de)?render|(messages|responses)/render)"
+        r"|/v2/(embed|rerank)|/cohere/v2/chat(/render)?|/inference/v1/generate"
+        r"|/(tokenize|detokenize|tokenizer_info|rerank|score|generative_scoring|classify|pooling)",
         re.ASCII,
     )
-    unguarded_paths = re.compile(r"/(tokenize|detokenize|rerank|score|classify|pooling)")
-    passive_paths = re.compile(r"/v1/models|/(health|ping|version|metrics)")
+    # Only /v1 is guarded by every release.
+    unguarded_paths = re.compile(rf"(?!/v1/)({inference_paths.pattern})|/kv_event_sources")
+    passive_paths = re.compile(
+        r"/v1/models|/(health|health_generate|ping|version|metrics|kv_event_sources)"
+    )
     socket_paths = re.compile(r"/v1/realtime")
     newer_flags: Mapping[str, tuple[str, str]] = MappingProxyType(
         {
@@ -62,7 +68,11 @@ class Vllm:
 
     def env(self, revision: Revision) -> dict[str, str]:
         # Ranks find each other by the address that Ray knows their node by.
-        return {"VLLM_HOST_IP": POD_IP} if revision.elastic else {}
+        values = {"VLLM_HOST_IP": POD_IP} if revision.elastic else {}
+        if any(re.match(r"--kv[-_]tr", arg) for arg in revision.engine.args or []):
+            # Other pods are told to call this address, which defaults to localhost.
+            values["VLLM_NIXL_SIDE_CHANNEL_HOST"] = POD_IP
+        return values
 
     def served_model(self, revision: Revision) -> str:
         return flag_value(revision.engine.args or [], "--served-model-name") or revision.model
@@ -118,8 +128,9 @@ def _manner(release: tuple[int, int], settings: Mapping[str, str]) -> Manner:
         )
     drains_by_itself = release < (0, 17) or settings.get(_OWN_DRAIN_ENV, "0") != "0"
     v2_runner = release >= (0, 35) or (release >= (0, 32) and settings.get(_V2_RUNNER_ENV) != "0")
+    keep_their_kernels = ("nixl_ep", "mooncake_ep") if release >= (0, 35) else ("nixl_ep",)
     # It then waits for the ranks that stay to finish, with every new request turned away.
-    finishes_first = v2_runner and settings.get(_BACKEND_FLAG) != "nixl_ep"
+    finishes_first = v2_runner and settings.get(_BACKEND_FLAG) not in keep_their_kernels
     responses = "|/v1/responses" if release >= (0, 33) else ""
     return Manner(
         serves_while_preparing=release >= (0, 27),

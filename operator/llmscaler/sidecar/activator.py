@@ -3,6 +3,8 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from http import HTTPStatus
+from urllib.parse import unquote
 
 from llmscaler.api import names
 from llmscaler.api.sidecar import Intent, SidecarConfig
@@ -11,6 +13,7 @@ from llmscaler.sidecar.front import Front
 from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.proxy import Proxy, Role
+from llmscaler.sidecar.proxy.messages import HttpError
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
 
@@ -50,6 +53,15 @@ class Activator(Front):
 
     def _stand_in(self, path: str) -> bytes:
         """A sleeping model is a healthy one, and looking at it does not wake it."""
-        model = {"id": self._served_model, "object": "model", "created": 0, "owned_by": "llmscaler"}
-        listing = {"object": "list", "data": [model]}
-        return json.dumps(listing).encode() if path == "/v1/models" else b""
+        name = self._served_model
+        model = {"id": name, "object": "model", "created": 0, "owned_by": "llmscaler"}
+        replies = {
+            "/v1/models": {"object": "list", "data": [model]},
+            f"/v1/models/{name}": model,
+            "/api/tags": {"models": [{"name": name, "model": name}]},
+        }
+        if reply := replies.get(unquote(path)):
+            return json.dumps(reply).encode()
+        if path.startswith("/v1/models/"):
+            raise HttpError(HTTPStatus.NOT_FOUND, "there is no such model")
+        return b""

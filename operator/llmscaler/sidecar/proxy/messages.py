@@ -59,6 +59,19 @@ class Request(Head):
     target: bytes
     is_http_1_0: bool
 
+    @property
+    def is_preflight(self) -> bool:
+        """A browser's CORS check, which never carries a key.
+
+        With a body it could be an inference, to a server that takes no notice of the method.
+        """
+        return (
+            self.method == b"OPTIONS"
+            and b"access-control-request-method" in self.values
+            and self.length == 0
+            and not self.is_socket
+        )
+
 
 @dataclass(slots=True)
 class Reply(Head):

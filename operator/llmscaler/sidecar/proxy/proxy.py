@@ -62,8 +62,7 @@ class Proxy:
         # Matched as it was sent, so no spelling can mean one path here and another upstream.
         engine, path = self._engine, request.path
         if (engine.socket_paths if request.is_socket else engine.inference_paths).fullmatch(path):
-            if engine.unguarded_paths.fullmatch(path) and not self._has_key(request):
-                raise HttpError(HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong")
+            self._check_key(request)
             try:
                 with self._traffic.serving():
                     await self._pass(client, request, is_passive=False)
@@ -71,15 +70,18 @@ class Proxy:
                 if client.status:
                     self._traffic.replies_by_status[int(client.status)] += 1
         elif engine.passive_paths.fullmatch(path) and not request.is_socket:
+            self._check_key(request)
             await self._pass(client, request, is_passive=True)
         else:
             raise HttpError(HTTPStatus.NOT_FOUND, "llmscaler does not pass this path to the engine")
 
-    def _has_key(self, request: Request) -> bool:
-        if not self._role.api_key:
-            return True
+    def _check_key(self, request: Request) -> None:
+        key = self._role.api_key
+        if not key or not self._engine.unguarded_paths.fullmatch(request.path):
+            return
         offered = request.values.get(b"authorization", b"").partition(b" ")[2]
-        return hmac.compare_digest(offered, self._role.api_key.encode())
+        if not (hmac.compare_digest(offered, key.encode()) or request.is_preflight):
+            raise HttpError(HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong")
 
     async def _pass(self, client: Client, request: Request, *, is_passive: bool) -> None:
         deadline = asyncio.get_running_loop().time() + self._valve.max_seconds
@@ -115,7 +117,8 @@ class Proxy:
                 if route.detour
                 else self._traffic.forwarding(body, route.rank)
             ):
-                if await self._attempt(request, body, route, deadline, is_work=not route.detour):
+                is_work = not (route.detour or request.is_preflight)
+                if await self._attempt(request, body, route, deadline, is_work=is_work):
                     return
             if not route.detour:
                 self._role.on_turned_away()
