@@ -27,6 +27,9 @@ podDefaults: {}
 # Whether a podTemplate may reach into the node, as with hostPath or a privileged container.
 allowHostAccess: false
 
+# Gives no fsGroup to a Dynamo pod with a cache. On OpenShift, which assigns one, none is ever given.
+skipFsGroup: false
+
 # Serves LLMDeployments in this namespace alone, with no right to write anything cluster-wide.
 # That rules out leakTaint and metricsApi.
 watchNamespace: ""

@@ -126,6 +126,18 @@ def test_pod_defaults_and_host_access_reach_the_operator():
     assert (pods["allowHostAccess"], pods["template"]) == (True, {"spec": {"priority": 1}})
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], True),
+        (["--set=skipFsGroup=true"], False),
+        (["--api-versions=security.openshift.io/v1"], False),
+    ],
+)
+def test_an_fs_group_is_set_but_not_on_openshift(flags, expected):
+    assert Settings.model_validate(settings_of(rendered(*flags))).pods.set_fs_group is expected
+
+
 def test_a_restricted_namespace_admits_all_but_the_node_agent(api):
     api.run("label", "namespace", api.namespace, "pod-security.kubernetes.io/enforce=restricted")
     templates = pod_templates(rendered(EVERYTHING))

@@ -19,10 +19,11 @@ from tests.builders import ELASTIC, spec
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = PodSettings(sidecar_image="sidecar")
+SIDE_CHANNEL = "VLLM_NIXL_SIDE_CHANNEL_HOST"
 
 
-def build(of):
-    body = pod(new_leader(Owner("ns", "llm", "0123456789"), of.revision, SETTINGS, "key"), SETTINGS)
+def build(of, settings=SETTINGS):
+    body = pod(new_leader(Owner("ns", "llm", "0123456789"), of.revision, settings, "key"), settings)
     return body, body["spec"]["containers"][0], body["spec"]["initContainers"][0]
 
 
@@ -185,3 +186,31 @@ def test_a_crashed_sidecar_shows_its_cause_in_either_log_format(formatter):
     container = {"name": "sidecar", "restartCount": 1, "state": {"terminated": ended}}
     trouble = trouble_of({"initContainerStatuses": [container]})
     assert trouble.message.endswith("status 1: OSError: no port")
+
+
+def test_only_an_image_that_is_not_root_gets_a_group_for_its_cache():
+    def security(kind, settings=SETTINGS, **fields):
+        body, *_ = build(spec(engine={"type": kind}, **fields), settings)
+        return body["spec"].get("securityContext")
+
+    cache, own = {"claimName": "weights"}, {"spec": {"securityContext": {"fsGroup": 7}}}
+    policy = {"fsGroupChangePolicy": "OnRootMismatch"}
+    assert security("dynamo", cache=cache) == {"fsGroup": 1000, **policy}
+    assert security("dynamo", cache=cache, podTemplate=own) == {"fsGroup": 7, **policy}
+    assert (
+        security("dynamo", SETTINGS.model_copy(update={"set_fs_group": False}), cache=cache) is None
+    )
+    assert (security("dynamo"), security("vllm", cache=cache)) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("engine", "host"),
+    [
+        ({"args": ["--kv-transfer-config", "{}"]}, "$(POD_IP)"),
+        ({"args": ["--kv_transfer_config.kv_role=kv_both"]}, "$(POD_IP)"),
+        ({"args": ["--kv-transfer-config={}"], "env": [{"name": SIDE_CHANNEL, "value": "a"}]}, "a"),
+        ({"args": ["--kv-cache-dtype=fp8"]}, None),
+    ],
+)
+def test_nixl_is_reached_at_the_pods_address(engine, host):
+    assert env(build(spec(engine=engine))[1]).get(SIDE_CHANNEL) == host

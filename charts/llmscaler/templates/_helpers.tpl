@@ -96,6 +96,7 @@ pods:
   sidecarResources: {{ toJson .Values.sidecar.resources }}
   logFormat: {{ .Values.logFormat | default "text" }}
   allowHostAccess: {{ .Values.allowHostAccess | default false }}
+  setFsGroup: {{ not (or .Values.skipFsGroup (.Capabilities.APIVersions.Has "security.openshift.io/v1")) }}
   template: {{ .Values.podDefaults | default dict | toJson }}
   {{- $images := dict }}
   {{- range $type, $engine := .Values.engines }}

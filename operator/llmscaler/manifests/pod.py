@@ -35,8 +35,12 @@ def _defaults(member: Member, settings: PodSettings) -> Json:
     revision = member.revision
     # The runtime's 64 MiB of shared memory is too little for PyTorch, NCCL and Ray.
     volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    security: Json | None = None
     if revision.cache:
         volumes.append({"name": "cache", "persistentVolumeClaim": revision.cache.to_dict()})
+        if settings.set_fs_group and (group := ENGINES[revision.engine.type].fs_group):
+            # A new volume belongs to root. The policy spares a full one a walk at each start.
+            security = {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
     toleration = {"key": revision.gpu.resource, "operator": "Exists", "effect": "NoSchedule"}
     return {
         "metadata": {
@@ -46,6 +50,7 @@ def _defaults(member: Member, settings: PodSettings) -> Json:
             "initContainers": [sidecar_container.defaults(settings)],
             "containers": [engine_container.defaults(member)],
             "volumes": volumes,
+            "securityContext": security,
             "imagePullSecrets": settings.image_pull_secrets,
             "tolerations": [toleration] if revision.gpus_per_pod else [],
             "automountServiceAccountToken": False,

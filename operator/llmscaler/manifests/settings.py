@@ -18,3 +18,5 @@ class PodSettings(Model):
     # Merged over our defaults, and under each resource's podTemplate.
     template: Json = Field(default_factory=dict)
     allow_host_access: bool = False
+    # False where admission assigns the group itself, as OpenShift does.
+    set_fs_group: bool = True
