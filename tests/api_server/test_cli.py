@@ -107,7 +107,33 @@ def test_doctor_finds_a_node_with_no_evidence_and_a_dead_metrics_server(api, tmp
     assert "warn node gpu 8 nvidia.com/gpu, but verdicts will be Unverified" in found
     assert f"fail metrics API v1beta1.{group} of old/adapter does not answer" in found
     blind = examine(0, cli.account(api, tmp_path, "list", "pods"))
-    assert [line.split()[0] for line in blind] == ["ok", *["unknown"] * 4]
+    assert [line.split()[0] for line in blind] == ["ok", *["unknown"] * 6]
+
+
+def test_doctor_finds_an_old_driver_and_an_engine_with_no_rdma(api):
+    def node(name, labels):
+        status = {"capacity": {"nvidia.com/gpu": "8"}}
+        metadata = {"name": name, "labels": labels}
+        return json.dumps(
+            {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}
+        )
+
+    nodes = [
+        node("new", {"nvidia.com/cuda.driver-version.major": "580"}),
+        node("old", {"nvidia.com/cuda.driver.major": "570"}),
+        node("bare", {"nvidia.com/cuda.driver.major": "n.a"}),
+    ]
+    api.deploy(elastic={}, replicas=0)
+    api.run("create", "-f", "-", stdin="".join(nodes))
+    try:
+        found = " ".join(cli.run(Api(api.kubeconfig, "llmscaler"), "doctor").split())
+    finally:
+        api.run("delete", "nodes", "new", "old", "bare")
+        api.run("delete", "llmdeployments", "--all")
+    assert "ok NVIDIA driver 580 on new" in found
+    assert "warn NVIDIA driver 570 on old, but the default images need 580 or later" in found
+    assert "unknown NVIDIA driver no label nvidia.com/cuda.driver-version.major on bare" in found
+    assert f"warn llm {api.namespace}/llm an engine can span pods that ask for no RDMA" in found
 
 
 def test_render_yields_what_the_operator_makes(api, operator):

@@ -137,7 +137,7 @@ def doctor(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Check Kubernetes, the CRD, the operator, each node's GPU evidence and the metrics API."""
+    """Check Kubernetes, the CRD, the operator, the GPU nodes, the metrics API and each spec."""
     from llmscaler.cli.doctor import doctor
 
     on_cluster(kubeconfig, context, namespace, lambda kube: doctor(kube, namespace, output))

@@ -11,12 +11,14 @@ from pydantic import ValidationError
 from rich.text import Text
 
 from llmscaler.api import crd, names
-from llmscaler.api.base import Json
-from llmscaler.cli import screen
+from llmscaler.api.base import Json, explain
+from llmscaler.api.spec import Spec
+from llmscaler.cli import drivers, screen
 from llmscaler.cli.errors import CommandError
 from llmscaler.cli.finding import Finding
 from llmscaler.cli.gpu_nodes import Installation, gpu_findings
 from llmscaler.cli.options import Format
+from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.kube import kinds, lease
 from llmscaler.kube.client import Kube, KubeError
 
@@ -54,7 +56,9 @@ class Examination:
             "CRD": self._crd,
             "operator": self._operator,
             "GPU evidence": lambda: gpu_findings(self.kube, self.installations),
+            drivers.CHECK: lambda: drivers.driver_findings(self.kube),
             "metrics API": self._metrics_api,
+            "LLMDeployments": self._specs,
         }
         # If this one cannot be asked, nothing can.
         findings = [_kubernetes(await self.kube.read("/version"))]
@@ -128,6 +132,19 @@ class Examination:
             yield Finding("ok", "metrics API", "none: only an HPA on requests would need one")
         elif len(owners) == 1 and not down:
             yield Finding("ok", "metrics API", f"{owners[0]} alone serves {group}")
+
+    async def _specs(self) -> AsyncIterator[Finding]:
+        for installation in self.installations or [Installation(namespace="llmscaler")]:
+            found, _ = await self.kube.list(kinds.DEPLOYMENTS, installation.watch_namespace)
+            for body in found:
+                check = "llm {namespace}/{name}".format_map(body["metadata"])
+                try:
+                    spec = Spec.model_validate(body["spec"])
+                except ValidationError as error:
+                    yield Finding("warn", check, explain(error))
+                    continue
+                for warning in spec_warnings(spec, installation.pods.get("template") or {}):
+                    yield Finding("warn", check, warning)
 
 
 def _kubernetes(version: Json) -> Finding:

@@ -24,6 +24,7 @@ class Installation(Model):
     namespace: str
     name: str = "llmscaler"
     watch_namespace: str | None = None
+    pods: Json = Field(default_factory=dict)
     prometheus: Json | None = None
     gpu_evidence: EvidenceSettings = Field(default_factory=EvidenceSettings)
 

@@ -17,6 +17,7 @@ from llmscaler.cli.render import documents
 from llmscaler.cli.render.admission import Admission
 from llmscaler.cli.render.documents import Document, Location
 from llmscaler.cli.render.objects import objects
+from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.settings import PodSettings
 
@@ -33,6 +34,7 @@ def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: 
     if not ours:
         raise CommandError(f"there is no {names.KIND} in {', '.join(files)}")
     rendered: list[Json] = []
+    warnings: list[str] = []
     faults, notes = [], [LEFT_TO_THE_CLUSTER]
     for document in ours:
         admission = Admission()
@@ -49,6 +51,7 @@ def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: 
         if not settings.allow_host_access and (paths := list(host_access(spec.pod_template))):
             message = f"{', '.join(paths)} reaches into the node, which takes {HOST_ACCESS}"
             faults.append(_told(document, ("spec", "podTemplate"), message))
+        warnings += [_told(document, ("spec",), w) for w in spec_warnings(spec, settings.template)]
         rendered += objects(
             metadata.get("namespace") or namespace, metadata["name"], spec, settings
         )
@@ -57,6 +60,8 @@ def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: 
     typer.echo(_dump(rendered, as_json), nl=False)
     if others := sorted({each.body["kind"] for each in found} - {names.KIND}):
         notes.append(f"other kinds were passed over: {', '.join(others)}")
+    for warning in warnings:
+        typer.echo(f"warning: {warning}", err=True)
     for note in dict.fromkeys(notes):
         typer.echo(f"note: {note}", err=True)
 
