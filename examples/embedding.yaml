@@ -1,3 +1,4 @@
+# Hardware: one GPU of 16 GB for each replica, on any network.
 apiVersion: llmscaler.dev/v1alpha1
 kind: LLMDeployment
 metadata:
@@ -6,8 +7,10 @@ spec:
   model: Qwen/Qwen3-Embedding-0.6B
   engine:
     args: [--runner=pooling]
+    resources:
+      requests: {cpu: 2, memory: 8Gi}
   health:
-    # It cannot generate, so the default probe would never pass.
+    # It cannot generate, so the default probe would first be refused.
     probe: embed
   drain:
     timeoutSeconds: 30

@@ -1,5 +1,6 @@
 # Needs a ReadWriteMany claim `models` of 150 GB or more, and this Secret:
 #   kubectl create secret generic llama --from-literal=hf-token=... --from-literal=api-key=...
+# Hardware: four GPUs of 80 GB on one node for each replica, best with NVLink, on any network.
 apiVersion: llmscaler.dev/v1alpha1
 kind: LLMDeployment
 metadata:
@@ -7,7 +8,6 @@ metadata:
 spec:
   model: meta-llama/Llama-3.3-70B-Instruct
   engine:
-    # Four GPUs of 80 GB, on one node, for each replica.
     tensorParallel: 4
     args: [--max-model-len=32768]
     resources:

@@ -22,12 +22,16 @@ def accepted(api, bodies):
     return api.run("create", "--dry-run=server", "-f", "-", stdin=stream).splitlines()
 
 
-def test_every_example_is_accepted_and_so_is_all_that_it_would_make(api):
+def test_every_example_is_accepted_and_so_is_all_that_it_would_make(api, tmp_path):
     written = {path: documents(path) for path in EXAMPLES.rglob("*.yaml")}
     ours = [path for path, each in written.items() if any(e["kind"] == names.KIND for e in each)]
     assert len(ours) > 8
     bodies = [e for each in written.values() for e in each if e["kind"] not in FOREIGN_KINDS]
-    bodies += rendered(*ours, "--namespace", api.namespace)
+    on_host = EXAMPLES / "prefill-decode.yaml"
+    settings = {"namespace": "n", "pods": {"sidecarImage": "s", "allowHostAccess": True}}
+    (config := tmp_path / "settings.yaml").write_text(json.dumps(settings))
+    bodies += rendered(on_host, "--namespace", api.namespace, "--config", config)
+    bodies += rendered(*set(ours) - {on_host}, "--namespace", api.namespace)
     assert len(accepted(api, bodies)) == len(bodies)
 
 
