@@ -168,6 +168,16 @@ spec:
                     - key
                     type: object
                     description: The API key that clients must send.
+                  extraPaths:
+                    items:
+                      maxLength: 128
+                      pattern: ^/[A-Za-z0-9_~-][A-Za-z0-9_~.:@-]*(/([A-Za-z0-9_~-][A-Za-z0-9_~.:@-]*|[*]))*/?$
+                      type: string
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: Further paths to pass to the engine as inference, such as a plugin's.
+                      Each is plain text, in which a segment after the first may be `*`, for any one segment.
                 type: object
                 x-kubernetes-validations:
                 - message: 'engine.image: a custom engine has no default image, so name yours'
@@ -189,6 +199,9 @@ spec:
                 - message: 'engine.args: llmscaler sets how the frontend reaches its worker: remove that
                     flag'
                   rule: '!(self.type in [''dynamo'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--(discovery.backend|(request|response|event).plane))(=|$)''))'
+                - message: 'engine.extraPaths: an engine''s admin routes are never passed: remove that
+                    path'
+                  rule: '!has(self.extraPaths) || self.extraPaths.all(path, !path.matches(''(?i)^(/v1)?/((is_)?scal(e|ing)_elastic_ep|sleep|wake_up|is_(sleeping|paused)|pause|resume|(pause|continue)_generation|abort_requests?|slow_down|freeze_gc|pd_role_switch|checkpoint|fault_tolerance|collective_rpc|engine|busy_threshold|rl|rollout|(un)?load_lora[a-z_]*|loras|set_lora|list_loras|(un)?merge_lora_weights|(update|init|send|get)_weights?_[a-z_]*|update_weights|weights?_(checker|info)|[a-z_]*_weights?_(update(_group)?|transfer_engine)|[a-z_]*transfer_engine_info|(reset|flush)_[a-z_]*cache|clear_kv_blocks|hicache|unified-cache|get_hicache[a-z0-9_]*|(release|resume)_[a-z_]*memory[a-z_]*|[a-z]*_external_corp(us|ora)|get_world_size|(start|stop)_profile|[a-z]*_expert_distribution_record|set_trace_level|configure_logging|(get_)?server_info|set_internal_state|dumper)(/|$)''))'
                 description: The inference server and how it is started.
                 default:
                   type: vllm

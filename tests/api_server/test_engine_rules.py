@@ -56,3 +56,20 @@ def test_other_flags_are_accepted(api, engine):
 def test_an_engine_that_cannot_run_is_refused(api, fields, words):
     with pytest.raises(RefusedError, match=words):
         api.deploy(**fields)
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        *((each, "admin routes are never passed") for each in ("/sleep", "/v1/load_lora_adapter")),
+        *((each, "should match") for each in ("/*", "/a/.*", "/a/../sleep", "/%73leep", "a")),
+    ],
+)
+def test_an_extra_path_is_plain_and_no_admin_route(api, path, words):
+    with pytest.raises(RefusedError, match=f"extraPaths.*{words}"):
+        api.deploy(engine={"extraPaths": ["/fine", path]})
+
+
+def test_extra_paths_are_stored(api):
+    paths = ["/invocations", "/v1/jobs/*/result", "/v2/models/m:predict", "/sleepy/"]
+    assert api.deploy(engine={"extraPaths": paths})["spec"]["engine"]["extraPaths"] == paths

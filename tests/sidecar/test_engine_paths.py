@@ -1,5 +1,7 @@
 """What the proxy lets through to each engine, and where it asks for the API key."""
 
+import asyncio
+
 import aiohttp
 import pytest
 from yarl import URL
@@ -112,3 +114,26 @@ async def test_a_sleeping_model_can_be_looked_up_by_name(start_sidecar):
     assert (await get("/v1/models/org/m"))["id"] == (await get("/v1/models/org%2Fm"))["id"]
     assert (await get("/api/tags"))["models"][0]["name"] == "org/m"
     assert await get("/v1/models/other") == 404
+
+
+@pytest.mark.parametrize("engine", ["vllm", "custom"])
+async def test_extra_paths_are_plain_text_and_need_the_key(start_sidecar, engine):
+    extra = ["/my.plugin", "/jobs/*/result", "/v1/*", "/v1/*/apply"]
+    sidecar = await start_sidecar(engine=engine, extra_paths=extra)
+    for path in ["/my.plugin", "/my.plugin?a=b", "/jobs/7/result", "/v1/new"]:
+        assert [await status(sidecar, path, key) for key in (None, "key")] == [401, 200]
+    assert await status(sidecar, "/v1/models") == 200
+    for path in [
+        *("/myXplugin", "/my.plugin/", "/jobs//result", "/jobs/../result", "/jobs/a/b/result"),
+        *("/v1/load_lora_adapter", "/v1/load%5Flora_adapter", "/v1/fault_tolerance/apply"),
+    ]:
+        assert await status(sidecar, path, "key") == 404
+
+
+async def test_an_extra_path_wakes_a_sleeping_model(start_sidecar):
+    activator = await start_sidecar(served_model="m", extra_paths=["/plugin"])
+    sidecar = await start_sidecar(extra_paths=["/plugin"])
+    held = asyncio.create_task(status(activator, "/plugin", "key"))
+    await activator.reaches(lambda state: state.load.queued == 1)
+    await activator.intend(upstreams=[sidecar.ip])
+    assert (await held, "/plugin" in sidecar.engine.paths) == (200, True)

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from llmscaler.api import owned_flags
+from llmscaler.api import extra_paths, owned_flags
 from llmscaler.api.base import Fragment, Model, rules
+from llmscaler.api.extra_paths import ExtraPath
 
 EngineType = Literal["vllm", "sglang", "dynamo", "custom"]
 Word = Annotated[str, Field(max_length=4096)]
@@ -18,6 +19,7 @@ _RULES = rules(
         "engine.image: a custom engine has no default image, so name yours",
     ),
     *(each.rule("self") for each in owned_flags.ALWAYS),
+    extra_paths.RULE,
 )
 
 
@@ -67,3 +69,6 @@ class Engine(Model):
     """A Hugging Face token, for gated models."""
     api_key_secret_ref: SecretKeyRef | None = None
     """The API key that clients must send."""
+    extra_paths: list[ExtraPath] | None = Field(None, min_length=1, max_length=32)
+    """Further paths to pass to the engine as inference, such as a plugin's. Each is plain text, in
+    which a segment after the first may be `*`, for any one segment."""

@@ -48,6 +48,7 @@ class SidecarConfig(Model):
     leader_ip: str | None = None
     # Set on an activator, which answers for the model list while the model sleeps.
     served_model: str | None = None
+    extra_paths: list[str] | None = None
 
 
 class Intent(Model):

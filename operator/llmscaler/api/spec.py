@@ -277,7 +277,9 @@ class Spec(Revision):
         timeout = min(self.autoscaling.wake_timeout_seconds + self.drain.timeout_seconds, DAY)
         return Revision(
             model=self.model,
-            engine=Engine(type=self.engine.type, args=self.engine.args),
+            engine=Engine(
+                type=self.engine.type, args=self.engine.args, extra_paths=self.engine.extra_paths
+            ),
             gpu=Gpu(per_rank=0),
             drain=Drain(timeout_seconds=timeout),
             health=Health(startup_timeout_seconds=self.autoscaling.wake_timeout_seconds),

@@ -114,6 +114,7 @@ def config(member: Member) -> SidecarConfig:
         launcher_path=LAUNCHER_PATH,
         public_key_path=PUBLIC_KEY_PATH,
         leader_ip=member.leader_ip,
+        extra_paths=revision.engine.extra_paths,
     )
 
 

@@ -28,13 +28,16 @@ class Activator(Front):
     ) -> None:
         super().__init__(config.drain, operator, serving=lambda: True)
         self._engine = ENGINES[config.engine]
+        self._extra_paths = config.extra_paths or ()
         self._served_model = served_model
         self._pod = pod
         self._valve = Valve([], config.health.startup_timeout_seconds)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        role = Role(stand_in=self._stand_in, upstreams_come_and_go=True)
+        role = Role(
+            stand_in=self._stand_in, upstreams_come_and_go=True, extra_paths=self._extra_paths
+        )
         proxy = Proxy(self._engine, self.traffic, self._valve, role)
         async with proxy.listening(self._pod.listen_on, names.PROXY_PORT):
             yield

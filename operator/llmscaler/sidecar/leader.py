@@ -53,6 +53,7 @@ class Leader(Front):
             engine_is_idle=lambda: self._wedged or self._gauges.shows_no_background_work(),
         )
         self._engine = ENGINES[config.engine]
+        self._extra_paths = config.extra_paths or ()
         self._valve = Valve([pod.engine_url], commit_seconds(config))
         self._gauges: GaugeReader = GaugeReader(
             self._engine, self._client, self.traffic, self._valve
@@ -88,7 +89,7 @@ class Leader(Front):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         resizer = self._resizer
-        role = Role(api_key=self._pod.api_key)
+        role = Role(api_key=self._pod.api_key, extra_paths=self._extra_paths)
         if resizer:
             role = replace(role, on_turned_away=resizer.on_turned_away)
         proxy = Proxy(self._engine, self.traffic, self._valve, role)

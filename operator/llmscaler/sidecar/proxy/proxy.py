@@ -3,11 +3,12 @@
 import asyncio
 import hmac
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 
+from llmscaler.api import extra_paths
 from llmscaler.engines.base import Engine
 from llmscaler.sidecar.proxy.bodies import Body
 from llmscaler.sidecar.proxy.client import Client
@@ -34,6 +35,7 @@ class Role:
     # The body of a passive path's reply while there is no upstream.
     stand_in: Callable[[str], bytes] | None = None
     upstreams_come_and_go: bool = False
+    extra_paths: Sequence[str] = ()
 
 
 class Proxy:
@@ -61,27 +63,29 @@ class Proxy:
     async def _handle(self, client: Client, request: Request) -> None:
         # Matched as it was sent, so no spelling can mean one path here and another upstream.
         engine, path = self._engine, request.path
-        if (engine.socket_paths if request.is_socket else engine.inference_paths).fullmatch(path):
-            self._check_key(request)
-            try:
-                with self._traffic.serving():
-                    await self._pass(client, request, is_passive=False)
-            finally:
-                if client.status:
-                    self._traffic.replies_by_status[int(client.status)] += 1
-        elif engine.passive_paths.fullmatch(path) and not request.is_socket:
-            self._check_key(request)
-            await self._pass(client, request, is_passive=True)
-        else:
-            raise HttpError(HTTPStatus.NOT_FOUND, "llmscaler does not pass this path to the engine")
-
-    def _check_key(self, request: Request) -> None:
-        key = self._role.api_key
-        if not key or not self._engine.unguarded_paths.fullmatch(request.path):
-            return
-        offered = request.values.get(b"authorization", b"").partition(b" ")[2]
-        if not (hmac.compare_digest(offered, key.encode()) or request.is_preflight):
+        own_paths = engine.socket_paths if request.is_socket else engine.inference_paths
+        is_passive = not request.is_socket and bool(engine.passive_paths.fullmatch(path))
+        is_extra = not (is_passive or own_paths.fullmatch(path))
+        if is_extra and not extra_paths.is_among(path, self._role.extra_paths):
+            message = "llmscaler does not pass this path to the engine: see engine.extraPaths"
+            raise HttpError(HTTPStatus.NOT_FOUND, message)
+        if (is_extra or engine.unguarded_paths.fullmatch(path)) and not self._may_pass(request):
             raise HttpError(HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong")
+        if is_passive:
+            await self._pass(client, request, is_passive=True)
+            return
+        try:
+            with self._traffic.serving():
+                await self._pass(client, request, is_passive=False)
+        finally:
+            if client.status:
+                self._traffic.replies_by_status[int(client.status)] += 1
+
+    def _may_pass(self, request: Request) -> bool:
+        if not self._role.api_key or request.is_preflight:
+            return True
+        offered = request.values.get(b"authorization", b"").partition(b" ")[2]
+        return hmac.compare_digest(offered, self._role.api_key.encode())
 
     async def _pass(self, client: Client, request: Request, *, is_passive: bool) -> None:
         deadline = asyncio.get_running_loop().time() + self._valve.max_seconds
