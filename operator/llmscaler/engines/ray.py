@@ -21,6 +21,8 @@ def head_command(gpus: int) -> list[str]:
         *_start(gpus),
         "--head",
         f"--port={names.RAY_PORT}",
+        # Asked for by name, so that a Ray without one fails instead of going on.
+        "--include-dashboard=true",
         "--dashboard-host=127.0.0.1",
         f"--dashboard-port={names.RAY_DASHBOARD_PORT}",
         "--disable-usage-stats",

@@ -131,11 +131,11 @@ def _manner(release: tuple[int, int], settings: Mapping[str, str]) -> Manner:
     keep_their_kernels = ("nixl_ep", "mooncake_ep") if release >= (0, 35) else ("nixl_ep",)
     # It then waits for the ranks that stay to finish, with every new request turned away.
     finishes_first = v2_runner and settings.get(_BACKEND_FLAG) not in keep_their_kernels
-    responses = "|/v1/responses" if release >= (0, 33) else ""
+    newer_routes = "|/v1/(responses|messages)" if release >= (0, 33) else ""
     return Manner(
         serves_while_preparing=release >= (0, 27),
         keeps_requests=not (drains_by_itself or finishes_first),
-        steering=Steering(_RANK_HEADER, re.compile(f"/v1/(chat/)?completions{responses}")),
+        steering=Steering(_RANK_HEADER, re.compile(f"/v1/(chat/)?completions{newer_routes}")),
     )
 
 
