@@ -8,6 +8,7 @@ from e2e.harness.departures import condition
 from e2e.harness.kubectl import Json
 from e2e.harness.load import Reply, complete_once
 from e2e.harness.namespace import Namespace
+from e2e.harness.objects import node_tool
 
 
 async def serving(space: Namespace, replicas: int = 1, name: str = "llm", **spec: Any) -> str:
@@ -41,6 +42,11 @@ def leader_of(space: Namespace, name: str = "llm") -> str:
     return str(engine["name"])
 
 
+def failure_of(space: Namespace, pod: str, name: str = "llm") -> str | None:
+    failures = space.deployments[name]["status"].get("recentFailures", [])
+    return next((each["message"] for each in failures if each["pod"] == pod), None)
+
+
 def pod_url(space: Namespace, pod: str) -> str:
     return f"http://{space.all_pods[pod]['status']['podIP']}:8000"
 
@@ -59,6 +65,15 @@ def progress_of(pod: Json) -> Json:
 
 def device_of(pod: Json) -> str:
     return str(progress_of(pod).get("devices", [""])[0])
+
+
+async def share_memory(space: Namespace, name: str, node: str, device: str, seconds: int) -> None:
+    """Start another pod's process that is charged for the engine's memory once the engine dies."""
+    await space.apply(node_tool(name, node, "sim-gpu", "inherit", device, str(seconds)))
+    await space.until(lambda: is_ready(space.all_pods.get(name, {})))
+    async with asyncio.timeout(30):
+        while "sharing" not in await space.kubectl("logs", name):
+            await asyncio.sleep(0.2)
 
 
 async def stalled(space: Namespace, reason: str, name: str = "llm") -> str:

@@ -11,18 +11,9 @@ from e2e.harness import operator
 from e2e.harness.kubectl import kubectl
 from e2e.harness.objects import node_tool, on_node
 from e2e.scenarios.nodes import NODE_1, NODE_2
-from e2e.scenarios.steps import device_of, is_ready, serving, stalled
+from e2e.scenarios.steps import device_of, is_ready, serving, share_memory, stalled
 
 pytestmark = pytest.mark.alone
-
-
-async def share_memory(space, name, node, device, seconds):
-    """Start another pod's process that is charged for the engine's memory once the engine dies."""
-    await space.apply(node_tool(name, node, "sim-gpu", "inherit", device, str(seconds)))
-    await space.until(lambda: is_ready(space.all_pods.get(name, {})))
-    async with asyncio.timeout(30):
-        while "sharing" not in await space.kubectl("logs", name):
-            await asyncio.sleep(0.2)
 
 
 async def leak_behind(space, name, seconds=600):

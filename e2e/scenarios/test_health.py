@@ -20,7 +20,7 @@ RANK = "e2e.sim.rank"
 
 @pytest.mark.parametrize("open_count", [0, 3], ids=["idle", "busy"])
 async def test_a_frozen_engine_leaves_within_30_s_and_is_replaced(space, figure, open_count):
-    await serving(space, 2)
+    await serving(space, 2, health={"unresponsiveSeconds": 40})
     frozen, healthy = space.pods("llm")
     doomed = await open_requests(space, frozen, tokens=2000, count=open_count)
     async with load(pod_url(space, healthy), clients=1) as tally:
@@ -30,12 +30,32 @@ async def test_a_frozen_engine_leaves_within_30_s_and_is_replaced(space, figure,
             assert reply.status == 200
         await space.until(lambda: not gate_is_open(space.all_pods[frozen]), seconds=30)
         figure("seconds until a frozen engine left rotation", time.monotonic() - began)
+        await space.until(lambda: space.events("Draining"))
+        assert time.monotonic() - began >= 39
         await space.until(lambda: frozen not in space.all_pods)
         await space.settled("llm", 2)
     assert (tally.faults, len(await faults(doomed))) == ([], open_count)
     assert space.departures.gone() == [frozen]
     assert "unresponsive" in space.events("Draining")[0]
     assert len(space.events("GPUReleased")) == 1
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_pause_of_35_s_costs_no_reply_and_no_pod(space, replicas):
+    url = await serving(space, replicas)
+    paused, before = min(space.pods("llm")), [identity(pod) for pod in space.pods("llm").values()]
+    requests = await open_requests(space, paused, tokens=200)
+    async with load(url, clients=2) as tally:
+        await space.signal_process(paused, RANK, signal.SIGSTOP)
+        await asyncio.sleep(35)
+        assert gate_is_open(space.all_pods[paused]) == (replicas == 1)
+        assert space.condition("llm", "Reconciling")["reason"] == "EngineUnresponsive"
+        await space.signal_process(paused, RANK, signal.SIGCONT)
+        assert await faults(requests) == []
+        await space.settled("llm", replicas, seconds=15)
+    assert (tally.faults, space.events("Draining")) == ([], [])
+    assert [identity(pod) for pod in space.pods("llm").values()] == before
 
 
 async def test_a_long_prefill_that_starves_the_probe_is_not_taken_for_death(space):

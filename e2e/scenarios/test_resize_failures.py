@@ -12,7 +12,7 @@ from e2e.harness.load import complete_once, load
 from e2e.harness.namespace import identity
 from e2e.harness.objects import ELASTIC, release, simulating
 from e2e.scenarios.nodes import NODE_1, NODE_2
-from e2e.scenarios.steps import leader_of, serving
+from e2e.scenarios.steps import failure_of, leader_of, serving, stalled
 
 
 async def next_resize_fails(space, fault):
@@ -120,13 +120,56 @@ async def test_an_evicted_follower_loses_nothing(space, while_growing):
     assert tally.faults == []
 
 
-async def test_a_dead_rank_that_the_engine_does_not_notice_is_found(space):
-    """Up to vLLM 0.19 the group hangs with /health at 200."""
-    await serving(space, 2, elastic=ELASTIC, engine=release("0.16.0"))
-    leader = leader_of(space)
+@pytest.mark.parametrize(
+    ("version", "while_growing"),
+    [pytest.param("0.33.0", False, marks=pytest.mark.core), ("0.33.0", True), ("0.16.0", False)],
+)
+async def test_a_dead_worker_behind_a_live_api_is_found(space, figure, version, while_growing):
+    engine = release(version, SIM_LOAD_SECONDS="15" if while_growing else "1")
+    url = await serving(space, 2, elastic=ELASTIC, engine=engine)
+    leader, size = leader_of(space), 2 + while_growing
     [follower] = set(space.pods("llm")) - {leader}
+    if while_growing:
+        await space.scale("llm", 3)
+        await called(space, leader, 3)
     await space.signal_process(follower, "e2e.sim.rank", signal.SIGKILL)
-    await replaced(space, leader, 2)
+    killed = time.monotonic()
+    cause = await space.until(lambda: failure_of(space, leader), seconds=30)
+    figure("seconds until a dead worker was acted on", time.monotonic() - killed)
+    assert "the RayWorkerProc of rank 1 has died" in cause
+    async with load(url, clients=2) as tally:
+        await replaced(space, leader, size)
+    assert tally.faults == [], "requests wait for the replacement"
+
+
+async def test_a_rank_takes_longer_to_join_than_the_others_wait(space):
+    engine = simulating(load_seconds=20, join_timeout_seconds=5)
+    await serving(space, 2, elastic=ELASTIC, engine=engine)
+    leader = leader_of(space)
+    await space.scale("llm", 3)
+    assert "of rank 0 has died" in await space.until(lambda: failure_of(space, leader))
+    await stalled(space, "ResizeFailed")
+    await space.until(lambda: len(space.pods("llm")) == 2)
+    assert (await complete_once(await space.url("llm"), 5)).fault is None
+
+
+async def test_a_size_that_has_failed_twice_is_not_tried_again(space):
+    engine = {"env": [{"name": "SIM_FAULT_FILE", "value": "/etc/fault/word"}]}
+    await space.kubectl("create", "configmap", "fault", "--from-literal=word=timeout")
+    mount = {"name": "engine", "volumeMounts": [{"name": "fault", "mountPath": "/etc/fault"}]}
+    volume = {"name": "fault", "configMap": {"name": "fault"}}
+    template = {"spec": {"containers": [mount], "volumes": [volume]}}
+    url = await serving(space, 2, elastic=ELASTIC, engine=engine, podTemplate=template)
+    async with load(url, clients=2) as tally:
+        await space.scale("llm", 3)
+        assert "answered 408" in await stalled(space, "ResizeFailed")
+        made = len(space.events("PodCreated"))
+        await asyncio.sleep(30)
+        assert len(space.events("PodCreated")) == made
+        assert space.condition("llm", "Stalled")["reason"] == "ResizeFailed"
+        await space.scale("llm", 2)
+        await space.settled("llm", 2)
+    assert tally.faults == []
 
 
 @pytest.mark.alone

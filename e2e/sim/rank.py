@@ -49,6 +49,7 @@ class Scheduler:
         self._running: dict[str, int] = {}
         self._first_token_at: dict[str, float] = {}
         self._pause: str | None = None
+        self.is_frozen = False
 
     def handle(self, message: dict[str, Any]) -> None:
         match message:
@@ -59,6 +60,8 @@ class Scheduler:
                 self._forget(request)
             case {"pause": mode}:
                 self._pause = mode
+            case {"freeze": True}:
+                self.is_frozen = True
 
     def step(self, now: float) -> dict[str, Any]:
         if self._pause is None:
@@ -119,7 +122,7 @@ def generate(server: socket.socket, scheduler: Scheduler) -> None:
             *lines, unread = (unread + received).split(b"\n")
             for line in lines:
                 scheduler.handle(json.loads(line))
-            next_step = next_step or time.monotonic()
+            next_step = None if scheduler.is_frozen else next_step or time.monotonic()
         if next_step is not None and (now := time.monotonic()) >= next_step:
             report = scheduler.step(now)
             send(server, report)

@@ -9,6 +9,7 @@ class Settings(NamedTuple):
     prefill_seconds: float = 0.05
     prefill_seconds_per_token: float = 0.0
     commit_seconds: float = 1.0
+    join_timeout_seconds: float = 300.0
     release_seconds: float = 1.0
     hang_on_exit: bool = False
     fail_completions: bool = False

@@ -26,7 +26,7 @@ log = logging.getLogger("vllm")
 
 async def run(flags: Namespace, profile: Profile) -> None:
     engine = Engine(flags, settings.from_environment(), await placement.choose(flags))
-    engine.notices_deaths = profile.watches_ray_actors or flags.data_parallel_backend != "ray"
+    engine.watches_ray_actors = profile.watches_ray_actors
     runner = web.AppRunner(
         Api(engine, profile).application(),
         access_log=None,

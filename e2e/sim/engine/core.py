@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from e2e.sim.engine.metrics import Metrics
-from e2e.sim.engine.placement import Placement
+from e2e.sim.engine.placement import Placement, RayPlacement
 from e2e.sim.engine.wire import ApiError, engine_dead
 from e2e.sim.gpu.memory import TOTAL_MIB, visible_devices
 from e2e.sim.link import Link, Message
@@ -51,7 +51,7 @@ class Engine:
         self.metrics = Metrics(flags.served_model_name[0], flags.data_parallel_size)
         self.dead = asyncio.Event()
         self.accepting = True
-        self.notices_deaths = True
+        self.watches_ray_actors = True
         self._started: dict[int, asyncio.Future[Rank]] = {}
         self._turn = 0
 
@@ -60,7 +60,8 @@ class Engine:
         self._listener = await asyncio.start_server(self._follow_rank, host, 0)
         specs = self.expect_ranks(self.flags.data_parallel_size)
         await self.placement.launch(specs)
-        self.ranks = await self.await_loaded(specs)
+        async with asyncio.timeout(float(os.environ.get("VLLM_ENGINE_READY_TIMEOUT_S", "600"))):
+            self.ranks = await self.await_loaded(specs)
 
     def expect_ranks(self, size: int) -> list[RankSpec]:
         """Describe the ranks that are missing from `size`, and get ready for them to call."""
@@ -82,8 +83,7 @@ class Engine:
         ]
 
     async def await_loaded(self, specs: list[RankSpec]) -> list[Rank]:
-        async with asyncio.timeout(float(os.environ.get("VLLM_ENGINE_READY_TIMEOUT_S", "600"))):
-            return await asyncio.gather(*(self._started[spec.rank] for spec in specs))
+        return await asyncio.gather(*(self._started[spec.rank] for spec in specs))
 
     def remove_rank(self, number: int) -> None:
         del self._started[number]
@@ -98,6 +98,7 @@ class Engine:
         for request in list(rank.generations):
             rank.link.send(cancel=request)
             self._finish(rank, request, Output("", "abort"))
+        self.metrics.set_gauges(rank.number, running=0, waiting=0, kv_cache=0)
 
     async def until_idle(self) -> None:
         while any(rank.generations for rank in self.ranks):
@@ -160,15 +161,18 @@ class Engine:
         if not started.done():
             started.set_exception(RuntimeError(f"rank {rank.number} failed to start: {cause}"))
         elif not started.cancelled():
-            self._lose_a_rank()
+            await self._lose_a_worker(rank.number)
 
-    def _lose_a_rank(self) -> None:
-        if self.notices_deaths:
-            self.die()
-            return
-        # The others wait for it in their next exchange of experts, for good.
-        for rank in self.ranks:
-            rank.link.send(pause="keep")
+    async def _lose_a_worker(self, number: int) -> None:
+        if isinstance(self.placement, RayPlacement):
+            # The others wait for it in their next exchange of experts, for good.
+            for rank in self.ranks:
+                rank.link.send(freeze=True)
+            if not self.watches_ray_actors:
+                return
+            # vLLM watches the cores' actors alone, and those outlive their workers.
+            await self.placement.until_its_node_is_lost(number)
+        self.die()
 
     def _take_step(self, rank: Rank, step: Message) -> None:
         if step["paused"]:
@@ -177,7 +181,6 @@ class Engine:
         for request in step["tokens"]:
             if request in rank.generations:  # a cancellation may still be on its way
                 self._take_token(rank, request)
-        # The gauges of a departing rank keep their last values for good.
         if (gauges := step.get("gauges")) and rank.number < len(self.ranks):
             cached = sum(g.prompt_tokens + g.tokens for g in rank.generations.values() if g.tokens)
             usage = min(1, cached / KV_CACHE_TOKENS)

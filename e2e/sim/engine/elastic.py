@@ -13,6 +13,7 @@ from e2e.sim.engine.metrics import Metrics
 from e2e.sim.engine.placement import RayPlacement
 from e2e.sim.engine.profile import Profile
 from e2e.sim.engine.wire import ApiError, json_reply, read_json
+from e2e.sim.rank import RankSpec
 
 EXPERTS = 64
 DRAIN_SETTING = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
@@ -29,6 +30,7 @@ class Resizer:
         self._profile = profile
         self._lock = asyncio.Lock()
         self._prepared: tuple[int, list[Rank]] | None = None
+        self._has_failed_to_grow = False
         self._resizes: set[asyncio.Task[None]] = set()
 
     async def is_scaling(self, request: web.Request) -> web.Response:
@@ -93,9 +95,29 @@ class Resizer:
         self._check_bounds(size)
         if fault == "hang":
             await asyncio.Future()
-        if specs := engine.expect_ranks(size):
-            await engine.placement.grow(specs)
-        return await engine.await_loaded(specs)
+        if self._has_failed_to_grow:
+            raise RuntimeError("the ranks are still in an earlier reconfiguration")
+        specs = engine.expect_ranks(size)
+        return await self._grow(engine.placement, specs) if specs else []
+
+    async def _grow(self, placement: RayPlacement, specs: list[RankSpec]) -> list[Rank]:
+        engine, seconds = self._engine, self._engine.settings.join_timeout_seconds
+
+        def stop_waiting_for_the_weights() -> None:
+            log.error("the ranks that serve have waited %g s for the new ones, and exit", seconds)
+            for rank in engine.ranks:
+                placement.kill_worker(rank.number)
+
+        self._has_failed_to_grow = True
+        if not await placement.grow(specs):
+            await asyncio.sleep(seconds)
+            raise RuntimeError("wait timeout on the keys of the new ranks")
+        # Nothing cancels this when a new rank dies.
+        timer = asyncio.get_running_loop().call_later(seconds, stop_waiting_for_the_weights)
+        joining = await engine.await_loaded(specs)
+        timer.cancel()
+        self._has_failed_to_grow = False
+        return joining
 
     def _check_bounds(self, size: int) -> None:
         flags = self._engine.flags
@@ -145,7 +167,7 @@ class Resizer:
     async def _pause(self, ranks: list[Rank]) -> None:
         finish_first = (
             self._profile.uses_v2_runner(os.environ.get("VLLM_USE_V2_MODEL_RUNNER"))
-            and self._engine.flags.all2all_backend != "nixl_ep"
+            and self._engine.flags.all2all_backend not in self._profile.backends_that_keep_requests
         )
         for rank in ranks:
             rank.paused.clear()

@@ -1,7 +1,9 @@
 """Where rank processes run: beside the API server, or on the nodes of a Ray cluster."""
 
+import asyncio
 import os
 from argparse import Namespace
+from contextlib import suppress
 from typing import Protocol
 
 from e2e.sim.gpu.memory import visible_devices
@@ -41,6 +43,8 @@ class RayPlacement:
         self._gcs = gcs
         self._leader_ip: str = flags.data_parallel_address
         self._ranks_per_node: int = flags.data_parallel_size_local
+        self._node_ids: dict[int, str] = {}
+        self._asking = asyncio.Lock()
 
     async def launch(self, specs: list[RankSpec]) -> None:
         """Pack strictly: the leader takes its share, and each other node the same or none."""
@@ -54,23 +58,35 @@ class RayPlacement:
             raise ValueError(f"Not enough resources to allocate {len(specs)} placement groups")
         self._create(specs, slots)
 
-    async def grow(self, specs: list[RankSpec]) -> None:
-        """Start as many as fit. As in vLLM, nothing notices if that is too few."""
+    async def grow(self, specs: list[RankSpec]) -> bool:
+        """Start as many as fit, and say whether that is all."""
         gpus = specs[0].gpus
-        nodes = await self._nodes()
-        self._create(specs, [node for node in nodes for _ in range(node["free_gpus"] // gpus)])
+        slots = [node for node in await self._nodes() for _ in range(node["free_gpus"] // gpus)]
+        self._create(specs, slots)
+        return len(slots) >= len(specs)
 
     def remove(self, rank: int) -> None:
         self._gcs.send(remove=f"dp_rank_{rank}")
 
+    def kill_worker(self, rank: int) -> None:
+        """Its group stays."""
+        self._gcs.send(kill_worker=f"dp_rank_{rank}")
+
+    async def until_its_node_is_lost(self, rank: int) -> None:
+        with suppress(ConnectionError):
+            while self._node_ids[rank] in {node["id"] for node in await self._nodes()}:
+                await asyncio.sleep(0.2)
+
     def _create(self, specs: list[RankSpec], slots: list[Message]) -> None:
         for spec, node in zip(specs, slots, strict=False):
+            self._node_ids[spec.rank] = node["id"]
             self._gcs.send(create=f"dp_rank_{spec.rank}", node_id=node["id"], spec=spec._asdict())
 
     async def _nodes(self) -> list[Message]:
         """The leader, then the others newest first, so that rank never follows join order."""
-        self._gcs.send(list_nodes=True)
-        joined: list[Message] = (await self._gcs.receive())["nodes"]
+        async with self._asking:
+            self._gcs.send(list_nodes=True)
+            joined: list[Message] = (await self._gcs.receive())["nodes"]
         leaders = [node for node in joined if node["ip"] == self._leader_ip]
         if not leaders:
             raise ValueError(f"The DP master node (ip: {self._leader_ip}) is missing or dead")

@@ -46,6 +46,10 @@ class Profile:
     def reports_scaling_phase(self) -> bool:
         return self.since(33)
 
+    @property
+    def backends_that_keep_requests(self) -> tuple[str, ...]:
+        return ("nixl_ep", "mooncake_ep") if self.since(35) else ("nixl_ep",)
+
     def uses_v2_runner(self, setting: str | None) -> bool:
         return self.since(35) or (self.since(32) and setting != "0")
 

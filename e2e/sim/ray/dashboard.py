@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ async def start(gcs: Gcs, host: str, port: int) -> None:
     tables: dict[str, Callable[[bool], list[Row]]] = {
         "nodes": lambda detail: [_node(node, detail) for node in gcs.nodes],
         "placement_groups": lambda detail: [_group(g, detail) for g in gcs.groups.values()],
-        "actors": lambda detail: [_actor(g, detail) for g in gcs.groups.values()],
+        "actors": lambda detail: [row for g in gcs.groups.values() for row in _actors(g, detail)],
     }
     app = web.Application(middlewares=[authenticate])
     app.router.add_get(HEALTH_PATH, _health)
@@ -130,18 +130,22 @@ def _group(group: Group, detail: bool) -> Row:
     return row
 
 
-def _actor(group: Group, detail: bool) -> Row:
-    # Ray marks the actor dead with its group, before the process has gone.
-    is_dead = group.removed or group.actor_exited or _is_dead(group.node)
-    row: Row = {
-        "actor_id": group.actor_id,
-        "class_name": "DPMoEEngineCoreActor",
-        "state": "DEAD" if is_dead else "ALIVE" if group.pid else "PENDING_CREATION",
-        "job_id": group.job_id,
-        "name": "",
-        "node_id": group.node.id,
-        "pid": group.pid,
-    }
-    if detail:
-        row |= {"placement_group_id": group.id, "is_detached": False, "num_restarts": 0}
-    return row
+def _actors(group: Group, detail: bool) -> Iterator[Row]:
+    # Ray marks an actor dead with its group, before the process has gone.
+    are_gone = group.removed or _is_dead(group.node)
+    for actor_id, class_name, is_dead in (
+        (group.core_id, "DPMoEEngineCoreActor", are_gone),
+        (group.worker_id, "RayWorkerProc", are_gone or group.worker_exited),
+    ):
+        row: Row = {
+            "actor_id": actor_id,
+            "class_name": class_name,
+            "state": "DEAD" if is_dead else "ALIVE" if group.pid else "PENDING_CREATION",
+            "job_id": group.job_id,
+            "name": "",
+            "node_id": group.node.id,
+            "pid": group.pid,
+        }
+        if detail:
+            row |= {"placement_group_id": group.id, "is_detached": False, "num_restarts": 0}
+        yield row

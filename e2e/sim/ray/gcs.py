@@ -24,17 +24,18 @@ class Node:
 
 @dataclass(eq=False)
 class Group:
-    """A placement group and the one actor in it."""
+    """A placement group. Its rank's process is its worker; the core exists only on paper."""
 
     name: str
     job_id: str
     node: Node
     gpu_indexes: list[int]
     id: str = field(default_factory=lambda: secrets.token_hex(18))
-    actor_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    core_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    worker_id: str = field(default_factory=lambda: secrets.token_hex(16))
     pid: int = 0
     removed: bool = False
-    actor_exited: bool = False
+    worker_exited: bool = False
 
 
 class Gcs:
@@ -66,7 +67,7 @@ class Gcs:
                 case {"started": group_id, "pid": pid}:
                     self.groups[group_id].pid = pid
                 case {"exited": group_id}:
-                    self.groups[group_id].actor_exited = True
+                    self.groups[group_id].worker_exited = True
                 case {"leaving": True}:
                     node.dead_at = time.time()
         node.dead_at = node.dead_at or time.time() + HEALTH_CHECK_SECONDS
@@ -80,6 +81,9 @@ class Gcs:
                     link.send(nodes=[self._offer(n) for n in self.nodes if n.dead_at is None])
                 case {"create": name, "node_id": node_id, "spec": spec}:
                     self._create(name, job_id, node_id, spec)
+                case {"kill_worker": name}:
+                    for group in self._live_groups(job_id, name):
+                        group.node.link.send(stop=group.id)
                 case {"remove": name}:
                     self._remove(job_id, name)
         self._remove(job_id)  # groups and actors end with the driver that made them
@@ -99,7 +103,10 @@ class Gcs:
         node.link.send(start=group.id, gpu_indexes=group.gpu_indexes, spec=spec)
 
     def _remove(self, job_id: str, name: str | None = None) -> None:
-        for group in self.groups.values():
-            if group.job_id == job_id and name in (None, group.name) and not group.removed:
-                group.removed = True
-                group.node.link.send(stop=group.id)
+        for group in self._live_groups(job_id, name):
+            group.removed = True
+            group.node.link.send(stop=group.id)
+
+    def _live_groups(self, job_id: str, name: str | None) -> list[Group]:
+        ours = (each for each in self.groups.values() if each.job_id == job_id)
+        return [each for each in ours if name in (None, each.name) and not each.removed]

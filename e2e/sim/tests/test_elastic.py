@@ -1,6 +1,8 @@
 """Resizes on a Ray cluster whose pods are loopback addresses."""
 
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -93,17 +95,17 @@ def test_growing_and_shrinking(new_cluster, holders, wait_for):
         assert shrink.result().is_success
     assert holders(first), "the 200 comes before the memory is free"
     assert (finish_reason(doomed), finish_reason(surviving)) == ("abort", "length")
-    assert leader.metric("num_requests_running", rank=3) == 1
+    assert leader.metric("num_requests_running", rank=3) == 0
     assert cluster.rank_ips() == [leader.ip, third.ip, second.ip]
     assert [group["name"] for group in cluster.rows("placement_groups", "REMOVED")] == ["dp_rank_3"]
-    assert len(cluster.rows("actors", "ALIVE")) == 3
+    assert len(cluster.rows("actors", "ALIVE")) == 2 * 3
     wait_for(lambda: not holders(first))
 
     first.ray.terminate()
     wait_for(lambda: [node["node_ip"] for node in cluster.rows("nodes", "DEAD")] == [first.ip])
     assert leader.complete(1).is_success
     second.kill()
-    assert leader.server.wait(10) == 0, "a lost rank ends the engine"
+    assert leader.server.wait(10) == 0, "a lost core ends the engine"
 
 
 def test_a_resize_outlives_its_caller_and_hangs_without_gpus(new_cluster, wait_for):
@@ -116,6 +118,39 @@ def test_a_resize_outlives_its_caller_and_hangs_without_gpus(new_cluster, wait_f
         cluster.scale(4, timeout=1)
     assert cluster.phase() == "idle"
     assert leader.complete(1, rank=3).status_code == 400
+
+
+def dead_actors(cluster):
+    return [actor["class_name"] for actor in cluster.rows("actors", "DEAD")]
+
+
+def test_a_dead_worker_leaves_the_api_healthy_and_its_rank_listed(new_cluster, holders, wait_for):
+    cluster = new_cluster(gpus=2)
+    leader = cluster.serve(per_pod=2)
+    os.kill(holders(leader)[0], signal.SIGKILL)
+    wait_for(lambda: dead_actors(cluster) == ["RayWorkerProc"])
+    leader.http.timeout = 1
+    for rank in (0, 1):
+        with pytest.raises(httpx.ReadTimeout):
+            leader.complete(1, rank=rank)
+    assert (leader.http.get("/health").status_code, len(cluster.rank_ips())) == (200, 2)
+
+
+def test_a_growth_without_gpus_fails_in_the_end_and_so_does_any_later_one(new_cluster):
+    cluster = new_cluster(gpus=2, SIM_JOIN_TIMEOUT_SECONDS="0.5")
+    leader = cluster.serve(per_pod=2)
+    assert cluster.scale(3).status_code == 500
+    cluster.join()
+    assert (cluster.scale(3).status_code, leader.complete(1).status_code) == (500, 200)
+
+
+def test_a_rank_that_joins_too_slowly_kills_the_workers_that_serve(new_cluster, wait_for):
+    cluster = new_cluster(gpus=3, SIM_LOAD_SECONDS="2", SIM_JOIN_TIMEOUT_SECONDS="0.2")
+    leader = cluster.serve(per_pod=2)
+    with pytest.raises(httpx.ReadTimeout):
+        cluster.scale(3, timeout=1)
+    wait_for(lambda: dead_actors(cluster) == ["RayWorkerProc"] * 2)
+    assert leader.http.get("/health").is_success
 
 
 def test_a_drain_timeout_keeps_the_plan_and_a_failed_commit_keeps_the_gate(new_cluster):
