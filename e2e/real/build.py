@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from e2e.cluster.cache import CACHE, fingerprint, lock
+from e2e.cluster.cache import CACHE, PROJECT, fingerprint, lock
 from e2e.cluster.errors import ClusterError
 from e2e.cluster.images import build_image
 from e2e.cluster.processes import run
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 MODEL_PATH = "/model"
+MOE_PATH = "/moe"
 DYNAMO_WORKER = ("python3", "/opt/worker.py")
 
 _CONTEXT = Path(__file__).parent / "image"
@@ -44,6 +45,12 @@ def build_vllm_image() -> str:
         "model": _model("*.json", "merges.txt", "model.safetensors"),
     }
     return build_image("llmscaler-real-vllm", files)
+
+
+def build_elastic_image() -> str:
+    parts = ("e2e/real/stand_in", "e2e/sim/gpu")
+    files = {".": Path(__file__).parent / "elastic_image"} | {p: PROJECT / p for p in parts}
+    return build_image("llmscaler-real-elastic", files, {"BASE": build_vllm_image()})
 
 
 def build_dynamo_image() -> str:

@@ -4,9 +4,9 @@ import json
 import sys
 from argparse import Namespace
 
-from vllm.engine.arg_utils import AsyncEngineArgs  # type: ignore[import-not-found]
-from vllm.entrypoints.cli import main, serve  # type: ignore[import-not-found]
-from vllm.utils.argparse_utils import FlexibleArgumentParser  # type: ignore[import-not-found]
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli import main, serve
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
 def print_options(options: Namespace) -> None:

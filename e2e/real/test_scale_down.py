@@ -65,7 +65,8 @@ async def test_a_plain_deployment_loses_its_open_requests(space, image, capsys):
 
 async def test_a_frozen_engine_core_is_noticed_and_replaced(space, image, capsys):
     engine = {"image": image, "args": FLAGS}
-    await space.deploy(NAME, model=MODEL_PATH, engine=engine, gpu={"perRank": 0})
+    health = {"unresponsiveSeconds": 40}
+    await space.deploy(NAME, model=MODEL_PATH, engine=engine, gpu={"perRank": 0}, health=health)
     await space.until(lambda: is_ready(space, but=None), "the engine to start", START_SECONDS)
     [(frozen, pod)] = space.all_pods.items()
     async with Clients.of(await space.url(NAME)) as clients:
@@ -76,14 +77,16 @@ async def test_a_frozen_engine_core_is_noticed_and_replaced(space, image, capsys
             "GET", f"http://{pod['status']['podIP']}:{PORT}/health"
         ) as reply:
             assert reply.status == 200
-        await space.until(lambda: frozen in space.departures.versions, "its gate to close", 30)
+        await space.until(lambda: space.condition(NAME, "Ready")["status"] == "False", seconds=30)
         noticed = time.monotonic() - began
+        await space.until(lambda: frozen in space.departures.versions, "its gate to close", 30)
+        assert time.monotonic() - began >= 39
     await space.until(lambda: frozen not in space.all_pods, "the frozen pod to go")
     gone = time.monotonic() - began
     await space.until(lambda: is_ready(space, but=frozen), "a replacement", START_SECONDS)
     with capsys.disabled():
         print(
-            f"\nFrozen engine core: out of rotation after {noticed:.1f} s, gone after {gone:.1f} s"
+            f"\nFrozen engine core: reported after {noticed:.1f} s, gone after {gone:.1f} s"
         )
     assert "unresponsive" in space.events("Draining")[0]
 

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-import ray  # type: ignore[import-not-found]
-from ray._private.state import available_resources_per_node  # type: ignore[import-not-found]
-from ray.util.scheduling_strategies import (  # type: ignore[import-not-found]
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
