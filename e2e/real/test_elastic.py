@@ -12,7 +12,6 @@ from e2e.harness.namespace import identity
 from e2e.real.build import MOE_PATH, build_elastic_image
 from e2e.real.stand_in_clients import KINDS, load
 from e2e.scenarios.steps import (
-    device_of,
     failure_of,
     leader_of,
     pod_url,
@@ -22,7 +21,12 @@ from e2e.scenarios.steps import (
 )
 from llmscaler.engines import ENGINES
 
-pytestmark = [pytest.mark.timeout(1800), pytest.mark.needs.with_args(build_elastic_image)]
+pytestmark = [
+    pytest.mark.timeout(1800),
+    pytest.mark.needs.with_args(build_elastic_image),
+    # The client says so of /v1/completions.
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
+]
 
 NAME = "llm"
 # Nearly all of it is Python starting, in one process after another.
@@ -165,7 +169,8 @@ async def growing_slowly(space, load_seconds):
     before = set(space.pods(NAME))
     await space.scale(NAME, 3)
     [joiner] = await space.until(lambda: set(space.pods(NAME)) - before)
-    await space.until(lambda: device_of(space.all_pods[joiner]) and is_running(space, joiner))
+    # Its core takes many seconds to start, and only then its worker.
+    await space.until(lambda: phase_of_the_engine(space) == "Resizing", seconds=GROWTH_SECONDS)
     await space.kubectl("exec", "-i", joiner, "--", "tee", LOAD_FILE, stdin=str(load_seconds))
     async with asyncio.timeout(GROWTH_SECONDS):
         # The worker takes the file away as it begins.
@@ -174,9 +179,15 @@ async def growing_slowly(space, load_seconds):
     return joiner
 
 
-def is_running(space, pod):
-    containers = space.all_pods[pod]["status"].get("containerStatuses", [])
-    return any("running" in container["state"] for container in containers)
+def phase_of_the_engine(space):
+    [engine] = space.deployments[NAME]["status"]["engines"]
+    return engine["phase"]
+
+
+def assert_only_open_requests_were_lost(replies, by):
+    """Each client had one in the engine when it died, and none is left hanging."""
+    assert len(lost(replies)) <= len(KINDS)
+    assert all(reply.ended < by for reply in lost(replies))
 
 
 async def test_a_worker_is_killed_at_rest(space, image, report):
@@ -211,9 +222,7 @@ async def test_a_worker_is_killed_during_a_resize_call(space, image, report):
         whole_again = time.monotonic() - killed
         await every_rank_and_route_serves(space, replies, 3)
     report(f"given up after {noticed:.0f} s, whole after {whole_again:.0f} s; {summary(replies)}")
-    # Only what was in the engine when it died is lost, and none of it is left hanging.
-    assert len(lost(replies)) <= len(KINDS)
-    assert all(reply.ended < killed + 30 for reply in lost(replies))
+    assert_only_open_requests_were_lost(replies, by=killed + 30)
 
 
 async def test_a_joining_rank_dies(space, image, report):
@@ -244,7 +253,8 @@ async def test_a_rank_takes_longer_to_join_than_vllm_waits(space, image, report)
         await every_rank_and_route_serves(space, replies, 3)
     report(f"given up after {noticed:.0f} s, whole after {whole_again:.0f} s; {summary(replies)}")
     report(cause)
-    assert lost(replies) == []
+    assert noticed > JOIN_TIMEOUT_SECONDS - 30
+    assert_only_open_requests_were_lost(replies, by=began + noticed + 5)
 
 
 async def test_a_pause_of_35_s_costs_no_reply_and_no_pod(space, image, report):

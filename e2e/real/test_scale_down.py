@@ -85,9 +85,7 @@ async def test_a_frozen_engine_core_is_noticed_and_replaced(space, image, capsys
     gone = time.monotonic() - began
     await space.until(lambda: is_ready(space, but=frozen), "a replacement", START_SECONDS)
     with capsys.disabled():
-        print(
-            f"\nFrozen engine core: reported after {noticed:.1f} s, gone after {gone:.1f} s"
-        )
+        print(f"\nFrozen engine core: reported after {noticed:.1f} s, gone after {gone:.1f} s")
     assert "unresponsive" in space.events("Draining")[0]
 
 

@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from llmscaler.sidecar import resize, workers
+from llmscaler.sidecar import resize, watchdog, workers
 from tests.builders import ELASTIC
 from tests.sidecar.rig import eventually
 
@@ -337,3 +337,38 @@ async def test_a_shrink_waits_for_background_work(leader):
     assert engine.resizes == []
     engine.running = 0
     await eventually(lambda: engine.resizes)
+
+
+async def test_an_engine_whose_new_rank_died_takes_no_requests_when_it_is_about_to_exit(
+    leader, monkeypatch
+):
+    await leader.intend(ranks=3)
+    await eventually(lambda: leader.engine.resizes)
+    leader.engine.joining, leader.engine.dead_ranks = 1, [2]
+    await leader.reaches(lambda state: state.resize.still_serves)
+    stream = await leader.open_stream()
+    monkeypatch.setattr(resize, "JOIN_TIMEOUT_SECONDS", resize.FINISH_SECONDS)
+    await leader.reaches(lambda state: not state.resize.still_serves)
+    (await leader.first_held_echo()).cancel()
+    leader.engine.finish.set()
+    assert await stream.read() == b"last\n"
+
+
+async def test_a_restarted_sidecar_finds_the_dead_worker_of_an_engine_that_never_answers(leader):
+    leader.engine.thawed.clear()
+    await leader.restart()
+    leader.engine.dead_ranks = [0]
+    assert not (await leader.reaches(lambda state: state.lost_worker)).serving
+
+
+async def test_a_long_commit_that_no_client_meets_is_not_taken_for_death(
+    start_sidecar, monkeypatch
+):
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.02)
+    leader = await start_sidecar(gpus_per_elastic_rank=1, health={"unresponsiveSeconds": 30})
+    leader.engine.prepared.set()
+    await leader.intend(ranks=3)
+    await eventually(lambda: leader.engine.gate_shut)
+    await asyncio.sleep(2)
+    state = await leader.state()
+    assert (state.resize.phase, state.unresponsive) == ("Calling", False)

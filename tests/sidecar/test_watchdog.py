@@ -205,3 +205,31 @@ async def test_no_probe_is_left_open_to_hold_up_the_engines_exit(sidecar):
     await eventually(lambda: sidecar.engine.probes)
     assert await sidecar.pre_stop() == 200
     await eventually(lambda: not sidecar.engine.probes)
+
+
+async def test_a_failed_scrape_does_not_forget_background_work(sidecar, monkeypatch):
+    monkeypatch.setattr(gauges, "BACKGROUND_SHOWS_SECONDS", 5 * TICK)
+    engine = sidecar.engine
+    engine.tokens, engine.running = count(), 1
+    await sidecar.echo()
+    await asyncio.sleep(10 * TICK)
+    engine.gate_shut = True
+    await asyncio.sleep(3 * TICK)
+    engine.gate_shut = False
+    await asyncio.sleep(3 * TICK)
+    assert (await sidecar.state()).load.in_flight == 1
+
+
+async def test_a_drain_finds_background_work_that_is_older_than_the_sidecar(sidecar):
+    sidecar.engine.tokens, sidecar.engine.running = count(), 1
+    await sidecar.intend(draining=True)
+    await asyncio.sleep(LONG_ENOUGH)
+    assert not (await sidecar.state()).drained
+
+
+async def test_a_stuck_gauge_expires_also_where_no_probe_can_tell(start_sidecar):
+    sidecar = await start_sidecar(health={"probe": "http", "unresponsiveSeconds": 1})
+    sidecar.engine.tokens, sidecar.engine.running = repeat(7), 1
+    await sidecar.echo()
+    await sidecar.reaches(lambda state: state.load.in_flight)
+    await sidecar.reaches(lambda state: not state.load.in_flight)

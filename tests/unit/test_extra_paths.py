@@ -17,6 +17,7 @@ ADMIN_ROUTES = [
     *("/v1/unload_lora_adapter", "/reset_prefix_cache", "/checkpoint/restore", "/start_profile"),
     *("/flush_cache", "/update_weights_from_disk", "/release_memory_occupation", "/Server_Info"),
     *("/hicache/storage-backend/clear", "/v1/set_lora", "/engine/control/sleep", "/v1/loras/a"),
+    "/adapters",
 ]
 
 

@@ -71,7 +71,18 @@ def test_pausing_forgets_nothing():
 
 def test_a_size_that_was_reached_in_between_starts_afresh():
     grown = elastic_engine("B", THREE, ["b", "c"])
-    assert Planned(world(THREE, grown, after_one_failure())).status.failed_resizes is None
+    assert Planned(world(THREE, grown, after_one_failure())).status.failed_resizes, "it is older"
+    grown = [replace(each, created=ago(-1)) for each in grown]
+    assert Planned(world(THREE, grown, after_one_failure()), ago(-9)).status.failed_resizes is None
+
+
+def test_a_node_is_not_held_for_a_size_that_cannot_be_had():
+    leader, *followers = elastic_engine("old", THREE, ["o"])
+    displaced = [replace(leader, node=replace(leader.node, departing=True)), *followers]
+    pods = [*displaced, *elastic_engine("new", THREE, ["n"])]
+    for status, phase in ((None, "Serving"), (after_two_failures().status, "Draining")):
+        _, old = Planned(world(THREE, pods, status)).status.engines
+        assert (old.name, old.phase) == ("old", phase)
 
 
 def test_a_pod_that_was_deleted_under_the_resize_does_not_count():

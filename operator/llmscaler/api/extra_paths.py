@@ -16,7 +16,7 @@ _ADMIN_ROUTES = (
     "(is_)?scal(e|ing)_elastic_ep|sleep|wake_up|is_(sleeping|paused)|pause|resume",
     "(pause|continue)_generation|abort_requests?|slow_down|freeze_gc|pd_role_switch",
     "checkpoint|fault_tolerance|collective_rpc|engine|busy_threshold|rl|rollout",
-    "(un)?load_lora[a-z_]*|loras|set_lora|list_loras|(un)?merge_lora_weights",
+    "(un)?load_lora[a-z_]*|loras|adapters|set_lora|list_loras|(un)?merge_lora_weights",
     "(update|init|send|get)_weights?_[a-z_]*|update_weights|weights?_(checker|info)",
     "[a-z_]*_weights?_(update(_group)?|transfer_engine)|[a-z_]*transfer_engine_info",
     "(reset|flush)_[a-z_]*cache|clear_kv_blocks|hicache|unified-cache|get_hicache[a-z0-9_]*",

@@ -17,6 +17,8 @@ PROXY_KEY_ENV = "LLMSCALER_API_KEY"
 NO_PATHS = re.compile(r"(?!)")
 # With the route of one model, whose name may hold slashes, but no step up.
 MODEL_PATHS = r"/v1/models(/(/|%2[Ff])?[\w-]([\w.:@+-]|(/|%2[Ff])[\w-])*)?"
+# How long the ranks of a growing engine wait for a new one's weights. No setting changes it.
+JOIN_TIMEOUT_SECONDS = 300
 # Beyond this a float no longer counts in ones.
 MAX_COUNT = 2**53
 # What picking a reply apart may raise, if it is not what we expect.

@@ -18,7 +18,7 @@ REMEMBERED_AT_MOST = 32
 def remembered(
     world: World, spec: Spec, engines: list[Engine], now: datetime
 ) -> list[FailedResize]:
-    """Those of the current revision, oldest first. A size that is reached starts afresh."""
+    """Those of the current revision, oldest first. Reaching a size later clears its record."""
     current = [engine for engine in engines if engine.revision == spec.revision]
     revision = digest(spec.revision) if spec.elastic else ""
     known = {
@@ -34,11 +34,12 @@ def remembered(
         # A pod that is stopped under a resize says nothing about the size.
         if engine.resize and engine.resize_failed and not any(pod.going for pod in engine.pods)
     }
-    reached = {engine.size for engine in current if engine.placement and not engine.resize}
+    at_rest = [engine for engine in current if engine.placement and not engine.resize]
     names = {engine.name for engine in engines}
     earlier = world.deployment.status.failed_resizes if world.deployment else None
     counts = Counter(each.ranks for each in earlier or [])
     for each in earlier or []:
+        reached = (e.size for e in at_rest if e.pods[0].created >= each.time.replace(microsecond=0))
         was_an_accident = each.ranks in reached and counts[each.ranks] < MAX_ATTEMPTS
         if each.revision == revision and (
             each.pod in names or (now - each.time < REMEMBERED_FOR and not was_an_accident)

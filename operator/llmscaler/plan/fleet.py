@@ -131,7 +131,12 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     overshoots = any(e.lasting_size < target <= e.size for e, target in fleet.staying.items())
     needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
     _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
-    _retire(fleet, displaced, total, "its node is going away")
+    out_of_reach = sum(
+        max(target - max(engine.size, spec.min_ranks), 0)
+        for engine, target in fleet.staying.items()
+        if target in fleet.unreachable_sizes
+    )
+    _retire(fleet, displaced, total - out_of_reach, "its node is going away")
     rollout_floor = _rollout_floor(world, spec, fleet, shares, now)
     _retire(fleet, outdated, rollout_floor, "the spec has changed")
     for engine in spoilt:

@@ -23,7 +23,12 @@ STALE_AFTER_PROBES = 2
 
 class GaugeReader:
     def __init__(
-        self, engine: Engine, client: httpx.AsyncClient, traffic: Traffic, valve: Valve
+        self,
+        engine: Engine,
+        client: httpx.AsyncClient,
+        traffic: Traffic,
+        valve: Valve,
+        unresponsive_seconds: float,
     ) -> None:
         self.latest = Gauges()
         self._engine = engine
@@ -33,7 +38,9 @@ class GaugeReader:
             self._url = engine.worker_url(client.base_url, "/metrics")
         self._traffic = traffic
         self._valve = valve
+        self._unresponsive_seconds = unresponsive_seconds
         self._read_at = math.inf
+        self._moved_at = -math.inf
         self._is_wanted = asyncio.Event()
         self._prompt_probes = 0
 
@@ -44,9 +51,10 @@ class GaugeReader:
                 self._is_wanted.clear()
                 if not health.serving:
                     self.latest = Gauges()
+                    self._traffic.note_background(0)
                 elif self._may_have_news():
                     await self._read(ranks())
-                self._count_background(began)
+                    self._count_background(began)
                 self._read_at = began
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._is_wanted.wait(), INTERVAL_SECONDS)
@@ -64,8 +72,8 @@ class GaugeReader:
 
     def note_probe(self, *, is_prompt: bool) -> None:
         """A gauge can freeze at a high value after its requests are gone."""
-        counts = is_prompt and self._traffic.background
-        self._prompt_probes = self._prompt_probes + 1 if counts else 0
+        if self._traffic.background:
+            self._prompt_probes = self._prompt_probes + 1 if is_prompt else 0
 
     def _may_have_news(self) -> bool:
         """Each scrape is a line in the engine's log, and an idle engine has none."""
@@ -73,21 +81,35 @@ class GaugeReader:
         return bool(shows_load or self._traffic.in_flight or self._may_work_in_background())
 
     def _may_work_in_background(self) -> bool:
-        since = time.monotonic() - self._traffic.last_forwarded
-        return bool(self._traffic.background) or since < BACKGROUND_SHOWS_SECONDS
+        traffic = self._traffic
+        is_recent = time.monotonic() - traffic.last_forwarded < BACKGROUND_SHOWS_SECONDS
+        # A drain looks in any case: the work may be older than this sidecar.
+        return bool(traffic.background) or is_recent or traffic.moving_clients
 
     def _count_background(self, read_at: float) -> None:
-        traffic, count = self._traffic, 0
+        traffic, gauges, count = self._traffic, self.latest, 0
+        stood_still = read_at - max(self._moved_at, traffic.last_forwarded)
+        is_stale = (
+            self._prompt_probes >= STALE_AFTER_PROBES or stood_still > self._unresponsive_seconds
+        )
         if traffic.in_flight or traffic.last_forwarded > read_at:
             self._prompt_probes = 0
-        elif self._may_work_in_background() and self._prompt_probes < STALE_AFTER_PROBES:
-            count = (self.latest.running or 0) + (self.latest.waiting or 0)
+        elif self._may_work_in_background() and not is_stale:
+            # Unknown is not zero.
+            count = (
+                traffic.background
+                if gauges.running is None
+                else gauges.running + (gauges.waiting or 0)
+            )
         traffic.note_background(count)
 
     async def _read(self, ranks: int | None) -> None:
         try:
             reply = await self._client.get(self._url, timeout=TIMEOUT_SECONDS)
+            before = self.latest.tokens
             self.latest = self._engine.gauges(reply.raise_for_status().text, ranks)
+            if self.latest.tokens != before:
+                self._moved_at = time.monotonic()
         except httpx.HTTPError:
             # The page is 503 during a resize, when the load stands still anyway.
             if not self._valve.unsteady:

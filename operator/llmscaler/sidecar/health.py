@@ -28,6 +28,7 @@ def is_overload(error: EngineError) -> bool:
 
 class EngineHealth:
     def __init__(self, client: httpx.AsyncClient, kind: Probe) -> None:
+        self.port_is_open = False
         self.serving = False
         self.problem: str | None = None
         self.kind: Probe = kind
@@ -73,9 +74,11 @@ class EngineHealth:
         try:
             _, writer = await asyncio.open_connection(url.host, url.port)
         except ConnectionRefusedError:
+            self.port_is_open = False
             return False
         except OSError:
             # Our own want of descriptors or ports says nothing of the engine.
             return self.serving
         writer.close()
+        self.port_is_open = True
         return True

@@ -56,13 +56,18 @@ class Leader(Front):
         self._extra_paths = config.extra_paths or ()
         self._valve = Valve([pod.engine_url], commit_seconds(config))
         self._gauges: GaugeReader = GaugeReader(
-            self._engine, self._client, self.traffic, self._valve
+            self._engine,
+            self._client,
+            self.traffic,
+            self._valve,
+            config.health.unresponsive_seconds,
         )
         self._watchdog: Watchdog = Watchdog(
             self._health,
             self._gauges,
             self.traffic,
             self._is_excused,
+            self._on_refused_probe,
             config.on_gpu,
             config.health.unresponsive_seconds,
         )
@@ -162,6 +167,10 @@ class Leader(Front):
         """Whether waiting would save none of the open requests."""
         stuck = self._wedged and not (self._valve.has_peers or self.traffic.detoured)
         return stuck or self._watchdog.dead
+
+    def _on_refused_probe(self, refusal: str) -> None:
+        if self._resizer and self._engine.turned_away_by_resize(refusal.encode()):
+            self._resizer.on_turned_away()
 
     def _is_excused(self) -> bool:
         resize = self._resizer.resize if self._resizer else None

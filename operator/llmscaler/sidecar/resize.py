@@ -12,6 +12,7 @@ import httpx
 from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Resize, SidecarConfig
 from llmscaler.engines.base import (
+    JOIN_TIMEOUT_SECONDS,
     ElasticEngine,
     EngineError,
     Manner,
@@ -31,6 +32,8 @@ LOOK_SECONDS = 0.5
 VERIFY_SECONDS = 30
 # What a commit gets, beyond the time for the requests that it may wait for.
 COMMIT_SECONDS = 120
+# What open requests get before an engine that is bound to exit does so.
+FINISH_SECONDS = 60
 
 
 def commit_seconds(config: SidecarConfig) -> float:
@@ -102,7 +105,7 @@ class Resizer:
                 timeout.reschedule(min(deadline, limit))
 
     def on_dead_ranks(self, fates: Mapping[int, str]) -> None:
-        if self.lost_worker and not self.health.serving:
+        if self.lost_worker and not self.health.port_is_open:
             # The kubelet restarts it, with a new Ray cluster.
             self.lost_worker = None
             self._set_valve()
@@ -117,10 +120,23 @@ class Resizer:
             self.valve.shut()
             # Every step is one that all ranks take together, so none of these will ever end.
             self.cut += sum(request.cancel() for request in self.traffic.ranks_of)
-        # vLLM would wait 300 s for the rank, and the ranks that serve do not survive that.
+        else:
+            self._stop_serving_in_time()
+        # The call would wait for that rank until vLLM's own time runs out.
         if (timeout := self._call_timeout) and not timeout.expired():
             self._abandoned = fates[rank]
             timeout.reschedule(asyncio.get_running_loop().time())
+
+    def _stop_serving_in_time(self) -> None:
+        """The ranks that serve still wait for the one that died, and exit when that times out."""
+        entry = self.journal.read()
+        if not (entry and entry.resize.still_serves):
+            return
+        called_at = entry.deadline - self.config.health.startup_timeout_seconds
+        if time.time() - called_at >= JOIN_TIMEOUT_SECONDS - FINISH_SECONDS:
+            self.resize = entry.resize.model_copy(update={"still_serves": False})
+            self.journal.write(entry.model_copy(update={"resize": self.resize}))
+            self._set_valve()
 
     def _is_due(self, target: int) -> bool:
         placement, can_resize = self.placement.latest, self.health.serving and not self.lost_worker

@@ -39,6 +39,8 @@ class Watchdog:
     traffic: Traffic
     # Starting and resizing have deadlines of their own.
     excused: Callable[[], bool]
+    # Is told what the engine said, which may be that a resize is committing.
+    on_refused_probe: Callable[[str], None]
     on_gpu: bool
     unresponsive_seconds: int
 
@@ -137,6 +139,8 @@ class Watchdog:
             await self.health.check()
         except EngineError as failure:
             error = failure
+        if isinstance(error, ProbeRefusedError):
+            self.on_refused_probe(str(error))
         is_prompt = time.monotonic() - began < PROMPT_SECONDS
         status = error.status if is_prompt and isinstance(error, ProbeRefusedError) else None
         is_broken = status == HTTPStatus.INTERNAL_SERVER_ERROR

@@ -24,7 +24,8 @@ async def watch_workers(
     while True:
         await asyncio.sleep(LOOK_SECONDS)
         try:
-            found = await ray.read_dead_ranks(dashboard) if health.serving else {}
+            # Not only once it serves: beside a restarted sidecar, a dead engine never will.
+            found = await ray.read_dead_ranks(dashboard) if health.port_is_open else {}
         except EngineError as error:
             log.debug("%s", error)
             continue
