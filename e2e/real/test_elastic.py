@@ -242,6 +242,7 @@ async def test_a_joining_rank_dies(space, image, report):
 async def test_a_rank_takes_longer_to_join_than_vllm_waits(space, image, report):
     url, leader = await serving(space, image, 2)
     async with load(url) as replies:
+        asked = time.monotonic()
         await growing_slowly(space, JOIN_TIMEOUT_SECONDS + 60)
         began = time.monotonic()
         cause = await space.until(
@@ -253,7 +254,7 @@ async def test_a_rank_takes_longer_to_join_than_vllm_waits(space, image, report)
         await every_rank_and_route_serves(space, replies, 3)
     report(f"given up after {noticed:.0f} s, whole after {whole_again:.0f} s; {summary(replies)}")
     report(cause)
-    assert noticed > JOIN_TIMEOUT_SECONDS - 30
+    assert began + noticed - asked > JOIN_TIMEOUT_SECONDS
     assert_only_open_requests_were_lost(replies, by=began + noticed + 5)
 
 

@@ -372,3 +372,13 @@ async def test_a_long_commit_that_no_client_meets_is_not_taken_for_death(
     await asyncio.sleep(2)
     state = await leader.state()
     assert (state.resize.phase, state.unresponsive) == ("Calling", False)
+
+
+@pytest.mark.parametrize("limit", [0, 300])
+async def test_a_death_after_a_long_wait_for_a_new_rank_names_that_wait(leader, monkeypatch, limit):
+    monkeypatch.setattr(resize, "JOIN_TIMEOUT_SECONDS", limit)
+    await leader.intend(ranks=3)
+    await eventually(lambda: leader.engine.resizes)
+    leader.engine.dead_ranks = [0]
+    state = await leader.reaches(lambda state: not state.resize.running)
+    assert ("s to join" in state.resize.message) == (limit == 0)

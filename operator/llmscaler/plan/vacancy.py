@@ -33,7 +33,7 @@ class Sight:
 
 
 def obstacle(engine: Engine, now: datetime) -> Sight | None:
-    """Ray would put a new rank on a GPU that a zombie holds, and vLLM would wait 600 s for it."""
+    """Ray would put a new rank on a GPU that a zombie holds, and the growth would fail."""
     sights = [_look(engine, pod, now) for pod in _with_room(engine)]
     in_the_way = [sight for sight in sights if sight.outcome in (None, "Leaked")]
     return max(in_the_way, key=lambda sight: sight.outcome is not None, default=None)

@@ -124,16 +124,24 @@ class Resizer:
             self._stop_serving_in_time()
         # The call would wait for that rank until vLLM's own time runs out.
         if (timeout := self._call_timeout) and not timeout.expired():
-            self._abandoned = fates[rank]
+            self._abandoned = fates[rank] + self._likely_cause()
             timeout.reschedule(asyncio.get_running_loop().time())
+
+    def _seconds_of_growth(self, entry: Entry) -> float:
+        return time.time() - entry.deadline + self.config.health.startup_timeout_seconds
+
+    def _likely_cause(self) -> str:
+        entry = self.journal.read()
+        if not entry or entry.shrinks or self._seconds_of_growth(entry) < JOIN_TIMEOUT_SECONDS:
+            return ""
+        return f", as happens when a new rank takes over {JOIN_TIMEOUT_SECONDS} s to join"
 
     def _stop_serving_in_time(self) -> None:
         """The ranks that serve still wait for the one that died, and exit when that times out."""
         entry = self.journal.read()
         if not (entry and entry.resize.still_serves):
             return
-        called_at = entry.deadline - self.config.health.startup_timeout_seconds
-        if time.time() - called_at >= JOIN_TIMEOUT_SECONDS - FINISH_SECONDS:
+        if self._seconds_of_growth(entry) >= JOIN_TIMEOUT_SECONDS - FINISH_SECONDS:
             self.resize = entry.resize.model_copy(update={"still_serves": False})
             self.journal.write(entry.model_copy(update={"resize": self.resize}))
             self._set_valve()
