@@ -236,7 +236,9 @@ async def test_a_joining_rank_dies(space, image, report):
         await every_rank_and_route_serves(space, replies, 3)
     report(f"given up after {noticed:.0f} s, whole after {whole_again:.0f} s; {summary(replies)}")
     report(cause)
-    assert lost(replies) == []
+    # The weights' transfer breaks off, and vLLM lets that error end the ranks that serve.
+    assert "has died" in cause
+    assert_only_open_requests_were_lost(replies, by=killed + 30)
 
 
 async def test_a_rank_takes_longer_to_join_than_vllm_waits(space, image, report):

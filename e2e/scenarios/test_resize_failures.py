@@ -76,6 +76,23 @@ async def test_a_joining_rank_dies(space):
     assert "answered 500" in space.deployments["llm"]["status"]["recentFailures"][0]["message"]
 
 
+async def test_a_joining_rank_dies_and_takes_the_others_with_it(space):
+    engine = simulating(load_seconds=8, transfer_breaks=1)
+    url = await serving(space, 2, elastic=ELASTIC, engine=engine)
+    leader, at_first = leader_of(space), set(space.pods("llm"))
+    async with load(url, clients=4, tokens=(200,)) as tally:
+        await space.scale("llm", 3)
+        await called(space, leader, 3)
+        [joiner] = set(space.pods("llm")) - at_first
+        await asyncio.sleep(2)
+        await space.signal_process(joiner, "e2e.sim.rank", signal.SIGKILL)
+        killed = time.monotonic()
+        await replaced(space, leader, 3)
+    lost = [reply for reply in tally.replies if reply.fault]
+    assert 0 < len(lost) <= 4, "one for each client, which was in the engine"
+    assert all(reply.ended < killed + 30 for reply in lost)
+
+
 async def test_a_leader_that_restarts_at_its_launch_size_grows_again(space):
     await serving(space, 4, elastic=ELASTIC)
     leader = leader_of(space)

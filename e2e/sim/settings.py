@@ -14,6 +14,7 @@ class Settings(NamedTuple):
     hang_on_exit: bool = False
     fail_completions: bool = False
     fail_commit: bool = False
+    transfer_breaks: bool = False
     crash_on_start: bool = False
 
 

@@ -103,8 +103,8 @@ class Resizer:
     async def _grow(self, placement: RayPlacement, specs: list[RankSpec]) -> list[Rank]:
         engine, seconds = self._engine, self._engine.settings.join_timeout_seconds
 
-        def stop_waiting_for_the_weights() -> None:
-            log.error("the ranks that serve have waited %g s for the new ones, and exit", seconds)
+        def give_up_the_transfer() -> None:
+            log.error("the weights did not reach the new ranks, so the others exit")
             for rank in engine.ranks:
                 placement.kill_worker(rank.number)
 
@@ -112,9 +112,14 @@ class Resizer:
         if not await placement.grow(specs):
             await asyncio.sleep(seconds)
             raise RuntimeError("wait timeout on the keys of the new ranks")
-        # Nothing cancels this when a new rank dies.
-        timer = asyncio.get_running_loop().call_later(seconds, stop_waiting_for_the_weights)
-        joining = await engine.await_loaded(specs)
+        timer = asyncio.get_running_loop().call_later(seconds, give_up_the_transfer)
+        try:
+            joining = await engine.await_loaded(specs)
+        except RuntimeError:
+            # A transfer that does not notice its peer's death runs into the timer.
+            if engine.settings.transfer_breaks:
+                give_up_the_transfer()
+            raise
         timer.cancel()
         self._has_failed_to_grow = False
         return joining
