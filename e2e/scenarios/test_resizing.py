@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import cycle
 
 import pytest
 
@@ -9,7 +10,7 @@ from e2e.harness.load import complete_once, load
 from e2e.harness.namespace import identity
 from e2e.harness.objects import ELASTIC, node_tool, on_node, release, simulating
 from e2e.scenarios.nodes import NODE_2
-from e2e.scenarios.steps import is_ready, leader_of, serving, stalled
+from e2e.scenarios.steps import is_ready, leader_of, pod_url, serving, stalled
 
 ONE_POD = {**ELASTIC, "ranksPerPod": 4}
 # Replies of 1 s and of 8 s, so that waiting for the open ones would show.
@@ -126,6 +127,14 @@ async def test_no_growth_onto_a_new_pod_whose_gpu_is_dirty(space):
     assert leader_of(space) == leader
 
 
+async def committing(space, leaders, size):
+    async with asyncio.timeout(120):
+        for leader in cycle(leaders):
+            if f"committing {size}" in await space.kubectl("logs", leader, "--tail=1"):
+                return leader
+    return None
+
+
 async def test_engines_resize_in_turn_and_the_other_takes_new_requests(space, figure):
     url = await serving(
         space,
@@ -135,11 +144,17 @@ async def test_engines_resize_in_turn_and_the_other_takes_new_requests(space, fi
     )
     leaders = {each["name"] for each in space.deployments["llm"]["status"]["engines"]}
     async with load(url, clients=8, tokens=(10,), streamed=1) as tally:
-        for size in (4, 5):
-            await space.scale("llm", size)
-            await space.settled("llm", size)
+        await space.scale("llm", 4)
+        await space.settled("llm", 4)
     figure("seconds of the longest pause, with commits of 6 s", tally.longest_wait)
     assert (tally.faults, tally.longest_wait < 6) == ([], True)
+
+    # A growth's commit comes unannounced, and a request that has just gone in waits through it.
+    async with load(url, clients=8, tokens=(10,), streamed=1) as tally:
+        await space.scale("llm", 5)
+        reply = await complete_once(pod_url(space, await committing(space, leaders, 3)), 10)
+        await space.settled("llm", 5)
+    assert (tally.faults, reply.fault, reply.longest_wait < 3) == ([], None, True)
     engines = [status.get("engines", []) for status in space.statuses[-40:]]
     assert max(sum(each["phase"] == "Resizing" for each in seen) for seen in engines) == 1
     assert {each["name"] for each in engines[-1]} == leaders

@@ -382,3 +382,18 @@ async def test_a_death_after_a_long_wait_for_a_new_rank_names_that_wait(leader, 
     leader.engine.dead_ranks = [0]
     state = await leader.reaches(lambda state: not state.resize.running)
     assert ("s to join" in state.resize.message) == (limit == 0)
+
+
+async def test_requests_that_end_during_a_commit_are_not_taken_for_background_work(leader):
+    engine = leader.engine
+    engine.tokens, engine.running = count(), 1
+    stream = await leader.open_stream()
+    await eventually(lambda: engine.paths.count("/metrics") > 2)
+    engine.prepared.set()
+    await leader.intend(ranks=3)
+    await eventually(lambda: engine.gate_shut)
+    engine.finish.set()
+    await stream.read()
+    scrapes = engine.paths.count("/metrics")
+    await eventually(lambda: engine.paths.count("/metrics") > scrapes + 1)
+    assert (await leader.state()).load.in_flight == 0

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from llmscaler.api.sidecar import Resize
+from llmscaler.api.sidecar import Load, Resize
 from llmscaler.plan.actions import CreateFollower, CreateLeader
 from tests.builders import ELASTIC, Planned, ago, elastic_engine, spec, world
 
@@ -10,10 +10,12 @@ THREE = spec(elastic=ELASTIC, replicas=3)
 HOUR = 3600
 
 
-def failed(name, *, still_serves=True):
+def failed(name, *, still_serves=True, busy=0):
     """Ray lists the third rank, which never joined."""
     resize = Resize(target=3, phase="Failed", message="no", still_serves=still_serves, from_ranks=2)
-    return elastic_engine(name, THREE, [f"{name}1", f"{name}2"], resize=resize)
+    return elastic_engine(
+        name, THREE, [f"{name}1", f"{name}2"], resize=resize, load=Load(in_flight=busy)
+    )
 
 
 def after_one_failure():
@@ -89,3 +91,12 @@ def test_a_pod_that_was_deleted_under_the_resize_does_not_count():
     *others, joiner = failed("A")
     pods = [*others, replace(joiner, deadline=ago(-60))]
     assert Planned(world(THREE, pods)).status.failed_resizes is None
+
+
+def test_the_status_of_two_engines_that_stay_does_not_change_with_their_load():
+    status = after_two_failures().status
+    first, second = (
+        Planned(world(THREE, [*failed("A", busy=a), *failed("B", busy=b)], status), ago(-HOUR))
+        for a, b in ((0, 9), (9, 0))
+    )
+    assert (first.status, first.victims) == (second.status, [])

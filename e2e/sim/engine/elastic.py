@@ -150,6 +150,7 @@ class Resizer:
 
     async def _commit(self, size: int, joining: list[Rank], fault: str | None) -> None:
         engine = self._engine
+        log.info("[Elastic EP] committing %d", size)
         if joining:
             engine.metrics = Metrics(engine.flags.served_model_name[0], size)
         staying, leaving = engine.ranks[:size], engine.ranks[size:]

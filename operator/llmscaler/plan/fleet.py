@@ -159,6 +159,9 @@ def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, bool, int,
     assert engine.leader
     # A silent sidecar may be a busy one.
     load = engine.state.load.requests if engine.state else float("inf")
+    if engine.resize_failed:
+        # Two that stay for good would otherwise trade places with every request.
+        load = -1
     scheduled = engine.leader.node is not None
     sound = engine.works and not engine.unresponsive
     # Before the load, or two engines would take turns to grow in each other's place.

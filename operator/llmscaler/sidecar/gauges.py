@@ -53,8 +53,8 @@ class GaugeReader:
                     self.latest = Gauges()
                     self._traffic.note_background(0)
                 elif self._may_have_news():
-                    await self._read(ranks())
-                    self._count_background(began)
+                    was_read = await self._read(ranks())
+                    self._count_background(began, self.latest if was_read else Gauges())
                 self._read_at = began
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._is_wanted.wait(), INTERVAL_SECONDS)
@@ -86,8 +86,8 @@ class GaugeReader:
         # A drain looks in any case: the work may be older than this sidecar.
         return bool(traffic.background) or is_recent or traffic.moving_clients
 
-    def _count_background(self, read_at: float) -> None:
-        traffic, gauges, count = self._traffic, self.latest, 0
+    def _count_background(self, read_at: float, gauges: Gauges) -> None:
+        traffic, count = self._traffic, 0
         stood_still = read_at - max(self._moved_at, traffic.last_forwarded)
         is_stale = (
             self._prompt_probes >= STALE_AFTER_PROBES or stood_still > self._unresponsive_seconds
@@ -103,7 +103,7 @@ class GaugeReader:
             )
         traffic.note_background(count)
 
-    async def _read(self, ranks: int | None) -> None:
+    async def _read(self, ranks: int | None) -> bool:
         try:
             reply = await self._client.get(self._url, timeout=TIMEOUT_SECONDS)
             before = self.latest.tokens
@@ -114,3 +114,5 @@ class GaugeReader:
             # The page is 503 during a resize, when the load stands still anyway.
             if not self._valve.unsteady:
                 self.latest = Gauges()
+            return False
+        return True
