@@ -39,7 +39,7 @@ def is_empty(engine: Engine, follower: Pod) -> bool:
     if follower.node is None:
         return True
     leader, state = engine.leader, engine.state
-    if not (leader and state and engine.placement) or engine.resizing:
+    if not (leader and state and engine.placement) or engine.resizing or engine.resize_failed:
         return False
     answers_the_latest_intent = state.intent == leader.progress.intent
     at_rest = _refused(engine) or state.intent.ranks in (None, engine.placement.size)

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import FailedResize
+from llmscaler.plan import sizing
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.failures import digest
 from llmscaler.plan.world import World
@@ -55,10 +56,14 @@ def given_up(failures: list[FailedResize]) -> dict[int, FailedResize]:
     return {ranks: each for ranks, each in last.items() if counts[ranks] >= MAX_ATTEMPTS}
 
 
-def is_kept(engine: Engine, spec: Spec, failures: list[FailedResize]) -> bool:
-    """Whether an engine that has failed a resize stays, as its successor would fail the same."""
-    hopeless = given_up(failures)
-    return any(
-        each.pod == engine.name and each.ranks in hopeless and each.replicas == spec.replicas
-        for each in failures
-    )
+def to_keep(
+    engines: list[Engine], spec: Spec, hopeless: dict[int, FailedResize]
+) -> dict[Engine, int]:
+    """The failed engines that stay, as a successor would fail the same, and the share of each."""
+    by_name = {engine.name: engine for engine in engines if not engine.displaced}
+    kept, left = {}, sizing.reachable(spec, spec.replicas)
+    for ranks, last in hopeless.items():
+        if last.pod in by_name and last.replicas == spec.replicas and ranks <= left:
+            kept[by_name[last.pod]] = ranks
+            left -= ranks
+    return kept

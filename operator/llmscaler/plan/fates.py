@@ -106,6 +106,9 @@ def _as_it_is(engine: Engine) -> Iterator[Fate]:
 
 
 def _needed(engine: Engine, pod: Pod) -> bool:
+    if engine.resize_failed and pod.node:
+        # Nothing is known of where its ranks are.
+        return True
     return any(rank < (engine.asked or engine.size) for rank in engine.ranks_on(pod))
 
 

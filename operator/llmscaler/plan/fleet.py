@@ -88,12 +88,11 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     leaving = {engine: engine.doom for engine in engines if engine.doom}
     leaving |= failures.given_up(engines, now)
     failed = failed_resizes.remembered(world, spec, engines, now)
-    spoilt = [
-        engine
-        for engine in engines
-        if engine.resize_failed
-        and not (engine in leaving or failed_resizes.is_kept(engine, spec, failed))
-    ]
+    unreachable = failed_resizes.given_up(failed)
+    # They can never be resized again, so they take no part in the sharing out below.
+    unresizable = [e for e in engines if e.resize_failed and e not in leaving]
+    stuck = failed_resizes.to_keep(unresizable, spec, unreachable)
+    spoilt = [engine for engine in unresizable if engine not in stuck]
     recent = failures.recent(world, spec.revision, [*leaving, *spoilt], now)
     fleet = Fleet(
         leaving=leaving,
@@ -101,19 +100,20 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
         failures=recent,
         backing_off=failures.must_wait(recent, spec.revision, now),
         failed_resizes=failed,
-        unreachable_sizes=failed_resizes.given_up(failed),
+        unreachable_sizes=unreachable,
     )
-    sound = (engine for engine in engines if engine not in leaving and engine not in spoilt)
+    sound = (engine for engine in engines if engine not in leaving and not engine.resize_failed)
     keepable = sorted(sound, key=_worth, reverse=True)
     outdated = [engine for engine in keepable if engine.revision != spec.revision]
     displaced = [engine for engine in keepable if engine.displaced and engine not in outdated]
     current = [engine for engine in keepable if engine not in outdated + displaced]
 
     total = sizing.reachable(spec, spec.replicas)
+    to_share = sizing.reachable(spec, total - sum(stuck.values()))
     # One that has found no room is kept only if the others cannot take its ranks.
     running = sum(not (engine.leaving or engine.pods[0].unschedulable) for engine in current)
-    count = sizing.engine_count(spec, total, running)
-    current.sort(key=lambda engine: _worth(engine, ceil(total / max(count, 1))), reverse=True)
+    count = sizing.engine_count(spec, to_share, running)
+    current.sort(key=lambda engine: _worth(engine, ceil(to_share / max(count, 1))), reverse=True)
     # In a fixed order, or a change in load would move ranks from one engine to another.
     kept = [engine for engine in engines if engine in current[:count]]
     sizes = [engine.planned_size for engine in kept] + [0] * (count - len(kept))
@@ -122,9 +122,10 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
         for index, size in enumerate(sizes)
         if index >= len(kept) or not kept[index].works or size != kept[index].size
     }
-    shares = sizing.share_out(spec, total, sizes, moving)
+    shares = sizing.share_out(spec, to_share, sizes, moving)
+    fleet.staying = dict(zip(kept, shares, strict=False)) | stuck
+    shares += stuck.values()
     fleet.pods_wanted = sum(map(spec.pods_for, shares))
-    fleet.staying = dict(zip(kept, shares, strict=False))
     fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
     fleet.awaits_room = len(kept) < count and not fleet.to_start
 
@@ -159,9 +160,6 @@ def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, bool, int,
     assert engine.leader
     # A silent sidecar may be a busy one.
     load = engine.state.load.requests if engine.state else float("inf")
-    if engine.resize_failed:
-        # Two that stay for good would otherwise trade places with every request.
-        load = -1
     scheduled = engine.leader.node is not None
     sound = engine.works and not engine.unresponsive
     # Before the load, or two engines would take turns to grow in each other's place.
