@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llmscaler.api.sidecar import Load, Resize
 from llmscaler.plan.actions import CreateFollower, CreateLeader
-from tests.builders import ELASTIC, Planned, ago, elastic_engine, spec, world
+from tests.builders import ELASTIC, Planned, ago, elastic_engine, pending, spec, world
 
 THREE = spec(elastic=ELASTIC, replicas=3)
 HOUR = 3600
@@ -100,3 +100,10 @@ def test_the_status_of_two_engines_that_stay_does_not_change_with_their_load():
         for a, b in ((0, 9), (9, 0))
     )
     assert (first.status, first.victims) == (second.status, [])
+
+
+def test_a_failure_on_the_way_to_a_larger_size_starts_no_engine_and_frees_the_pending_pod():
+    four = spec(elastic=ELASTIC, replicas=4)
+    status = Planned(world(four, failed("A"))).status
+    planned = Planned(world(four, [*failed("B"), pending("B3", four, engine="B")], status), ago(-9))
+    assert (planned.all(CreateLeader), planned.victims) == ([], ["B3"])

@@ -101,14 +101,15 @@ def _as_it_is(engine: Engine) -> Iterator[Fate]:
     yield _leader_stays(engine, engine.asked)
     for pod in engine.followers:
         # A shrink that has begun is finished; the drain of a whole engine is taken back.
-        leaves = pod.going or (pod.leaving and not _needed(engine, pod))
+        is_spare = pod.leaving or engine.resize_failed
+        leaves = pod.going or (is_spare and not _needed(engine, pod))
         yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
 
 
 def _needed(engine: Engine, pod: Pod) -> bool:
-    if engine.resize_failed and pod.node:
-        # Nothing is known of where its ranks are.
-        return True
+    if engine.resize_failed:
+        # Nothing is known of where its ranks are, but it will place no more.
+        return pod.node is not None
     return any(rank < (engine.asked or engine.size) for rank in engine.ranks_on(pod))
 
 

@@ -109,7 +109,10 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     current = [engine for engine in keepable if engine not in outdated + displaced]
 
     total = sizing.reachable(spec, spec.replicas)
-    to_share = sizing.reachable(spec, total - sum(stuck.values()))
+    to_share = total - sum(stuck.values())
+    # What is left beside them is not rounded up to a further engine.
+    while sizing.reachable(spec, to_share) > to_share:
+        to_share -= 1
     # One that has found no room is kept only if the others cannot take its ranks.
     running = sum(not (engine.leaving or engine.pods[0].unschedulable) for engine in current)
     count = sizing.engine_count(spec, to_share, running)
