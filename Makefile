@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 
-.PHONY: demo test lint unit core-scenarios scenarios e2e-real soak bench dist test-dist up down crds
+.PHONY: demo test lint unit core-scenarios scenarios e2e-real test-gpu soak bench dist test-dist up down crds
 
 demo: $(VENV)
 	$(BIN)/python -m e2e run -- $(BIN)/python -m e2e.demo
@@ -21,6 +21,9 @@ scenarios: $(VENV)
 
 e2e-real: $(VENV)
 	$(BIN)/python -m e2e.real
+
+test-gpu: $(VENV)
+	$(BIN)/pytest --quiet --capture=no e2e/gpu
 
 soak: $(VENV)
 	$(BIN)/python -m tests.simulation

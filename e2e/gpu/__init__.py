@@ -1,0 +1,1 @@
+"""Tests that need an NVIDIA GPU with nothing else on it."""
