@@ -89,6 +89,8 @@ def test_doctor_finds_a_node_with_no_evidence_and_a_dead_metrics_server(api, tmp
         )
         return [" ".join(line.split()) for line in output.splitlines()]
 
+    # It examines every resource, and earlier tests have left theirs.
+    Api(api.kubeconfig, "").run("delete", "llmdeployments", "--all", "--all-namespaces")
     api.deploy()
     the_pod(api)
     node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "gpu"}}
