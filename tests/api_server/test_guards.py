@@ -68,7 +68,9 @@ def test_a_crd_older_than_the_operator_is_reported_and_deletes_nothing(api, lost
         pods = [name for name, p in api.pods().items() if "deletionTimestamp" not in p["metadata"]]
         return pods, api.get("networkpolicy", "llm")
 
-    body = api.deploy(replicas=2, cache={"claimName": "weights"}, networkPolicy={"enabled": True})
+    # Only where it is lost: the operator's watch may still hide it just after that case.
+    cache = {"cache": {"claimName": "weights"}} if lost == "cache" else {}
+    body = api.deploy(replicas=2, networkPolicy={"enabled": True}, **cache)
     before = wait_for(lambda: len((found := lasting())[0]) == 2 and found[1] and found)
     schema = api.get(*CRD)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     field = {"path": f"{SPEC_FIELDS}/{lost}"}
