@@ -381,6 +381,14 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def stop_seconds(options: argparse.Namespace) -> float:
+    """The sidecar leaves a file beside this one if the setting changes while the pod runs."""
+    path = Path(__file__).with_name("settings.json")
+    if path.exists():
+        return float(json.loads(path.read_bytes())["drain"]["stopSeconds"])
+    return float(options.stop_seconds)
+
+
 def run(options: argparse.Namespace, children: Children) -> int:
     if options.await_address:
         children.until(lambda: accepts(options.await_address), options.await_address)
@@ -400,11 +408,11 @@ def run(options: argparse.Namespace, children: Children) -> int:
     except StoppedError:
         # An engine that is still loading has nothing to finish, and may ignore the signal.
         if not options.serves_on or accepts(options.serves_on):
-            children.stop(engine, options.stop_seconds)
+            children.stop(engine, stop_seconds(options))
         raise
     if children.has_ended(engine):
         return code
-    children.stop(engine, options.stop_seconds)
+    children.stop(engine, stop_seconds(options))
     log(f"the frontend exited with status {code}")
     return code or 1
 

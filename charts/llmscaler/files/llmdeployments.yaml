@@ -310,6 +310,19 @@ spec:
                     maximum: 3600
                     minimum: 1
                     type: integer
+                  deregistrationSeconds:
+                    default: 0
+                    description: How long a pod goes on serving after it has left the Service, for load
+                      balancers that lag. `timeoutSeconds` counts from its end.
+                    maximum: 3600
+                    minimum: 0
+                    type: integer
+                  noticeSeconds:
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                    description: 'On spot nodes: how long an evicted pod has before its machine goes,
+                      whatever its grace period says. The last pod stops taking requests in time for that.'
                 type: object
                 x-kubernetes-validations:
                 - message: minSeconds must not exceed timeoutSeconds
@@ -319,6 +332,7 @@ spec:
                   timeoutSeconds: 300
                   minSeconds: 0
                   stopSeconds: 30
+                  deregistrationSeconds: 0
               health:
                 properties:
                   probe:
@@ -445,6 +459,13 @@ spec:
                     type: integer
                     description: 'How many engines may be missing. Unset: none while there is room for
                       a new one; otherwise one, but never the last.'
+                  schedulingTimeoutSeconds:
+                    default: 600
+                    description: How long a new pod may find no room before an old engine makes way for
+                      it. The default leaves a node autoscaler time to add a GPU node.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
                 type: object
                 x-kubernetes-validations:
                 - message: 'maxSurge and maxUnavailable cannot both be 0: raise one of them'
@@ -452,6 +473,7 @@ spec:
                 description: How pods are replaced when the spec changes, counted in engines.
                 default:
                   maxSurge: 1
+                  schedulingTimeoutSeconds: 600
               service:
                 properties:
                   enabled:
@@ -528,8 +550,7 @@ spec:
                   enabled: false
               paused:
                 default: false
-                description: Stops scaling and rollouts. Pods that are deleted still drain and release
-                  their GPUs.
+                description: Stops scaling and rollouts. Pods that are lost are still replaced.
                 type: boolean
             required:
             - model

@@ -6,7 +6,8 @@ from pydantic import AwareDatetime, Field
 
 from llmscaler.api.base import Model
 from llmscaler.api.engine import EngineType
-from llmscaler.api.spec import Drain, Elastic, Health
+from llmscaler.api.gpus import MAX_AGE_SECONDS
+from llmscaler.api.spec import Drain, Elastic, Health, LiveSettings
 
 CONFIG_ENV = "LLMSCALER_CONFIG"
 API_KEY_ENV = "LLMSCALER_ENGINE_API_KEY"
@@ -24,10 +25,15 @@ HEARTBEAT_SECONDS = 2.0
 # The share of its drain time for which the last pod may go on taking new requests while its
 # replacement starts. The rest is kept for finishing them.
 LINGER_SHARE = 0.75
+# The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
+HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
+# From 2, an intent may have `settings` and a `deadline`. A sidecar echoes only the fields that it
+# knows, and the operator waits for an equal echo.
+PROTOCOL = 2
 
 
 class SidecarConfig(Model):
-    """Fixed for the life of a pod."""
+    """What a pod is made with."""
 
     deployment: str
     engine: EngineType
@@ -50,6 +56,18 @@ class SidecarConfig(Model):
     served_model: str | None = None
     extra_paths: list[str] | None = None
 
+    def updated(self, settings: LiveSettings | None) -> "SidecarConfig":
+        if settings is None:
+            return self
+        hold_seconds = settings.release_seconds + HOLD_MARGIN_SECONDS
+        return self.model_copy(
+            update={
+                "drain": settings.drain,
+                "health": settings.health,
+                "hold_seconds": hold_seconds,
+            }
+        )
+
 
 class Intent(Model):
     # Rises with each change. It exposes a late or replayed command, and tells a state that
@@ -60,6 +78,10 @@ class Intent(Model):
     hold: bool = False
     # The pods that serve: where an activator sends requests, and an engine while it is paused.
     upstreams: list[str] | None = None
+    # Set once they differ from those that the pod was made with.
+    settings: LiveSettings | None = None
+    # When a drain must end, if the pod's grace period leaves it less than its own timeout.
+    deadline: AwareDatetime | None = None
 
 
 class Load(Model):
@@ -115,6 +137,7 @@ class Resize(Model):
 
 
 class SidecarState(Model):
+    protocol: int = 1
     intent: Intent = Field(default_factory=Intent)
     # A real inference has succeeded since the engine last started.
     serving: bool = False

@@ -81,6 +81,16 @@ class Drain(Model):
     """How long a draining pod stays after its last reply, for KV blocks still being read."""
     stop_seconds: int = Field(30, ge=1, le=3600)
     """How long the engine gets to exit after SIGTERM before it is killed."""
+    deregistration_seconds: int = Field(0, ge=0, le=3600)
+    """How long a pod goes on serving after it has left the Service, for load balancers that lag.
+    `timeoutSeconds` counts from its end."""
+    notice_seconds: int | None = Field(None, ge=1, le=DAY)
+    """On spot nodes: how long an evicted pod has before its machine goes, whatever its grace
+    period says. The last pod stops taking requests in time for that."""
+
+    @property
+    def total_seconds(self) -> int:
+        return self.deregistration_seconds + self.timeout_seconds
 
 
 class Health(Model):
@@ -92,6 +102,14 @@ class Health(Model):
     it is replaced."""
     unresponsive_seconds: int = Field(300, ge=1, le=DAY)
     """How long an engine may show no progress before its requests are cut and it is replaced."""
+
+
+class LiveSettings(Model):
+    """What only our own code reads, and so can change in a pod that runs."""
+
+    drain: Drain
+    health: Health
+    release_seconds: int
 
 
 class Rollout(Model):
@@ -109,6 +127,9 @@ class Rollout(Model):
     max_unavailable: int | None = Field(None, ge=0, le=MAX_RANKS)
     """How many engines may be missing. Unset: none while there is room for a new one; otherwise
     one, but never the last."""
+    scheduling_timeout_seconds: int = Field(600, ge=1, le=DAY)
+    """How long a new pod may find no room before an old engine makes way for it. The default
+    leaves a node autoscaler time to add a GPU node."""
 
 
 class Query(Model):
@@ -158,7 +179,7 @@ class NetworkPolicy(Model):
 
 
 class Revision(Model):
-    """The part of a spec that shapes pods. Each pod records the one it was made from."""
+    """The part of a spec that pods are made from. Each pod records its own."""
 
     model: str = Field(
         max_length=1024,
@@ -186,6 +207,11 @@ class Revision(Model):
     pod_template: Fragment | None = None
     """A pod's `metadata` and `spec`, merged over ours by name. It cannot remove our sidecar,
     labels, hooks or grace period."""
+
+    @property
+    def settings(self) -> LiveSettings:
+        release_seconds = self.gpu.release.timeout_seconds
+        return LiveSettings(drain=self.drain, health=self.health, release_seconds=release_seconds)
 
     @property
     def gpus_per_rank(self) -> int:
@@ -248,7 +274,7 @@ class Spec(Revision):
     network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
     """A NetworkPolicy over the pods."""
     paused: bool = False
-    """Stops scaling and rollouts. Pods that are deleted still drain and release their GPUs."""
+    """Stops scaling and rollouts. Pods that are lost are still replaced."""
 
     @field_validator("pod_template")
     @classmethod
@@ -281,7 +307,9 @@ class Spec(Revision):
                 type=self.engine.type, args=self.engine.args, extra_paths=self.engine.extra_paths
             ),
             gpu=Gpu(per_rank=0),
-            drain=Drain(timeout_seconds=timeout),
+            drain=Drain(
+                timeout_seconds=timeout, deregistration_seconds=self.drain.deregistration_seconds
+            ),
             health=Health(startup_timeout_seconds=self.autoscaling.wake_timeout_seconds),
             pod_template=self.pod_template,
         )

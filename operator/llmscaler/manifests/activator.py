@@ -31,7 +31,7 @@ def pod(member: Member, settings: PodSettings) -> Json:
             "imagePullSecrets": settings.image_pull_secrets,
             "volumes": [sidecar_container.KEY_VOLUME],
             "readinessGates": [{"conditionType": names.GATE}],
-            "terminationGracePeriodSeconds": revision.drain.timeout_seconds + GRACE_MARGIN_SECONDS,
+            "terminationGracePeriodSeconds": revision.drain.total_seconds + GRACE_MARGIN_SECONDS,
             # As PID 1 it would drop a SIGTERM that came while it was starting.
             "shareProcessNamespace": True,
             "automountServiceAccountToken": False,

@@ -2,14 +2,15 @@
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.api.spec import Revision
+from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS
+from llmscaler.api.spec import LiveSettings, Revision
 from llmscaler.engines import ENGINES
 from llmscaler.manifests import engine_container, sidecar_container
 from llmscaler.manifests.member import Member
 from llmscaler.manifests.merge import merge
 from llmscaler.manifests.settings import PodSettings
 
-GRACE_MARGIN_SECONDS = sidecar_container.HOLD_MARGIN_SECONDS + 5
+GRACE_MARGIN_SECONDS = HOLD_MARGIN_SECONDS + 5
 
 
 def pod(member: Member, settings: PodSettings) -> Json:
@@ -23,11 +24,11 @@ def engine_image(revision: Revision, settings: PodSettings) -> str:
     return revision.engine.image or settings.engine_images.get(kind) or ENGINES[kind].default_image
 
 
-def grace_seconds(revision: Revision) -> int:
+def grace_seconds(settings: LiveSettings) -> int:
     """The hook, the engine's exit and the GPU hold all spend the same grace period."""
-    drain, release = revision.drain, revision.gpu.release
+    drain = settings.drain
     return (
-        drain.timeout_seconds + drain.stop_seconds + release.timeout_seconds + GRACE_MARGIN_SECONDS
+        drain.total_seconds + drain.stop_seconds + settings.release_seconds + GRACE_MARGIN_SECONDS
     )
 
 
@@ -89,6 +90,6 @@ def _essentials(member: Member, engine_env: list[Json]) -> Json:
             "volumes": [sidecar_container.SHARED_VOLUME, sidecar_container.KEY_VOLUME],
             "readinessGates": [{"conditionType": names.GATE}],
             "restartPolicy": "Always",
-            "terminationGracePeriodSeconds": grace_seconds(revision),
+            "terminationGracePeriodSeconds": grace_seconds(revision.settings),
         },
     }

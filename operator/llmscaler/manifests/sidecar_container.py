@@ -3,8 +3,7 @@
 from llmscaler import logs
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
-from llmscaler.api.gpus import MAX_AGE_SECONDS
-from llmscaler.api.sidecar import SidecarConfig
+from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS, SidecarConfig
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES, ray
 from llmscaler.manifests import env, ray_token
 from llmscaler.manifests.member import Member
@@ -30,9 +29,6 @@ KEY_VOLUME = {
         ]
     },
 }
-
-# The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
-HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
 
 
 def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json:

@@ -13,7 +13,7 @@ from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.signing import RefusedError, Verifier
-from llmscaler.sidecar import metrics
+from llmscaler.sidecar import metrics, settings_file
 from llmscaler.sidecar.duty import Duty
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.proxy.client import Client
@@ -50,7 +50,8 @@ class Control:
         return accepting(host, names.CONTROL_PORT, self._serve)
 
     def state(self) -> SidecarState:
-        return self._duty.state().model_copy(update={"engine_stopped": self.engine_stopped})
+        ours = {"protocol": sidecar.PROTOCOL, "engine_stopped": self.engine_stopped}
+        return self._duty.state().model_copy(update=ours)
 
     async def _serve(self, sock: socket.socket) -> None:
         await (await Client.over(sock)).serve(self._handle)
@@ -71,9 +72,12 @@ class Control:
             intent = Intent.model_validate(self._claims(request).get("intent"))
         except ValidationError as error:
             raise HttpError(HTTPStatus.BAD_REQUEST, "the command holds no intent") from error
-        if intent.serial < self.state().intent.serial:
+        last = self.state().intent
+        if intent.serial < last.serial:
             raise HttpError(HTTPStatus.CONFLICT, "a later intent has already arrived")
         self._duty.obey(intent)
+        if intent.settings and intent.settings != last.settings:
+            settings_file.write(self._config, intent.settings)
         client.answer(HTTPStatus.NO_CONTENT)
 
     async def _watch(self, client: Client, request: Request) -> None:

@@ -1,6 +1,7 @@
 """Decides when a pod has nothing left to lose."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -26,7 +27,9 @@ class Drain:
         hopeless: Callable[[], int] = lambda: 0,
         engine_is_idle: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._spec = spec
+        self.spec = spec
+        # When the pod's grace period ends the drain, on the monotonic clock.
+        self.deadline = math.inf
         self._traffic = traffic
         self._serving = serving
         self._frozen = frozen
@@ -51,19 +54,25 @@ class Drain:
     @property
     def share_used(self) -> float:
         elapsed = 0 if self._since is None else time.monotonic() - self._since
-        return elapsed / self._spec.timeout_seconds
+        return elapsed / self.spec.timeout_seconds
 
     @property
     def still_called(self) -> bool:
-        half_time = (self._since or 0) + self._spec.timeout_seconds / 2
-        return self.share_used >= 1 and self._traffic.last_arrival > half_time
+        half_time = (self._since or 0) + self.spec.total_seconds - self.spec.timeout_seconds / 2
+        return self.timed_out and self._traffic.last_arrival > half_time
+
+    @property
+    def timed_out(self) -> bool:
+        if self._since is None:
+            return False
+        return time.monotonic() >= min(self._since + self.spec.total_seconds, self.deadline)
 
     @property
     def done(self) -> bool:
         if self._since is None:
             return False
         # What is open on a frozen engine will never finish.
-        if self.share_used >= 1 or self._frozen():
+        if self.timed_out or self._frozen():
             return True
         if self._traffic.requests > self._hopeless() or not self._engine_is_idle():
             return False
@@ -75,5 +84,6 @@ class Drain:
         return max(
             max(unrouted, traffic.last_arrival) + QUIET_SECONDS,
             traffic.last_active + (QUIET_SECONDS if traffic.has_clients else RECONNECT_SECONDS),
-            max(unrouted, traffic.last_active) + self._spec.min_seconds,
+            max(unrouted, traffic.last_active) + self.spec.min_seconds,
+            unrouted + self.spec.deregistration_seconds,
         )

@@ -24,3 +24,6 @@ class Duty(Protocol):
 
     async def pre_stop(self) -> None:
         """Return once the engine's container can be stopped with nothing lost."""
+
+    async def engine_exit(self) -> None:
+        """Called at our own SIGTERM. Return once the engine has gone, as far as can be told."""

@@ -30,6 +30,7 @@ class Follower:
 
     def obey(self, intent: Intent) -> None:
         self._intent = intent
+        self._config = self._config.updated(intent.settings)
 
     def state(self) -> SidecarState:
         return SidecarState(intent=self._intent, terminating=self._terminating)
@@ -50,13 +51,16 @@ class Follower:
         if not (state and state.placement and self._pod_ip in state.placement.node_ips):
             await asyncio.sleep(LAUNCHER_START_SECONDS)
 
+    async def engine_exit(self) -> None:
+        pass
+
     async def _drain_engine(self, leader: httpx.AsyncClient) -> None:
         log.info("this pod holds a rank: draining the whole engine")
         try:
             await leader.get(
                 sidecar.PRE_STOP_PATH,
                 headers={sidecar.HOOK_HEADER: self._config.hook_token},
-                timeout=self._config.drain.timeout_seconds + 1,
+                timeout=self._config.drain.total_seconds + 1,
             )
         except httpx.HTTPError as error:
             log.info("the leader has gone: %r", error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from llmscaler.api.sidecar import LINGER_SHARE, Intent, SidecarState
@@ -36,6 +37,10 @@ class Front:
     def obey(self, intent: Intent) -> None:
         if intent.draining and not self.intent.draining:
             self._drain.restart_quiet_time()
+        if intent.settings:
+            self._drain.spec = intent.settings.drain
+        if intent.deadline:
+            self._drain.deadline = time.monotonic() + intent.deadline.timestamp() - time.time()
         self.intent = intent
         self._drain.set(draining=intent.draining or self._terminating)
 
@@ -65,6 +70,9 @@ class Front:
         log.info("drained; %d requests cut", self._cut)
         self.traffic.close_connections()
 
+    async def engine_exit(self) -> None:
+        pass
+
     def _drained(self) -> bool:
         return self._drain.done and not self._lingering()
 
@@ -76,4 +84,5 @@ class Front:
             and self._serving()
             and self._operator.is_around
             and self._drain.share_used < LINGER_SHARE
+            and not self._drain.timed_out
         )

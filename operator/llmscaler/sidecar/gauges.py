@@ -38,7 +38,7 @@ class GaugeReader:
             self._url = engine.worker_url(client.base_url, "/metrics")
         self._traffic = traffic
         self._valve = valve
-        self._unresponsive_seconds = unresponsive_seconds
+        self.unresponsive_seconds = unresponsive_seconds
         self._read_at = math.inf
         self._moved_at = -math.inf
         self._is_wanted = asyncio.Event()
@@ -90,7 +90,7 @@ class GaugeReader:
         traffic, count = self._traffic, 0
         stood_still = read_at - max(self._moved_at, traffic.last_forwarded)
         is_stale = (
-            self._prompt_probes >= STALE_AFTER_PROBES or stood_still > self._unresponsive_seconds
+            self._prompt_probes >= STALE_AFTER_PROBES or stood_still > self.unresponsive_seconds
         )
         if traffic.in_flight or traffic.last_forwarded > read_at:
             self._prompt_probes = 0

@@ -41,7 +41,7 @@ class EngineHealth:
             await self._until_it_works()
             log.info("the engine serves")
             self.serving, self.problem = True, None
-            while await self._listens():
+            while await self.listens():
                 await asyncio.sleep(WATCH_SECONDS)
             log.info("the engine has closed its port")
             self.serving, self.problem = False, "the engine has closed its port"
@@ -56,7 +56,7 @@ class EngineHealth:
 
     async def _until_it_works(self) -> None:
         while True:
-            while not await self._listens():
+            while not await self.listens():
                 await asyncio.sleep(CONNECT_RETRY_SECONDS)
             began = time.monotonic()
             try:
@@ -68,7 +68,7 @@ class EngineHealth:
                 self.first_probe_seconds = time.monotonic() - began
                 return
 
-    async def _listens(self) -> bool:
+    async def listens(self) -> bool:
         """A bare connection: it leaves no line in the engine's log, and passes a resize."""
         url = self._client.base_url
         try:

@@ -11,6 +11,7 @@ import httpx
 from llmscaler.api import names
 from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
+from llmscaler.api.spec import LiveSettings
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES
 from llmscaler.replies import PlainTransport
 from llmscaler.sidecar.front import Front
@@ -24,6 +25,7 @@ from llmscaler.sidecar.proxy import Proxy, Role
 from llmscaler.sidecar.resize import Resizer, commit_seconds
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
+from llmscaler.sidecar.waiting import POLL_SECONDS
 from llmscaler.sidecar.watchdog import Watchdog
 from llmscaler.sidecar.workers import watch_workers
 from llmscaler.tasks import in_background
@@ -87,9 +89,18 @@ class Leader(Front):
             )
 
     def obey(self, intent: Intent) -> None:
+        if intent.settings and intent.settings != self.intent.settings:
+            self._use(intent.settings)
         super().obey(intent)
         peers = (names.host_port(ip, names.PROXY_PORT) for ip in intent.upstreams or [])
         self._valve.detour_to([f"http://{peer}" for peer in peers])
+
+    def _use(self, settings: LiveSettings) -> None:
+        self._health.kind = settings.health.probe
+        self._watchdog.unresponsive_seconds = settings.health.unresponsive_seconds
+        self._gauges.unresponsive_seconds = settings.health.unresponsive_seconds
+        if self._resizer:
+            self._resizer.use(settings)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -110,6 +121,11 @@ class Leader(Front):
         await super().pre_stop()
         # An engine that gets SIGTERM with a probe of ours open freezes it, and waits for us.
         self._let_go.set()
+
+    async def engine_exit(self) -> None:
+        # When the grace period runs out, the kubelet signals both containers at once.
+        while self._terminating and await self._health.listens():
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _attend(self) -> None:
         jobs = [

@@ -13,6 +13,7 @@ from llmscaler.api import sidecar
 from llmscaler.api.sidecar import SidecarConfig
 from llmscaler.api.signing import Verifier
 from llmscaler.engines import ray
+from llmscaler.sidecar import settings_file
 from llmscaler.sidecar.activator import Activator
 from llmscaler.sidecar.control import Control
 from llmscaler.sidecar.duty import Duty
@@ -45,19 +46,21 @@ async def main() -> None:
 
 
 async def run(config: SidecarConfig, pod: Surroundings, sigterm: asyncio.Event) -> None:
+    config = config.updated(settings_file.read(config))
     operator = OperatorPresence()
     duty = _duty(config, pod, operator)
     verifier = Verifier(Path(config.public_key_path), pod.pod_uid)
     control = Control(duty, operator, verifier, config)
     async with duty.running(), control.listening(pod.listen_on):
-        # The kubelet signals a native sidecar only after the engine's container has exited.
+        # The kubelet signals a native sidecar after the engine's container has exited.
         await sigterm.wait()
+        await duty.engine_exit()
         control.engine_stopped = True
         log.info("the engine has stopped")
         # While any container lives, the kubelet keeps the pod's GPUs from the next pod.
         await until(
             lambda: not (duty.state().intent.hold and operator.is_around),
-            config.hold_seconds,
+            config.updated(duty.state().intent.settings).hold_seconds,
         )
         log.info("letting the pod go")
 

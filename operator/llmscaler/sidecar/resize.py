@@ -11,6 +11,7 @@ import httpx
 
 from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Resize, SidecarConfig
+from llmscaler.api.spec import LiveSettings
 from llmscaler.engines.base import (
     JOIN_TIMEOUT_SECONDS,
     ElasticEngine,
@@ -95,6 +96,11 @@ class Resizer:
                 await self._begin(target)
             else:
                 await asyncio.sleep(LOOK_SECONDS)
+
+    def use(self, settings: LiveSettings) -> None:
+        """A call that has been made keeps its deadline."""
+        before, self.config = commit_seconds(self.config), self.config.updated(settings)
+        self.valve.max_seconds += commit_seconds(self.config) - before
 
     def on_turned_away(self) -> None:
         """The engine serves while it prepares; this is the first sign of the commit."""
