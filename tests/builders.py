@@ -11,7 +11,7 @@ from llmscaler.api.spec import Spec
 from llmscaler.api.status import Status
 from llmscaler.plan.actions import Record, WriteStatus
 from llmscaler.plan.decide import decide
-from llmscaler.plan.world import Deployment, Node, Pod, Reading, World
+from llmscaler.plan.world import Deployment, Node, Pod, Reading, Rejection, Trouble, World, digest
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 ELASTIC = {"minRanksPerEngine": 2, "maxRanksPerEngine": 4}
@@ -36,6 +36,7 @@ def pod(name, of=None, *, load=0, progress=None, **fields):
         "uid": f"uid-{name}",
         "engine": name,
         "revision": (of or spec()).revision,
+        "initial_settings": (of or spec()).settings,
         "created": ago(600),
         "node": Node("node", has_evidence=True),
         "ip": f"10.0.{number // 250}.{number % 250}",
@@ -47,6 +48,8 @@ def pod(name, of=None, *, load=0, progress=None, **fields):
         "finalizer": True,
         "state": SidecarState(intent=progress.intent, serving=True, load=Load(in_flight=load)),
     }
+    if fields.get("deadline"):
+        defaults["grace"] = timedelta(seconds=450)
     return Pod(name=name, progress=progress, **{**defaults, **fields})
 
 
@@ -92,7 +95,20 @@ def world(of, pods=(), status=None, **fields):
     deployment = Deployment(1, of, status or Status()) if of else None
     budget = max(of.replicas - 1, 0) if of else None
     fields = {"service_port": 8000, "has_service": True, "min_available": budget, **fields}
+    if of and any(each.revision == of.revision and each.ready for each in pods):
+        fields = {"revisions": (of.revision,), "served": of.revision, **fields}
     return World("ns", "llm", deployment, tuple(pods), **fields)
+
+
+def refused(of, message):
+    """The world's `pod_rejections`."""
+    return {digest(of.revision): Rejection(Trouble("PodRejected", message), NOW)}
+
+
+def after_the_scheduling_timeout(seen):
+    """The plan for a world in which nothing has changed for that long."""
+    status = Planned(seen, now=ago(600)).status
+    return Planned(replace(seen, deployment=replace(seen.deployment, status=status)))
 
 
 class Planned:

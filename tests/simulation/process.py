@@ -75,7 +75,7 @@ class Operator:
         self._observer = Observer(
             *(cache, sidecars, nodes, Queries(None, self, self._wake), lists, CurrentSchema()),
             public_key=SIGNER.public_pem,
-            allow_host_access=False,
+            settings=PODS,
         )
         self._means = Means(kube, cache, sidecars, lists, readings, taints, SIGNER, PODS)
         self.create_task(taints.keep_lifting())

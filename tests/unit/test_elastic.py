@@ -10,6 +10,7 @@ from llmscaler.plan.world import Trouble
 from tests.builders import (
     ELASTIC,
     Planned,
+    after_the_scheduling_timeout,
     ago,
     changed,
     elastic_engine,
@@ -193,7 +194,8 @@ def test_an_engine_that_serves_after_a_failed_resize_stays_until_it_is_in_the_wa
     planned = at(3, engine)
     assert (planned.victims, len(planned.all(CreateLeader))) == ([], 1)
     no_room = pending("M", SHAPE, trouble=Trouble("Unschedulable", "Insufficient nvidia.com/gpu"))
-    assert at(3, [*engine, no_room]).victims == ["L", "a"]
+    full = world(spec(elastic=ELASTIC, replicas=3), [*engine, no_room])
+    assert (Planned(full).victims, after_the_scheduling_timeout(full).victims) == ([], ["L", "a"])
 
 
 def test_a_failed_resize_does_not_shield_an_old_engine_from_a_rollout():
@@ -250,7 +252,7 @@ def test_an_engine_that_is_half_placed_does_not_block_a_rollout_on_a_full_cluste
         starting("M", new),
         *(pending(name, new, engine="M", trouble=no_room) for name in "def"),
     ]
-    engines = Planned(world(new, pods)).status.engines
+    engines = after_the_scheduling_timeout(world(new, pods)).status.engines
     assert [each.name for each in engines if each.phase == "Draining"] == ["O"]
 
 
@@ -271,7 +273,7 @@ def test_on_a_full_cluster_one_large_old_engine_makes_room_for_small_new_ones():
     no_room = Trouble("Unschedulable", "Insufficient")
     old = [*elastic_engine("L", SHAPE, ["a"]), *elastic_engine("M", SHAPE, ["b"])]
     new = [pending(name, trouble=no_room) for name in "pqr"]
-    engines = Planned(world(spec(replicas=4), [*old, *new])).status.engines
+    engines = after_the_scheduling_timeout(world(spec(replicas=4), [*old, *new])).status.engines
     assert [each.phase for each in engines].count("Draining") == 1
 
 
@@ -280,7 +282,7 @@ def test_on_a_full_cluster_a_leaving_engine_that_falls_silent_takes_no_other_wit
     new = spec(elastic=ELASTIC, model="new", replicas=8)
     no_room = pending("N", new, trouble=Trouble("Unschedulable", "Insufficient"))
     others = [*elastic_engine("M", SHAPE, ["d"]), *elastic_engine("O", SHAPE, ["e"])]
-    engines = Planned(world(new, [*silent, *others, no_room])).status.engines
+    engines = after_the_scheduling_timeout(world(new, [*silent, *others, no_room])).status.engines
     assert [each.name for each in engines if each.phase == "Draining"] == ["L"]
 
 

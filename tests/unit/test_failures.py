@@ -8,6 +8,7 @@ from llmscaler.plan.actions import ApplyBudget, CreateFollower, CreateLeader, Sc
 from llmscaler.plan.world import RouterView, Trouble
 from tests.builders import (
     ELASTIC,
+    NOW,
     Planned,
     ago,
     elastic_engine,
@@ -125,7 +126,9 @@ def test_a_stalled_engines_queue_is_not_demand(seconds):
 
 def test_repeated_failures_wait_longer_until_the_spec_changes():
     status = Planned(world(spec(), [pod("first", ended=True)])).status
-    second = Planned(world(spec(), [pod("second", ended=True, end_message="evicted")], status))
+    second = Planned(
+        world(spec(), [pod("second", ended=True, end_message="evicted", created=NOW)], status)
+    )
     assert not second.all(CreateLeader)
     assert second.condition("Stalled").message.endswith("the kubelet ended it: evicted")
     assert Planned(world(spec(), [], second.status), now=ago(-11)).all(CreateLeader)
@@ -182,18 +185,17 @@ def test_an_unschedulable_pod_is_no_replacement_to_wait_for():
 
 def test_no_engine_shrinks_for_one_that_may_not_start_yet():
     of = spec(elastic={"minRanksPerEngine": 2, "maxRanksPerEngine": 3}, replicas=4)
-    refused = [starting(name, of, ended=True) for name in "MN"]
-    planned = Planned(world(of, [*elastic_engine("L", of, ["a", "b"]), *refused]))
-    assert (planned.condition("Stalled").reason, planned.victims) == (
-        "ReplacementBackOff",
-        ["M", "N"],
-    )
+    engine = elastic_engine("L", of, ["a", "b"])
+    status = Planned(world(of, [*engine, starting("M", of, ended=True)])).status
+    planned = Planned(world(of, [*engine, starting("N", of, ended=True, created=NOW)], status))
+    assert (planned.condition("Stalled").reason, planned.victims) == ("ReplacementBackOff", ["N"])
 
 
 def test_followers_that_the_kubelet_refuses_are_backed_off_too():
     of = spec(elastic=ELASTIC, replicas=2)
-    refused = [starting(name, of, engine="L", ended=True) for name in "ab"]
-    planned = Planned(world(of, [starting("L", of), *refused]))
+    first, second = (starting(name, of, engine="L", ended=True, created=NOW) for name in "ab")
+    status = Planned(world(of, [starting("L", of), first])).status
+    planned = Planned(world(of, [starting("L", of), second], status))
     assert (planned.all(CreateFollower), planned.condition("Stalled").reason) == (
         [],
         "ReplacementBackOff",

@@ -3,8 +3,19 @@
 from llmscaler.api.sidecar import Intent
 from llmscaler.api.status import Status
 from llmscaler.plan.actions import ApplyService, CreateLeader, DeletePod, SetGate
-from llmscaler.plan.world import Deployment, Node, Rejection, Trouble, World
-from tests.builders import ELASTIC, NOW, Planned, ago, pending, pod, spec, starting, world
+from llmscaler.plan.world import Deployment, Node, Trouble, World
+from tests.builders import (
+    ELASTIC,
+    Planned,
+    after_the_scheduling_timeout,
+    ago,
+    pending,
+    pod,
+    refused,
+    spec,
+    starting,
+    world,
+)
 
 OLD = spec(engine={"image": "old"})
 NO_GPU = Trouble("Unschedulable", "0/1 nodes are available: 1 Insufficient nvidia.com/gpu.")
@@ -73,8 +84,8 @@ def test_the_last_gate_stays_open_until_a_replacement_serves():
 
 def test_the_last_pod_does_not_wait_for_a_replacement_that_is_refused():
     last = pod("last", deadline=ago(-300), progress={"leaving_since": ago(5)})
-    refusal = Rejection(Trouble("PodRejected", "the namespace is being terminated"), NOW)
-    assert Planned(world(spec(), [last], pod_rejection=refusal)).names(SetGate) == ["last"]
+    refusal = refused(spec(), "the namespace is being terminated")
+    assert Planned(world(spec(), [last], pod_rejections=refusal)).names(SetGate) == ["last"]
 
 
 def test_the_last_gate_closes_when_the_size_is_zero():
@@ -101,15 +112,23 @@ def test_a_rollout_surges_by_one_and_keeps_old_pods_until_new_ones_serve():
 def test_a_full_cluster_gives_up_one_old_pod_but_never_the_last():
     waiting = pending("new", trouble=NO_GPU)
     old = [pod("old-1", OLD), pod("old-2", OLD, load=1)]
-    assert Planned(world(spec(replicas=2), [*old, waiting])).victims == ["old-1"]
-    alone = Planned(world(spec(), [old[0], waiting]))
+    assert Planned(world(spec(replicas=2), [*old, waiting])).victims == []
+    assert after_the_scheduling_timeout(world(spec(replicas=2), [*old, waiting])).victims == [
+        "old-1"
+    ]
+    alone = after_the_scheduling_timeout(world(spec(), [old[0], waiting]))
     assert alone.victims == []
     assert "set rollout.maxUnavailable to 1" in alone.condition("Stalled").message
 
 
 def test_an_explicit_max_unavailable_is_obeyed():
     pods = [pod("old-1", OLD), pod("old-2", OLD, load=1), pending("new", trouble=NO_GPU)]
-    assert Planned(world(spec(replicas=2, rollout={"maxUnavailable": 0}), pods)).victims == []
+    assert (
+        after_the_scheduling_timeout(
+            world(spec(replicas=2, rollout={"maxUnavailable": 0}), pods)
+        ).victims
+        == []
+    )
     in_place = Planned(world(spec(rollout={"maxSurge": 0, "maxUnavailable": 1}), pods[:1]))
     assert (in_place.victims, in_place.all(CreateLeader)) == (["old-1"], [])
 
@@ -147,8 +166,8 @@ def test_an_unreadable_spec_deletes_nothing():
 
 def test_a_rejected_pod_is_reported_and_retried_slowly():
     def after(seconds):
-        rejection = Rejection(Trouble("PodRejected", "exceeded quota"), NOW)
-        return Planned(world(spec(), pod_rejection=rejection), now=ago(-seconds))
+        rejection = refused(spec(), "exceeded quota")
+        return Planned(world(spec(), pod_rejections=rejection), now=ago(-seconds))
 
     assert after(1).condition("Stalled").message == "exceeded quota"
     assert (len(after(1).all(CreateLeader)), len(after(11).all(CreateLeader))) == (0, 1)
@@ -186,7 +205,7 @@ def test_a_size_beyond_the_cluster_does_not_block_a_rollout():
         pod("old-2", OLD, load=1),
         *(pending(n, trouble=NO_GPU) for n in "abc"),
     ]
-    assert Planned(world(spec(replicas=4), pods)).victims == ["old-1"]
+    assert after_the_scheduling_timeout(world(spec(replicas=4), pods)).victims == ["old-1"]
 
 
 def test_an_evicted_last_pod_serves_on_while_its_replacement_waits_for_a_node():

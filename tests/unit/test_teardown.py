@@ -50,7 +50,7 @@ def stopped(report=None, *, stopped_ago=2, read_ago=1, node=None, **progress):
     fields["progress"] |= {"stopped_at": ago(stopped_ago), **progress}
     node = node or Node("node", has_evidence=True, reading=reading)
     if not node.has_evidence:
-        fields["progress"]["intent"] = Intent(draining=True)
+        fields["progress"]["intent"] = Intent(draining=True, serial=2)
     return pod("a", deadline=ago(-300), node=node, **fields)
 
 

@@ -589,6 +589,9 @@ spec:
                 default: 0
                 description: Ranks made from the current spec.
                 type: integer
+              pausedReplicas:
+                type: integer
+                description: 'While `spec.paused` is set: the size up to which lost pods are replaced.'
               selector:
                 type: string
                 description: The label selector of the pods, for the scale subresource.
@@ -626,6 +629,12 @@ spec:
                     updated:
                       description: Whether it was made from the current spec.
                       type: boolean
+                    staleSettings:
+                      items:
+                        type: string
+                      type: array
+                      description: Fields whose earlier values it keeps until it is replaced, as its sidecar
+                        is too old to take new ones.
                   required:
                   - name
                   - phase
@@ -669,6 +678,25 @@ spec:
                   type: object
                 type: array
                 description: Why each pod that is leaving is still there.
+              rollout:
+                properties:
+                  placedRanks:
+                    description: The most ranks that have had room since the rollout began.
+                    type: integer
+                  desiredRanks:
+                    description: The size that was asked for, until `rollout.schedulingTimeoutSeconds`
+                      passed.
+                    type: integer
+                  noRoomSince:
+                    format: date-time
+                    type: string
+                    description: Since when a new pod has found no room. Once the timeout has passed,
+                      this stays.
+                required:
+                - placedRanks
+                - desiredRanks
+                type: object
+                description: What a rollout counts its allowance from.
               routers:
                 items:
                   properties:
@@ -854,7 +882,7 @@ spec:
                         failed.
                       type: string
                     revision:
-                      description: A digest of the spec at the time.
+                      description: A digest of the spec that it was made from.
                       type: string
                     message:
                       description: What happened to it.
@@ -863,6 +891,11 @@ spec:
                       description: When it was given up.
                       format: date-time
                       type: string
+                    attempt:
+                      default: 1
+                      description: 1 for a pod that replaced no failed one, 2 for its replacement, and
+                        so on. 0 if its node shut down.
+                      type: integer
                   required:
                   - pod
                   - revision
@@ -870,8 +903,8 @@ spec:
                   - time
                   type: object
                 type: array
-                description: Failures of the last ten minutes. Each one doubles the wait before the next
-                  replacement.
+                description: Failures of the last ten minutes. Each attempt doubles the wait before the
+                  next.
               failedResizes:
                 items:
                   properties:
@@ -879,7 +912,7 @@ spec:
                       description: The leader of the engine that failed to resize.
                       type: string
                     revision:
-                      description: A digest of the spec at the time.
+                      description: A digest of the spec that it was made from.
                       type: string
                     message:
                       description: What happened to it.
@@ -903,8 +936,8 @@ spec:
                   - replicas
                   type: object
                 type: array
-                description: Resizes of the current spec that failed in the last day. A size that is listed
-                  twice is not tried again.
+                description: Resizes that failed in the last day. A size that is listed twice for one
+                  revision is not tried again.
               conditions:
                 description: Follow the kstatus conventions.
                 items:

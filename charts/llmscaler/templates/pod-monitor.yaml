@@ -13,10 +13,11 @@ spec:
   {{- else }}
   namespaceSelector: {any: true}
   {{- end }}
-  # Leaders and activators. Followers take no requests.
+  # Leaders and activators, also while they drain. Followers take no requests.
   selector:
     matchExpressions:
-      - {key: llmscaler.dev/service, operator: Exists}
+      - {key: llmscaler.dev/member-of, operator: Exists}
+      - {key: llmscaler.dev/role, operator: NotIn, values: [follower]}
   podMetricsEndpoints:
     - port: control
       path: /metrics

@@ -1,7 +1,7 @@
 {{- define "llmscaler.rules.models" }}
 - apiGroups: [llmscaler.dev]
   resources: [llmdeployments]
-  verbs: [list, watch]
+  verbs: [get, list, watch]
 - apiGroups: [llmscaler.dev]
   resources: [llmdeployments/status]
   verbs: [update]
@@ -13,6 +13,10 @@
   verbs: [list, watch]
 - apiGroups: [""]
   resources: [pods]
+  verbs: [get, list, watch, create, patch, delete]
+# The last revision that served.
+- apiGroups: [apps]
+  resources: [controllerrevisions]
   verbs: [list, watch, create, patch, delete]
 # The readiness gate.
 - apiGroups: [""]
@@ -21,13 +25,14 @@
 # `get` finds the pods behind a router's Service.
 - apiGroups: [""]
   resources: [services]
-  verbs: [get, list, watch, create, update, delete]
+  verbs: [get, list, watch, create, update, patch, delete]
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
-  verbs: [list, watch, create, update, delete]
+  verbs: [list, watch, create, update, patch, delete]
+# Some clusters let only those who may delete an object adopt it.
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
-  verbs: [list, watch, create, update]
+  verbs: [list, watch, create, update, patch, delete]
 # Secrets: a Ray token for each elastic deployment, which is never read back.
 - apiGroups: [""]
   resources: [events, secrets]

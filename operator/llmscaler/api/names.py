@@ -14,7 +14,7 @@ DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 MEMBER_LABEL = f"{GROUP}/member-of"
 ENGINE_LABEL = f"{GROUP}/engine"
 ROLE_LABEL = f"{GROUP}/role"
-# On the pods that the Service selects. Followers serve nothing and go without.
+# What the Service selects. It goes when the gate closes: cloud load balancers ignore the gate.
 SERVICE_LABEL = f"{GROUP}/service"
 # Stands in for DEPLOYMENT_LABEL on an activator, which no HPA may count as a replica.
 ACTIVATOR_LABEL = f"{GROUP}/activator"
@@ -30,6 +30,8 @@ EXPLANATION_ANNOTATION = f"{GROUP}/explanation"
 SKIP_HOLD_ANNOTATION = f"{GROUP}/skip-hold"
 # Set in a podTemplate, where any change replaces the pods.
 RESTARTED_AT_ANNOTATION = f"{GROUP}/restarted-at"
+
+DO_NOT_DISRUPT_ANNOTATION = "karpenter.sh/do-not-disrupt"
 
 LEAKS_ANNOTATION = f"{GROUP}/gpu-leaks"
 LEAK_TAINT = f"{GROUP}/gpu-leak"

@@ -21,7 +21,11 @@ class Progress(Model):
     ranks: int | None = None
     vacated_at: AwareDatetime | None = None
     vacancy: Verdict | None = None
+    # We have set the annotation that keeps Karpenter away, and will remove it.
+    do_not_disrupt: bool = False
     leaving_since: AwareDatetime | None = None
+    # Later than that, if it served on until its replacement did.
+    draining_since: AwareDatetime | None = None
     # Cut requests that an event has reported.
     cut: int = 0
     stopped_at: AwareDatetime | None = None

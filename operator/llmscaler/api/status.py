@@ -63,11 +63,17 @@ class Failure(Model):
     pod: str
     """A pod that was given up because it, or the engine that it leads, had failed."""
     revision: str
-    """A digest of the spec at the time."""
+    """A digest of the spec that it was made from."""
     message: str
     """What happened to it."""
     time: AwareDatetime
     """When it was given up."""
+
+
+class RecentFailure(Failure):
+    attempt: int = 1
+    """1 for a pod that replaced no failed one, 2 for its replacement, and so on. 0 if its node
+    shut down."""
 
 
 class FailedResize(Failure):
@@ -94,6 +100,18 @@ class EngineStatus(Model):
     """Its pods, the leader first."""
     updated: bool
     """Whether it was made from the current spec."""
+    stale_settings: list[str] | None = None
+    """Fields whose earlier values it keeps until it is replaced, as its sidecar is too old to take
+    new ones."""
+
+
+class RolloutStatus(Model):
+    placed_ranks: int
+    """The most ranks that have had room since the rollout began."""
+    desired_ranks: int
+    """The size that was asked for, until `rollout.schedulingTimeoutSeconds` passed."""
+    no_room_since: AwareDatetime | None = None
+    """Since when a new pod has found no room. Once the timeout has passed, this stays."""
 
 
 class RouterStatus(Model):
@@ -147,6 +165,8 @@ class Status(Model):
     """Ranks that serve."""
     updated_replicas: int = 0
     """Ranks made from the current spec."""
+    paused_replicas: int | None = None
+    """While `spec.paused` is set: the size up to which lost pods are replaced."""
     selector: str | None = None
     """The label selector of the pods, for the scale subresource."""
     url: str | None = None
@@ -155,16 +175,18 @@ class Status(Model):
     """Each engine."""
     leaving: list[Explanation] | None = None
     """Why each pod that is leaving is still there."""
+    rollout: RolloutStatus | None = None
+    """What a rollout counts its allowance from."""
     routers: list[RouterStatus] | None = None
     """The members of each router."""
     autoscaling: AutoscalingStatus | None = None
     """What `spec.autoscaling` has decided, and why."""
     gpu_verdicts: list[Verdict] = Field(default_factory=list)
     """What became of the GPUs of the pods that left most recently, newest last."""
-    recent_failures: list[Failure] | None = None
-    """Failures of the last ten minutes. Each one doubles the wait before the next replacement."""
+    recent_failures: list[RecentFailure] | None = None
+    """Failures of the last ten minutes. Each attempt doubles the wait before the next."""
     failed_resizes: list[FailedResize] | None = None
-    """Resizes of the current spec that failed in the last day. A size that is listed twice is not
+    """Resizes that failed in the last day. A size that is listed twice for one revision is not
     tried again."""
     conditions: list[Condition] = Field(
         default_factory=list,

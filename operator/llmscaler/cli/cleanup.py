@@ -11,8 +11,9 @@ from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.cli.errors import CommandError
 from llmscaler.controller import leak_record
+from llmscaler.controller.parse import progress_of
 from llmscaler.kube.client import STRATEGIC, Kube, KubeError
-from llmscaler.kube.kinds import NODES, PODS
+from llmscaler.kube.kinds import ANY_PODS, NODES, PODS
 from llmscaler.kube.pods import has_ended
 
 LOOK_EVERY_SECONDS = 0.5
@@ -65,14 +66,19 @@ def _may_run(pod: Json) -> bool:
 
 
 async def _free_pods(kube: Kube, namespace: str | None) -> list[str]:
-    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}}
-    pods, _ = await kube.list(PODS, namespace)
+    # Whatever has become of their labels.
+    pods, _ = await kube.list(
+        ANY_PODS, namespace, compact=lambda pod: {"metadata": pod["metadata"]}
+    )
     held = [pod for pod in pods if names.FINALIZER in pod["metadata"].get("finalizers", [])]
     problems = []
     for pod in held:
         name = "{namespace}/{name}".format_map(pod["metadata"])
+        metadata: Json = {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}
+        if progress_of(pod).do_not_disrupt:
+            metadata["annotations"] = {names.DO_NOT_DISRUPT_ANNOTATION: None}
         try:
-            await kube.amend(PODS, pod, patch, style=STRATEGIC)
+            await kube.amend(PODS, pod, {"metadata": metadata}, style=STRATEGIC)
             typer.echo(f"pod {name}: finalizer removed")
         except KubeError as error:
             if error.status != HTTPStatus.NOT_FOUND:

@@ -20,6 +20,7 @@ from llmscaler.kube import kinds
 from llmscaler.kube.client import MERGE, STRATEGIC, KubeError
 from llmscaler.kube.store import key_of
 from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.pod import grace_seconds
 from llmscaler.plan import actions as do
 from llmscaler.plan.world import Pod
 
@@ -77,17 +78,17 @@ class Application:
             case do.SetGate():
                 await self._set_gate(action)
             case do.DeletePod(pod, event):
-                means.cache.pods.put(await means.kube.delete(kinds.PODS, self.seen.pods[pod.name]))
+                # The pod's own grace period is for the times that it was made with.
+                grace = grace_seconds(pod.settings) if pod.progress.intent.settings else None
+                body = await means.kube.delete(kinds.PODS, self.seen.pods[pod.name], grace)
+                means.cache.pods.put(body)
                 await self._publish(pod, event)
             case do.ReadGpus(node, resource):
                 means.evidence.refresh(node, resource)
             case do.TaintNode(node, leaks, leaker):
                 await means.quarantine.taint(node, leaks, leaker, (world.namespace, world.name))
-            case do.RemoveFinalizer(pod, verdict):
-                await self._publish(pod, verdict, once_for=pod.uid)
-                finalizers = self.seen.pods[pod.name]["metadata"]["finalizers"]
-                others = [each for each in finalizers if each != names.FINALIZER]
-                await self._patch(pod, {"metadata": {"finalizers": others}})
+            case do.RemoveFinalizer():
+                await self._remove_finalizer(action)
             case _:
                 await self._creator.act(action)
 
@@ -99,10 +100,19 @@ class Application:
 
     @cached_property
     def _creator(self) -> Creator:
-        deployment = self.seen.world.deployment
-        assert deployment
-        assert deployment.spec
-        return Creator(self.means, self.seen, self._owner, deployment.spec, self.now)
+        return Creator(self.means, self.seen, self._owner, self.now)
+
+    async def _remove_finalizer(self, action: do.RemoveFinalizer) -> None:
+        pod = action.pod
+        try:
+            await self._publish(pod, action.verdict, once_for=pod.uid)
+        except KubeError as error:
+            if action.needs_event:
+                raise
+            log.warning("%s goes without its Event: %s", pod.name, error)
+        finalizers = self.seen.pods[pod.name]["metadata"]["finalizers"]
+        others = [each for each in finalizers if each != names.FINALIZER]
+        await self._patch(pod, {"metadata": {"finalizers": others}})
 
     async def _publish(self, pod: Pod, event: do.Event | None, once_for: str | None = None) -> None:
         # Through the pod's own reference, which still names a deployment that is gone.
@@ -123,24 +133,29 @@ class Application:
         await self._patch(pod, {"metadata": {"annotations": {name: value}}})
 
     async def _record(self, action: do.Record) -> None:
-        patch = {
-            "metadata": {"annotations": {names.PROGRESS_ANNOTATION: action.progress.to_json()}}
-        }
+        annotations: Json = {names.PROGRESS_ANNOTATION: action.progress.to_json()}
+        if (protects := action.progress.do_not_disrupt) != action.pod.progress.do_not_disrupt:
+            annotations[names.DO_NOT_DISRUPT_ANNOTATION] = "true" if protects else None
         if action.closes_gate:
-            await self._close_gate(action.pod, patch)
+            await self._close_gate(action.pod, annotations)
         else:
-            await self._patch(action.pod, patch)
+            await self._patch(action.pod, {"metadata": {"annotations": annotations}})
         await self._publish(action.pod, action.event)
 
-    async def _close_gate(self, pod: Pod, also: Json) -> None:
-        """A pod's status subresource takes annotations too."""
+    async def _close_gate(self, pod: Pod, annotations: Json) -> None:
         try:
-            await self._set_gate(do.SetGate(pod, open=False, reason="Draining"), **also)
+            await self._set_gate(
+                do.SetGate(pod, open=False, reason="Draining"), annotations=annotations
+            )
         except KubeError:
             self.means.cache.in_doubt.add((self.seen.world.namespace, self.seen.world.name))
             raise
 
-    async def _set_gate(self, action: do.SetGate, **also: Json) -> None:
+    async def _set_gate(self, action: do.SetGate, **metadata: Json) -> None:
+        """A pod's status subresource takes labels and annotations too."""
+        if action.pod.leads:
+            service = self.seen.world.name if action.open else None
+            metadata["labels"] = {names.SERVICE_LABEL: service}
         condition = {
             "type": names.GATE,
             "status": str(action.open),
@@ -148,7 +163,7 @@ class Application:
             "lastTransitionTime": self.now.isoformat(timespec="seconds"),
         }
         # A strategic merge writes our condition alone. Ready belongs to the kubelet.
-        patch = {"status": {"conditions": [condition]}, **also}
+        patch = {"status": {"conditions": [condition]}, "metadata": metadata}
         await self._patch(action.pod, patch, "status", STRATEGIC)
 
     async def _scale(self, action: do.Scale) -> None:

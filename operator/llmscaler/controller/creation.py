@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from llmscaler.api.base import Json
 from llmscaler.api.redaction import redacted
-from llmscaler.api.spec import Revision, Spec
+from llmscaler.api.spec import Revision
 from llmscaler.controller import events, members
 from llmscaler.controller.means import Means
 from llmscaler.controller.observe import Snapshot
@@ -16,16 +16,19 @@ from llmscaler.kube import kinds
 from llmscaler.kube.client import KubeError
 from llmscaler.kube.kinds import Kind
 from llmscaler.manifests import activator, budget, pod, ray_token, service
+from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.member import Member
 from llmscaler.manifests.network_policy import network_policy
 from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.revision import controller_revision
 from llmscaler.plan import actions as do
-from llmscaler.plan.world import Rejection, Trouble
+from llmscaler.plan.world import Rejection, Trouble, digest
 
 Creation = (
     do.CreateLeader
     | do.CreateFollower
     | do.CreateActivator
+    | do.KeepRevision
     | do.ApplyService
     | do.DeleteService
     | do.ApplyPolicy
@@ -33,19 +36,18 @@ Creation = (
     | do.ApplyBudget
 )
 
+_NAMESAKES = {kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES}
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class Creator:
-    def __init__(
-        self, means: Means, seen: Snapshot, owner: Owner, spec: Spec, now: datetime
-    ) -> None:
+    def __init__(self, means: Means, seen: Snapshot, owner: Owner, now: datetime) -> None:
         self._now = now
         self._means = means
         self._seen = seen
         self._owner = owner
-        self._spec = spec
-        self._pod_failed = False
+        # The digests of the revisions whose last pod could not be made.
+        self._failed: set[str] = set()
 
     async def act(self, action: Creation) -> None:
         settings = self._means.settings
@@ -55,22 +57,26 @@ class Creator:
             case do.DeleteService():
                 await self._delete(kinds.SERVICES)
             case do.ApplyPolicy():
-                policy = network_policy(self._owner, self._spec.network_policy)
+                deployment = self._seen.world.deployment
+                assert deployment
+                assert deployment.spec
+                policy = network_policy(self._owner, deployment.spec.network_policy)
                 await self._apply(kinds.POLICIES, policy)
             case do.DeletePolicy():
                 await self._delete(kinds.POLICIES)
             case do.ApplyBudget(min_available):
                 await self._apply(kinds.BUDGETS, budget.budget(self._owner, min_available))
-            case do.CreateLeader():
-                member = self._leader(self._spec.revision)
+            case do.KeepRevision(revision):
+                await self._keep(revision)
+            case do.CreateLeader(revision):
+                member = self._leader(revision)
                 await self._create(member, pod.pod(member, settings))
             case do.CreateFollower(leader):
                 body, key = self._seen.pods[leader.name], self._means.signer.public_pem
                 member = members.new_follower(self._owner, leader, body, key)
                 await self._create(member, pod.pod(member, settings))
-            case do.CreateActivator():
-                assert self._spec.activator_revision
-                member = self._leader(self._spec.activator_revision, "-activator")
+            case do.CreateActivator(revision):
+                member = self._leader(revision, "-activator")
                 await self._create(member, activator.pod(member, settings))
 
     def _leader(self, revision: Revision, suffix: str = "") -> Member:
@@ -78,17 +84,36 @@ class Creator:
         return members.new_leader(self._owner, revision, settings, key, suffix)
 
     async def _create(self, member: Member, manifest: Json) -> None:
+        kube, batch = self._means.kube, digest(member.revision)
         # The rest of a batch would fail in the same way.
-        if self._pod_failed:
+        if batch in self._failed:
             return
-        kube = self._means.kube
-        self._pod_failed = True
-        with self._noting_refusal(kinds.PODS, "Pod"):
+        self._failed.add(batch)
+        # A stored revision has not passed the check that the spec has.
+        if message := refusal(member.revision.pod_template, self._means.settings):
+            self._reject(batch, "HostAccessRefused", message)
+            return
+        with self._noting_refusal(batch, "Pod"):
             if member.revision.elastic and member.leads:
                 await self._ensure_ray_token()
             self._means.cache.pods.put(await kube.create(kinds.PODS, manifest))
-        self._pod_failed = False
+        self._failed.remove(batch)
         await events.publish(kube, self._owner, do.Event("PodCreated", f"created {member.name}"))
+
+    async def _keep(self, revision: Revision) -> None:
+        kube, store, outdated = self._means.kube, self._means.cache.revisions, self._seen.revisions
+        with self._noting_refusal(kinds.REVISIONS, "ControllerRevision"):
+            if self._seen.world.revisions[-1:] == (revision,):
+                outdated = outdated[:-1]
+            else:
+                # Past those of a namesake too, which the garbage collector may not have reached.
+                taken = store.group((self._owner.namespace, self._owner.name))
+                number = 1 + max((each["revision"] for each in taken), default=0)
+                body = controller_revision(self._owner, revision, number)
+                store.put(await kube.create(kinds.REVISIONS, body))
+            for body in outdated:
+                await kube.delete(kinds.REVISIONS, body)
+                store.remove(body)
 
     async def _ensure_ray_token(self) -> None:
         """Created blind: the operator may not read Secrets outside its own namespace."""
@@ -113,21 +138,20 @@ class Creator:
         self._means.cache.stores[kind].remove(self._seen.namesakes[kind])
 
     @contextmanager
-    def _noting_refusal(self, kind: Kind, noun: str) -> Iterator[None]:
+    def _noting_refusal(self, kind: Kind | str, noun: str) -> Iterator[None]:
         try:
             yield
         except KubeError as error:
             if error.status in _REFUSALS:
                 self._reject(kind, f"{noun}Rejected", redacted(str(error)))
-            elif error.status == HTTPStatus.CONFLICT and kind not in (
-                kinds.PODS,
-                *self._seen.namesakes,
-            ):
+            elif error.status == HTTPStatus.CONFLICT and kind in _NAMESAKES - {
+                *self._seen.namesakes
+            }:
                 message = f"{noun} {self._owner.name} is not ours: delete it, or use another name"
                 self._reject(kind, f"{noun}Conflict", message)
             raise
         self._seen.rejections.pop(kind, None)
 
-    def _reject(self, kind: Kind, reason: str, message: str) -> None:
+    def _reject(self, kind: Kind | str, reason: str, message: str) -> None:
         trouble = Trouble(reason, message[: events.MAX_MESSAGE])
         self._seen.rejections[kind] = Rejection(trouble, self._now)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from llmscaler.api import names
 from llmscaler.api.base import Json
+from llmscaler.api.spec import Revision
 from llmscaler.controller import parse
 from llmscaler.controller.cache import Cache
 from llmscaler.controller.nodes import Nodes
@@ -14,16 +14,21 @@ from llmscaler.controller.schema import Schema
 from llmscaler.controller.sidecars import Sidecars
 from llmscaler.kube import kinds
 from llmscaler.kube.kinds import Kind
+from llmscaler.kube.pods import has_ended, is_activator
 from llmscaler.kube.store import Key, key_of
-from llmscaler.manifests.host_access import host_access
+from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import is_current, network_policy
 from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.pod import engine_image
+from llmscaler.manifests.revision import makes_the_same_pod
 from llmscaler.manifests.service import working_port
+from llmscaler.manifests.settings import PodSettings
 from llmscaler.plan.demand import LoadDigest
 from llmscaler.plan.routing import routers_of
-from llmscaler.plan.world import Deployment, Node, PolicyState, Rejection, Trouble, World
+from llmscaler.plan.world import Deployment, Node, Pod, PolicyState, Rejection, Trouble, World
 
-Rejections = dict[Kind, Rejection]
+# Pods are keyed by the digest of their revision.
+Rejections = dict[Kind | str, Rejection]
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Snapshot:
     pods: dict[str, Json]
     # Its Service, its PodDisruptionBudget and its NetworkPolicy.
     namesakes: dict[Kind, Json]
-    # What the API server has refused this generation. Forgetting it is harmless.
+    # Its ControllerRevisions, oldest first.
+    revisions: list[Json]
+    # What the API server has refused of this spec. Forgetting it is harmless.
     rejections: Rejections
 
     def without_spec(self, trouble: Trouble) -> Self:
@@ -54,7 +61,7 @@ class Observer:
     routers: Routers
     schema: Schema
     public_key: str
-    allow_host_access: bool
+    settings: PodSettings
     _rejections: dict[Key, tuple[object, Rejections]] = field(default_factory=dict)
 
     def observe(self, key: Key) -> Snapshot:
@@ -66,14 +73,21 @@ class Observer:
         policy = deployment.spec.autoscaling if deployment and deployment.spec else None
 
         bodies = {pod["metadata"]["name"]: pod for pod in self.cache.pods.group(key)}
+        stored = [each for each in self.cache.revisions.group(key) if parse.owned_by(each, uid)]
+        stored.sort(key=lambda each: each["revision"])
+        revisions = tuple(map(parse.stored_revision, stored))
+        known = [deployment.spec.revision] if deployment and deployment.spec else []
+        served = None
+        # One that cannot be read has no model.
+        if revisions and revisions[-1].model:
+            served = _as_known(revisions[-1], engine_image(revisions[-1], self.settings), known)
+            known.append(served)
         pods, activators = [], []
         for each in bodies.values():
-            state = self.sidecars.state(key, each["metadata"]["uid"])
-            pod = parse.pod(each, uid, self.public_key, state, self.nodes.view)
-            if names.ACTIVATOR_LABEL in each["metadata"]["labels"]:
-                activators.append(pod)
+            if is_activator(each):
+                activators.append(self._pod(key, each, uid, []))
             else:
-                pods.append(pod)
+                pods.append(self._pod(key, each, uid, known))
 
         hpa = min((each["metadata"]["name"] for each in self.cache.hpas.group(key)), default=None)
         queries = [each.query for each in policy.queries or []] if policy and not hpa else []
@@ -90,6 +104,8 @@ class Observer:
             deployment=deployment,
             pods=tuple(pods),
             activators=tuple(activators),
+            revisions=revisions,
+            served=served,
             hpa=hpa,
             routes_may_be_stale=self.cache.outage.aftermath,
             answers=self.queries.follow(key, queries),
@@ -99,21 +115,29 @@ class Observer:
             routers=self.routers.follow(key, routers_of(deployment, pods)),
             min_available=budget["spec"].get("minAvailable") if budget else None,
             leak_nodes=self._leak_nodes(deployment),
-            pod_rejection=rejections.get(kinds.PODS),
+            pod_rejections={k: each for k, each in rejections.items() if isinstance(k, str)},
+            revision_rejection=rejections.get(kinds.REVISIONS),
             service_rejection=rejections.get(kinds.SERVICES),
             budget_rejection=rejections.get(kinds.BUDGETS),
             policy_rejection=rejections.get(kinds.POLICIES),
         )
         ips = {pod.uid: pod.ip for pod in pods + activators if pod.ip and not pod.ended}
         self.sidecars.follow(key, ips, LoadDigest(world, policy) if policy else None)
-        return Snapshot(world, body, bodies, namesakes, rejections)
+        return Snapshot(world, body, bodies, namesakes, stored, rejections)
+
+    def _pod(self, key: Key, body: Json, owner_uid: str | None, known: list[Revision]) -> Pod:
+        uid = body["metadata"]["uid"]
+        # The link to an ended pod is about to be dropped.
+        state = None if has_ended(body) else self.sidecars.state(key, uid)
+        pod = parse.pod(body, owner_uid, self.public_key, state, self.nodes.view)
+        revision = _as_known(pod.revision, parse.engine_image(body), known)
+        return replace(pod, revision=revision, unreachable=self.sidecars.problem(key, uid))
 
     def _deployment(self, body: Json) -> Deployment:
         deployment = parse.deployment(body)
         trouble = self.schema.trouble
         template = deployment.spec.pod_template if deployment.spec else None
-        if not self.allow_host_access and (fields := ", ".join(host_access(template))):
-            message = f"podTemplate sets {fields}: remove that, or set the chart's allowHostAccess"
+        if message := refusal(template, self.settings):
             trouble = Trouble("HostAccessRefused", message)
         return replace(deployment, spec=None, invalid=trouble) if trouble else deployment
 
@@ -128,10 +152,16 @@ class Observer:
         if body is None:
             self._rejections.pop(key, None)
             return {}
-        generation = body["metadata"]["uid"], body["metadata"]["generation"]
-        if key not in self._rejections or self._rejections[key][0] != generation:
-            self._rejections[key] = generation, {}
+        # An autoscaler's changes say nothing about whether a refusal still holds.
+        spec = body["metadata"]["uid"], {**body.get("spec", {}), "replicas": None}
+        if key not in self._rejections or self._rejections[key][0] != spec:
+            self._rejections[key] = spec, {}
         return self._rejections[key][1]
+
+
+def _as_known(revision: Revision, image: str | None, known: list[Revision]) -> Revision:
+    """So that the planner can compare revisions by equality."""
+    return next((each for each in known if makes_the_same_pod(each, revision, image)), revision)
 
 
 def _policy_state(body: Json | None, deployment: Deployment | None, uid: str | None) -> PolicyState:

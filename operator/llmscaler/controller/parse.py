@@ -1,7 +1,8 @@
 """Reads API objects into the planner's types. Whatever they hold, it does not raise."""
 
+import json
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 
 import yaml
@@ -12,7 +13,7 @@ from llmscaler.api.base import Json, explain
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.progress import Progress
 from llmscaler.api.sidecar import SidecarState
-from llmscaler.api.spec import Revision, Spec
+from llmscaler.api.spec import LiveSettings, Revision, Spec
 from llmscaler.api.status import Status
 from llmscaler.controller.pod_trouble import trouble_of
 from llmscaler.kube.pods import has_ended
@@ -53,7 +54,7 @@ def pod(
     annotations = metadata.get("annotations", {})
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     holds = {kind: each["status"] == "True" for kind, each in conditions.items()}
-    revision = _revision(annotations.get(names.REVISION_ANNOTATION, ""))
+    revision = revision_of(body)
     node = spec.get("nodeName")
     return Pod(
         name=metadata["name"],
@@ -62,6 +63,7 @@ def pod(
         revision=revision,
         progress=progress_of(body),
         created=datetime.fromisoformat(metadata["creationTimestamp"]),
+        initial_settings=_settings(annotations.get(names.REVISION_ANNOTATION, "")),
         owned=owned_by(body, owner_uid),
         trusts_our_key=annotations.get(names.PUBLIC_KEY_ANNOTATION) == public_key,
         node=view_node(node, revision.gpu.resource, _can_move(spec, revision)) if node else None,
@@ -76,13 +78,34 @@ def pod(
         # A container keeps its restart count and its last exit long after it has recovered.
         trouble=None if holds.get(names.GATE) and holds.get("Ready") else trouble_of(status, spec),
         deadline=_time(metadata.get("deletionTimestamp")),
+        grace=timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0)),
         ended=has_ended(body),
         end_message=status.get("message") or status.get("reason", "no reason was given"),
         finalizer=names.FINALIZER in metadata.get("finalizers", []),
         state=state,
+        sidecar_started=_sidecar_started(status),
+        do_not_disrupt=names.DO_NOT_DISRUPT_ANNOTATION in annotations,
         skips_hold=annotations.get(names.SKIP_HOLD_ANNOTATION, "").lower() == "true",
         explanation=_explanation(annotations.get(names.EXPLANATION_ANNOTATION, "")),
     )
+
+
+def revision_of(pod: Json) -> Revision:
+    return _revision(pod["metadata"].get("annotations", {}).get(names.REVISION_ANNOTATION, ""))
+
+
+def stored_revision(controller_revision: Json) -> Revision:
+    return _revision(json.dumps(controller_revision.get("data")))
+
+
+def gate_of(pod: Json) -> bool | None:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return next((c["status"] == "True" for c in conditions if c["type"] == names.GATE), None)
+
+
+def engine_image(pod: Json) -> str | None:
+    engines = (each for each in pod["spec"]["containers"] if each["name"] == names.ENGINE_CONTAINER)
+    return next((each.get("image") for each in engines), None)
 
 
 def progress_of(body: Json) -> Progress:
@@ -101,6 +124,11 @@ def _revision(annotation: str) -> Revision:
     except ValidationError:
         # Equal to no spec, so the pod is replaced.
         return Revision(model="")
+
+
+@lru_cache(maxsize=4096)
+def _settings(revision: str) -> LiveSettings:
+    return _revision(revision).settings
 
 
 @lru_cache(maxsize=8192)
@@ -134,6 +162,13 @@ def _engine_started(status: Json) -> bool:
         container["name"] == names.ENGINE_CONTAINER and container.get("containerID")
         for container in status.get("containerStatuses", [])
     )
+
+
+def _sidecar_started(status: Json) -> datetime | None:
+    for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        if each["name"] in (names.SIDECAR_CONTAINER, names.ACTIVATOR_CONTAINER):
+            return _time(each.get("state", {}).get("running", {}).get("startedAt"))
+    return None
 
 
 def _time(text: str | None) -> datetime | None:

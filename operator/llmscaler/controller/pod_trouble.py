@@ -28,6 +28,8 @@ def trouble_of(status: Json, spec: Json | None = None) -> Trouble | None:
     for condition in status.get("conditions", []):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             return Trouble("Unschedulable", condition.get("message", ""))
+    if gates := [each["name"] for each in (spec or {}).get("schedulingGates", [])]:
+        return Trouble("SchedulingGated", f"it waits for the scheduling gate {', '.join(gates)}")
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     return next(filter(None, (_container_trouble(each, spec or {}) for each in containers)), None)
 

@@ -13,6 +13,7 @@ from llmscaler.controller.evidence import Evidence
 from llmscaler.controller.means import Means
 from llmscaler.controller.nodes import Nodes
 from llmscaler.controller.observe import Observer
+from llmscaler.controller.ownership import Claim
 from llmscaler.controller.quarantine import Quarantine
 from llmscaler.controller.queries import Queries
 from llmscaler.controller.queue import WorkQueue
@@ -52,7 +53,7 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
         observer = Observer(
             *(cache, sidecars, nodes, queries, routers, schema),
             public_key=signer.public_pem,
-            allow_host_access=settings.pods.allow_host_access,
+            settings=settings.pods,
         )
         means = Means(kube, cache, sidecars, routers, evidence, quarantine, signer, settings.pods)
 
@@ -70,6 +71,8 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
 async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -> float | None:
     """Returns after how many seconds to look again."""
     if not await means.cache.settle_doubt(means.kube, key):
+        return LOOK_AGAIN_SECONDS
+    if not await Claim(means.kube, means.cache, key).settle():
         return LOOK_AGAIN_SECONDS
     snapshot = observer.observe(key)
     if doubt := await observer.schema.doubt_about(key, snapshot.deployment):

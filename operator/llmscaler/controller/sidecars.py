@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 import aiohttp
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 RECONNECT_STEP_SECONDS = 0.1
 MAX_RECONNECT_SECONDS = 2.0
 WATCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=3 * sidecar.HEARTBEAT_SECONDS)
+UNREACHABLE_AFTER_SECONDS = 30
 COMMAND_TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 # Sums up the loads of a deployment's pods, given by UID. A new result is worth a reconcile.
@@ -33,6 +35,8 @@ class _Link:
     task: asyncio.Task[None] = field(init=False)
     state: SidecarState | None = None
     delivered: Intent | None = None
+    # Set once it has been silent for a while.
+    problem: str | None = None
 
 
 class _Meter:
@@ -81,8 +85,13 @@ class Sidecars:
         link = self._links.get(key, {}).get(uid)
         return link.state if link else None
 
+    def problem(self, key: Key, uid: str) -> str | None:
+        link = self._links.get(key, {}).get(uid)
+        return link.problem if link and not link.state else None
+
     async def send(self, key: Key, uid: str, intent: Intent) -> None:
-        link = self._links[key][uid]
+        if (link := self._links.get(key, {}).get(uid)) is None:
+            raise SidecarError("the pod has no address")
         # The state that acknowledges it is still on its way.
         if link.delivered == intent:
             return
@@ -100,8 +109,10 @@ class Sidecars:
             raise SidecarError(f"the sidecar at {link.ip} did not answer: {error!r}") from error
 
     async def _keep_following(self, key: Key, uid: str, link: _Link) -> None:
-        failures = 0
+        clock = asyncio.get_running_loop().time
+        failures, heard_at = 0, clock()
         while True:
+            cause = "its sidecar ended the connection"
             try:
                 await self._follow(key, uid, link)
             # A line that is too long, or is no state, raises a ValueError.
@@ -112,12 +123,17 @@ class Sidecars:
                 ValueError,
             ) as error:
                 log.debug("lost the sidecar at %s: %s", link.ip, type(error).__name__)
+                cause = _cause_of(error)
             except Exception:
                 # It runs in a user's pod, and what it says must not end the operator.
                 log.exception("cannot use a report of the sidecar at %s", link.ip)
             link.delivered = None
             if link.state:
-                link.state, failures = None, 0
+                link.state, link.problem, failures, heard_at = None, None, 0, clock()
+                self._on_change(key)
+            elif link.problem != cause and clock() - heard_at >= UNREACHABLE_AFTER_SECONDS:
+                log.warning("%s/%s: the pod at %s: %s", *key, link.ip, cause)
+                link.problem = cause
                 self._on_change(key)
             failures += 1
             await asyncio.sleep(min(failures * RECONNECT_STEP_SECONDS, MAX_RECONNECT_SECONDS))
@@ -137,6 +153,18 @@ class Sidecars:
                     meter and meter.is_moved_by(uid, state.load)
                 ):
                     self._on_change(key)
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientResponseError) and error.status == HTTPStatus.FORBIDDEN:
+        return "its sidecar refuses the operator's signature: compare the two nodes' clocks"
+    if isinstance(
+        error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError | ValueError
+    ):
+        return f"what answers on port {names.CONTROL_PORT} is not its sidecar"
+    return (
+        f"the operator cannot reach port {names.CONTROL_PORT}: look at network policies and meshes"
+    )
 
 
 def _url(ip: str, path: str) -> str:

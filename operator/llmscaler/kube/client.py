@@ -121,10 +121,11 @@ class Kube:
         """A patch that is right whatever else has changed."""
         return await self._request("PATCH", _path_of(kind, seen, subresource), patch, style)
 
-    async def delete(self, kind: Kind, seen: Json) -> Json:
+    async def delete(self, kind: Kind, seen: Json, grace_seconds: int | None = None) -> Json:
         """Fails as stale unless the object is still as it was seen."""
         lock = {field: seen["metadata"][field] for field in ("uid", "resourceVersion")}
-        return await self._request("DELETE", _path_of(kind, seen), {"preconditions": lock})
+        options = {"preconditions": lock, "gracePeriodSeconds": grace_seconds}
+        return await self._request("DELETE", _path_of(kind, seen), options)
 
     async def _request(
         self,

@@ -27,6 +27,7 @@ AGENT_PODS = Kind("", "v1", "pods", f"{_OURS},{names.COMPONENT_LABEL}=node-agent
 SERVICES = Kind("", "v1", "services", _OURS)
 BUDGETS = Kind("policy", "v1", "poddisruptionbudgets", _OURS)
 POLICIES = Kind("networking.k8s.io", "v1", "networkpolicies", _OURS)
+REVISIONS = Kind("apps", "v1", "controllerrevisions", _OURS)
 CRDS = Kind("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 ANY_PODS = Kind("", "v1", "pods")
 NODES = Kind("", "v1", "nodes")

@@ -15,7 +15,18 @@ def has_ended(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
-def deployment_of(pod: Json) -> Key | None:
-    labels = pod["metadata"].get("labels", {})
-    name = labels.get(names.DEPLOYMENT_LABEL) or labels.get(names.ACTIVATOR_LABEL)
-    return (pod["metadata"]["namespace"], name) if name else None
+def is_activator(pod: Json) -> bool:
+    return any(each["name"] == names.ACTIVATOR_CONTAINER for each in pod["spec"]["containers"][:1])
+
+
+def deployment_of(body: Json) -> Key | None:
+    """By its owner first, since anyone can edit a label."""
+    metadata = body["metadata"]
+    labels = metadata.get("labels", {})
+    owners = (each for each in metadata.get("ownerReferences", []) if each["kind"] == names.KIND)
+    name = next((owner["name"] for owner in owners), None)
+    name = name or labels.get(names.DEPLOYMENT_LABEL) or labels.get(names.ACTIVATOR_LABEL)
+    # A pod with neither still needs a turn, to lose our finalizer.
+    if not name and names.FINALIZER in metadata.get("finalizers", []):
+        name = metadata["name"]
+    return (metadata["namespace"], name) if name else None

@@ -42,9 +42,13 @@ def pod(member: Member, settings: PodSettings) -> Json:
 
 
 def _inherited(template: Json) -> Json:
-    """What policies and registries go by. The rest would tie the activator to a GPU node."""
+    """What policies, registries and taints go by. The rest would tie it to a GPU node."""
+    sections = {
+        "metadata": ("labels",),
+        "spec": ("imagePullSecrets", "tolerations", "priorityClassName"),
+    }
     return {
-        section: {field: template[section][field]}
-        for section, field in (("metadata", "labels"), ("spec", "imagePullSecrets"))
-        if isinstance(template.get(section), dict) and field in template[section]
+        name: {field: section[field] for field in fields if field in section}
+        for name, fields in sections.items()
+        if isinstance(section := template.get(name), dict)
     }

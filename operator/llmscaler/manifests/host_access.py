@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmscaler.api.base import Json
+from llmscaler.manifests.settings import PodSettings
 
 # Those of Pod Security's baseline, and IPC_LOCK, which RDMA needs to pin its own memory.
 _HARMLESS_CAPABILITIES = (
@@ -12,6 +13,12 @@ _HARMLESS_CAPABILITIES = (
 )
 _CONTAINER_TYPES = (None, "", "container_t", "container_init_t", "container_kvm_t")
 _APP_ARMOR = "container.apparmor.security.beta.kubernetes.io/"
+
+
+def refusal(template: Json | None, settings: PodSettings) -> str | None:
+    if settings.allow_host_access or not (fields := ", ".join(host_access(template))):
+        return None
+    return f"podTemplate sets {fields}: remove that, or set the chart's allowHostAccess"
 
 
 def host_access(template: Json | None) -> Iterator[str]:

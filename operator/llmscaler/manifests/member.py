@@ -33,6 +33,7 @@ class Member:
             names.LEADER_IP_ANNOTATION: self.leader_ip,
         }
         labels = {**labels, names.MEMBER_LABEL: self.owner.name}
-        if self.leads:
+        # An activator gets it when its gate opens.
+        if self.leads and names.ACTIVATOR_LABEL not in labels:
             labels[names.SERVICE_LABEL] = self.owner.name
         return {**self.owner.metadata(self.name, labels), "annotations": annotations}

@@ -1,5 +1,6 @@
 """Merges one pod fragment over another, much as `kubectl patch` would."""
 
+import re
 from typing import Any
 
 from llmscaler.api.base import Json
@@ -19,6 +20,7 @@ _MERGE_KEYS = {
 _REPLACED_ITEMS = {"env", "volumes", "volumeMounts"}
 _APPENDED_LISTS = {"tolerations", "finalizers"}
 _REPLACED_FIELDS = {"preStop", "startupProbe", "readinessProbe"}
+_REFERENCE = re.compile(r"\$\(([^()]+)\)")
 
 
 def merge(base: Json, overlay: Json) -> Json:
@@ -46,4 +48,25 @@ def _merge_items(field: str, old: list[Json], new: list[Json]) -> list[Json]:
     for item in new:
         name = str(item.get(key))
         items[name] = item if field in _REPLACED_ITEMS else merge(items.get(name, {}), item)
+    if field == "env":
+        overridden = (item for item in old if items[str(item.get(key))] != item)
+        return _definitions_first(items, {str(item.get(key)) for item in overridden})
     return list(items.values())
+
+
+def _definitions_first(variables: dict[str, Json], overridden: set[str]) -> list[Json]:
+    """Kubernetes expands $(NAME) only from earlier in the list, where an override may now stand."""
+    ordered: dict[str, Json] = {}
+    seen: set[str] = set()
+    for first in variables:
+        stack = [first]
+        while stack:
+            name = stack[-1]
+            if name not in seen and (name != first or name in overridden):
+                seen.add(name)
+                used = _REFERENCE.findall(str(variables[name].get("value")))
+                stack += [each for each in reversed(used) if each in variables and each not in seen]
+            else:
+                seen.add(stack.pop())
+                ordered.setdefault(name, variables[name])
+    return list(ordered.values())

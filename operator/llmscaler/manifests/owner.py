@@ -21,10 +21,14 @@ class Owner:
             "uid": self.uid,
         }
 
+    @property
+    def controller(self) -> Json:
+        return {**self.reference, "controller": True}
+
     def metadata(self, name: str, labels: dict[str, str] | None = None) -> Json:
         return {
             "namespace": self.namespace,
             "name": name,
             "labels": {names.PART_OF_LABEL: names.PART_OF, **(labels or {})},
-            "ownerReferences": [{**self.reference, "controller": True}],
+            "ownerReferences": [self.controller],
         }

@@ -6,6 +6,7 @@ from datetime import datetime
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.progress import Progress
 from llmscaler.api.router import Router
+from llmscaler.api.spec import Revision
 from llmscaler.api.status import AutoscalingStatus, Decision, Leak, Status
 from llmscaler.plan.world import Pod, Roster
 
@@ -19,7 +20,7 @@ class Event:
 
 @dataclass(frozen=True)
 class CreateLeader:
-    """Start a new engine from the current spec."""
+    revision: Revision
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,14 @@ class CreateFollower:
 
 @dataclass(frozen=True)
 class CreateActivator:
-    """Start an activator from the current spec."""
+    revision: Revision
+
+
+@dataclass(frozen=True)
+class KeepRevision:
+    """Make this the only ControllerRevision."""
+
+    revision: Revision
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,8 @@ class RemoveFinalizer:
     pod: Pod
     # Published first, and only once however often this is retried.
     verdict: Event | None
+    # False once an Event that the API server does not take must no longer hold the pod.
+    needs_event: bool = True
 
 
 @dataclass(frozen=True)
@@ -144,6 +154,7 @@ Action = (
     CreateLeader
     | CreateFollower
     | CreateActivator
+    | KeepRevision
     | Scale
     | Record
     | SendIntent

@@ -14,7 +14,7 @@ from llmscaler.plan.world import Trouble, World
 class Activation:
     upstreams: list[str]
     fates: list[Fate] = field(default_factory=list)
-    create: bool = False
+    create: Revision | None = None
     relief: Relief | None = None
     at_rest: bool = True
     trouble: Trouble | None = None
@@ -35,8 +35,9 @@ def activation(world: World, fleet: Fleet, now: datetime) -> Activation:
         if trouble := chosen.leader.trouble:
             plan.trouble = Trouble(trouble.reason, f"{chosen.name}: {trouble.message}")
     elif wanted:
-        plan.create, plan.at_rest = True, False
-        plan.trouble = world.pod_rejection.trouble if world.pod_rejection else None
+        plan.create, plan.at_rest = wanted, False
+        rejection = world.pod_rejection(wanted)
+        plan.trouble = rejection.trouble if rejection else None
     if wanted and not plan.trouble:
         plan.relief = "There" if chosen and chosen.routable else "Coming"
     uncovered = needed and plan.relief != "There"
@@ -51,8 +52,9 @@ def activation(world: World, fleet: Fleet, now: datetime) -> Activation:
 def _wanted(world: World) -> Revision | None:
     deployment = world.deployment
     if deployment and deployment.spec is None:
-        # An unreadable spec removes nothing.
-        return next((pod.revision for pod in world.activators if not pod.going), None)
+        # An unreadable spec removes nothing, and one that is deleted is replaced.
+        newest = sorted(world.activators, key=lambda pod: pod.created, reverse=True)
+        return next((pod.revision for pod in newest if pod.owned), None)
     # Nothing of ours would wake a deployment that an HPA sizes.
     if deployment is None or deployment.spec is None or world.hpa:
         return None

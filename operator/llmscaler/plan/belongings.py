@@ -1,34 +1,57 @@
 """The objects that a deployment lacks, or no longer wants."""
 
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from llmscaler.api.spec import Spec
 from llmscaler.plan import actions as do
+from llmscaler.plan import failures
 from llmscaler.plan.budget import min_available
 from llmscaler.plan.fates import Fate, Recruit
+from llmscaler.plan.fleet import Fleet
 from llmscaler.plan.status import Outlook
-from llmscaler.plan.world import Rejection, World
+from llmscaler.plan.world import Pod, Rejection, World
 
-RETRY_REJECTED_AFTER = timedelta(seconds=10)
 # So that a large scale-up does not keep drains and status waiting.
 MAX_CREATIONS_PER_PLAN = 16
 
 
 def belongings(
-    world: World, spec: Spec, outlook: Outlook, pod_fates: list[Fate], now: datetime
+    world: World, spec: Spec | None, outlook: Outlook, pod_fates: list[Fate], now: datetime
 ) -> list[do.Action]:
-    actions = list(_around_the_pods(world, spec, outlook, now))
-    if _may_retry(world.pod_rejection, now) and not outlook.fleet.backing_off:
-        actions += [do.CreateActivator()] * outlook.activation.create
-        actions += [do.CreateFollower(f.leader) for f in pod_fates if isinstance(f, Recruit)]
-        actions += [do.CreateLeader()] * outlook.fleet.to_start
+    fleet = outlook.fleet
+    actions = list(_around_the_pods(world, spec, now)) if spec else []
+    if revision := spec or fleet.served:
+        budget = min_available(world, revision.drain, fleet, now)
+        if budget != world.min_available and _may_retry(world.budget_rejection, now):
+            actions.append(do.ApplyBudget(budget))
+    served = fleet.served
+    if served and world.revisions != (served,) and _may_retry(world.revision_rejection, now):
+        actions.append(do.KeepRevision(served))
+    if (
+        (activator := outlook.activation.create)
+        and _may_retry(world.pod_rejection(activator), now)
+        and not failures.back_off(fleet.failures, activator, now)
+    ):
+        actions.append(do.CreateActivator(activator))
+    leaders = [fate.leader for fate in pod_fates if isinstance(fate, Recruit)]
+    actions += _engine_pods(fleet, leaders, now)
     return actions[:MAX_CREATIONS_PER_PLAN]
 
 
-def _around_the_pods(
-    world: World, spec: Spec, outlook: Outlook, now: datetime
-) -> Iterator[do.Action]:
+def _engine_pods(fleet: Fleet, leaders: list[Pod], now: datetime) -> Iterator[do.Action]:
+    wanted = [each for each in fleet.supplies if fleet.lacks_pods(each) and not each.back_off]
+    # They are tried again together and in order, so that quota that comes free goes to a repair.
+    first_rejection = wanted[0].rejection if wanted else None
+    for supply in (each for each in fleet.supplies if not each.back_off):
+        if _may_retry(supply.rejection and (first_rejection or supply.rejection), now):
+            yield from (
+                do.CreateFollower(pod) for pod in leaders if pod.revision == supply.revision
+            )
+            yield from [do.CreateLeader(supply.revision)] * supply.to_start
+
+
+def _around_the_pods(world: World, spec: Spec, now: datetime) -> Iterator[do.Action]:
     if not spec.network_policy.enabled:
         if world.network_policy != "Absent":
             yield do.DeletePolicy()
@@ -39,10 +62,7 @@ def _around_the_pods(
             yield do.DeleteService()
     elif world.service_port != spec.service.port and _may_retry(world.service_rejection, now):
         yield do.ApplyService(spec.service.port)
-    budget = min_available(spec, outlook.fleet, now)
-    if budget != world.min_available and _may_retry(world.budget_rejection, now):
-        yield do.ApplyBudget(budget)
 
 
 def _may_retry(rejection: Rejection | None, now: datetime) -> bool:
-    return rejection is None or now - rejection.at >= RETRY_REJECTED_AFTER
+    return rejection is None or rejection.is_due(now)

@@ -1,31 +1,63 @@
-"""The PodDisruptionBudget: one eviction at a time, and no node blocked for good."""
+"""What evictions and node autoscalers may disrupt: one pod at a time. No node is held for good."""
 
 from datetime import datetime, timedelta
 
-from llmscaler.api.spec import Spec
-from llmscaler.plan import sizing
+from llmscaler.api.spec import Drain
+from llmscaler.plan.actions import Record
+from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
-from llmscaler.plan.world import Pod
+from llmscaler.plan.records import record
+from llmscaler.plan.world import Pod, World
+
+# Karpenter leaves a new pod alone for longer than this, and a quick start is spared the writes.
+WORTH_PROTECTING_AFTER = timedelta(seconds=5)
 
 
-def min_available(spec: Spec, fleet: Fleet, now: datetime) -> int:
+def min_available(world: World, drain: Drain, fleet: Fleet, now: datetime) -> int:
     """An integer, in pods: Kubernetes would read maxUnavailable against /scale, which is ranks.
 
-    It always leaves room for one eviction, since node autoscalers pass over a node whose budget
-    allows none. An evicted last pod goes on serving while its replacement starts.
+    At rest it leaves room for one eviction, since node autoscalers pass over a node whose budget
+    allows none.
     """
     pods = [pod for engine in fleet.kept for pod in engine.pods if not pod.leaving]
-    wanted = fleet.pods_wanted or spec.pods_for(sizing.reachable(spec, spec.replicas))
-    nothing_will_be_added = fleet.refused or spec.paused
-    attainable = min(wanted, len(pods)) if nothing_will_be_added else wanted
-    hopeless = sum(_is_hopeless(pod, now) for pod in pods)
-    return max(attainable - hopeless - 1, 0)
+    serving = sum(pod.ready for pod in pods)
+    coming = sum(not pod.ready and not _is_hopeless(pod, now) for pod in pods)
+    # Load balancers drop an evicted pod at once, however long it would serve on. On a spot node
+    # there is no time to wait.
+    last_is_moving = [engine.displaced for engine in fleet.routable] == [True]
+    if last_is_moving and (coming or fleet.is_starting) and drain.notice_seconds is None:
+        return serving
+    expected = fleet.pods_wanted
+    if not (fleet.is_starting or _has_just_lost_a_pod(world, drain, now)):
+        expected = min(expected, serving + coming)
+    return max(serving, expected, 1) - 1
 
 
 def _is_hopeless(pod: Pod, now: datetime) -> bool:
     """A pod in trouble gets as long as a drain does, which is time for a node to be added."""
-    revision = pod.revision
-    patience = (
-        revision.drain.timeout_seconds if pod.trouble else revision.health.startup_timeout_seconds
+    drain, health = pod.settings.drain, pod.settings.health
+    patience = drain.timeout_seconds if pod.trouble else health.startup_timeout_seconds
+    return now - (pod.gate_changed or pod.created) > timedelta(seconds=patience)
+
+
+def _has_just_lost_a_pod(world: World, drain: Drain, now: datetime) -> bool:
+    """Its replacement may be refused until the quota is back, and gets as long as a drain."""
+    assert world.deployment
+    status = world.deployment.status
+    moments = [verdict.time for verdict in status.gpu_verdicts]
+    moments += [each.last_transition_time for each in status.conditions if each.type == "Ready"]
+    return any(pod.leaving and pod.gate is not None for pod in world.pods) or any(
+        now - moment <= timedelta(seconds=drain.timeout_seconds) for moment in moments
     )
-    return not pod.ready and now - (pod.gate_changed or pod.created) > timedelta(seconds=patience)
+
+
+def protection(engine: Engine, pod: Pod, now: datetime) -> Record | None:
+    """The budget lets a pod that is not ready go, and Karpenter would throw its load away."""
+    timeout = timedelta(seconds=pod.settings.health.startup_timeout_seconds)
+    is_loading = pod.gate is None and WORTH_PROTECTING_AFTER <= now - pod.created < timeout
+    is_sound = pod.node is not None and not (engine.troubled or engine.displaced)
+    wanted = is_sound and pod.revision.gpus_per_pod > 0 and (is_loading or engine.resizing)
+    is_the_users = pod.do_not_disrupt and not pod.progress.do_not_disrupt
+    if wanted == pod.progress.do_not_disrupt or is_the_users:
+        return None
+    return record(pod, do_not_disrupt=wanted)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from datetime import datetime
 
 from llmscaler.api.status import Status
-from llmscaler.plan import explaining, failures, leaks, routing, teardown, upkeep, vacancy
+from llmscaler.plan import budget, explaining, failures, leaks, routing, teardown, upkeep, vacancy
 from llmscaler.plan.actions import Action, Plan, ReadGpus, Record, SendIntent, Wait, WriteStatus
 from llmscaler.plan.activation import activation
 from llmscaler.plan.autoscaler import autoscale
 from llmscaler.plan.belongings import belongings
 from llmscaler.plan.engine import Engine, engines_of
 from llmscaler.plan.fates import Fate, Leave, Stay, fates
-from llmscaler.plan.fleet import Fleet, arrange, leave_as_it_is
+from llmscaler.plan.fleet import Fleet, arrange, leave_as_it_is, repair_only
 from llmscaler.plan.status import Outlook, status_of
 from llmscaler.plan.world import Pod, World
 
@@ -27,7 +27,7 @@ def decide(world: World, now: datetime) -> Plan:
     if spec and not spec.paused:
         fleet = arrange(world, spec, engines, now)
     else:
-        fleet = leave_as_it_is(engines, status.failed_resizes if status else None)
+        fleet = repair_only(world, engines, now) if deployment else leave_as_it_is(engines)
     activator = activation(world, fleet, now)
     activator.fates = _wary(activator.fates, world)
     ours = _wary(_without_paused(fates(fleet, now, activator.relief), fleet, world), world)
@@ -51,8 +51,7 @@ def decide(world: World, now: datetime) -> Plan:
         actions.insert(0, scaling.action)
     if new_status != status:
         actions.insert(0, WriteStatus(new_status))
-    if spec:
-        actions += belongings(world, spec, outlook, ours, now)
+    actions += belongings(world, spec, outlook, ours, now)
     actions += leaks.readings_due(world, now)
     for engine in fleet.kept:
         actions += vacancy.readings_due(engine, fleet.staying.get(engine, 0), now)
@@ -132,7 +131,8 @@ def _tend(
 
 def _stay(fate: Stay, engine: Engine | None, now: datetime) -> Action | None:
     # The count of ranks goes first: once the next resize is asked for, a loss could go unseen.
-    return (engine and vacancy.bookkeeping(engine, fate.pod, now)) or upkeep.stay(fate)
+    step = (engine and vacancy.bookkeeping(engine, fate.pod, now)) or upkeep.stay(fate)
+    return step or (budget.protection(engine, fate.pod, now) if engine else None)
 
 
 def _leave(fate: Leave, status: Status | None, now: datetime) -> Iterator[Action]:

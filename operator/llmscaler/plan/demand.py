@@ -77,7 +77,7 @@ def idle_since(world: World, now: datetime) -> datetime | None:
     for pod in world.pods:
         if not pod.leads or pod.going:
             continue
-        patience = timedelta(seconds=pod.revision.health.startup_timeout_seconds)
+        patience = timedelta(seconds=pod.settings.health.startup_timeout_seconds)
         # Or a model that loads for longer than idleSeconds would never get to serve.
         if pod.gate is None and not pod.trouble and now - pod.created < patience:
             return None

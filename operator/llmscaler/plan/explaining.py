@@ -6,6 +6,7 @@ from llmscaler.api import names
 from llmscaler.api.explanation import Explanation, Phase
 from llmscaler.plan.actions import Explain
 from llmscaler.plan.fates import Leave, patience_ends
+from llmscaler.plan.teardown import drain_deadline
 from llmscaler.plan.verdict import release_patience
 
 # Most pods are gone by then, and are spared the writes.
@@ -36,7 +37,7 @@ def note(fate: Leave, now: datetime) -> Explain | None:
 
 
 def _wait_of(fate: Leave) -> tuple[Phase, str, datetime | None, str]:
-    pod, revision = fate.pod, fate.pod.revision
+    pod, drain = fate.pod, fate.pod.settings.drain
     since, stopped_at = pod.progress.leaving_since, pod.progress.stopped_at
     patience = patience_ends(pod, since) if since else None
     if pod.used_by and not (pod.progress.intent.draining or fate.lingers):
@@ -54,11 +55,13 @@ def _wait_of(fate: Leave) -> tuple[Phase, str, datetime | None, str]:
         remedy = f"{_WAIT} The API server was away, and this takes a minute at most."
         return "Draining", "waiting for kube-proxy to catch up", patience, remedy
     if fate.empty:
-        remedy = f"{_WAIT} It is killed {revision.drain.stop_seconds} s after SIGTERM."
+        remedy = f"{_WAIT} It is killed {drain.stop_seconds} s after SIGTERM."
         return "Stopping", "stopping", pod.deadline, remedy
-    deadline = since + timedelta(seconds=revision.drain.timeout_seconds) if since else None
+    deadline = drain_deadline(pod)
     if pod.leads:
         remedy = f"{_WAIT} Requests that are open at the deadline are cut."
+        if drain.deregistration_seconds:
+            remedy += f" It serves on for {drain.deregistration_seconds} s, for load balancers."
         return "Draining", "finishing its requests", deadline, remedy
     remedy = f"It goes once {pod.engine} has shrunk or stopped. Deleting it stops the whole engine."
     return "Draining", "waiting to give up its ranks", deadline if fate.may_force else None, remedy

@@ -3,12 +3,11 @@
 from collections import Counter
 from datetime import datetime, timedelta
 
-from llmscaler.api.spec import Spec
+from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import FailedResize
 from llmscaler.plan import sizing
 from llmscaler.plan.engine import Engine
-from llmscaler.plan.failures import digest
-from llmscaler.plan.world import World
+from llmscaler.plan.world import World, digest
 
 MAX_ATTEMPTS = 2
 # Long enough for two engines that load for hours. Two accidents must not bar a size for good.
@@ -17,19 +16,20 @@ REMEMBERED_AT_MOST = 32
 
 
 def remembered(
-    world: World, spec: Spec, engines: list[Engine], now: datetime
+    world: World, revision: Revision, replicas: int, engines: list[Engine], now: datetime
 ) -> list[FailedResize]:
-    """Those of the current revision, oldest first. Reaching a size later clears its record."""
-    current = [engine for engine in engines if engine.revision == spec.revision]
-    revision = digest(spec.revision) if spec.elastic else ""
+    """Those of one revision, oldest first. Reaching a size later clears its record."""
+    if not revision.elastic:
+        return []
+    current = [engine for engine in engines if engine.revision == revision]
     known = {
         engine.name: FailedResize(
             pod=engine.name,
-            revision=revision,
+            revision=digest(revision),
             message=engine.resize.message,
             time=now,
             ranks=engine.resize.target,
-            replicas=spec.replicas,
+            replicas=replicas,
         )
         for engine in current
         # A pod that is stopped under a resize says nothing about the size.
@@ -37,20 +37,20 @@ def remembered(
     }
     at_rest = [engine for engine in current if engine.placement and not engine.resize]
     names = {engine.name for engine in engines}
-    earlier = world.deployment.status.failed_resizes if world.deployment else None
-    counts = Counter(each.ranks for each in earlier or [])
-    for each in earlier or []:
+    stored = world.deployment.status.failed_resizes if world.deployment else None
+    earlier = [each for each in stored or [] if each.revision == digest(revision)]
+    counts = Counter(each.ranks for each in earlier)
+    for each in earlier:
         reached = (e.size for e in at_rest if e.pods[0].created >= each.time.replace(microsecond=0))
         was_an_accident = each.ranks in reached and counts[each.ranks] < MAX_ATTEMPTS
-        if each.revision == revision and (
-            each.pod in names or (now - each.time < REMEMBERED_FOR and not was_an_accident)
-        ):
+        if each.pod in names or (now - each.time < REMEMBERED_FOR and not was_an_accident):
             known[each.pod] = each
     return sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
 
 
-def given_up(failures: list[FailedResize]) -> dict[int, FailedResize]:
+def given_up(failures: list[FailedResize], revision: Revision) -> dict[int, FailedResize]:
     """The sizes that are not tried again, each with its last failure."""
+    failures = [each for each in failures if each.revision == digest(revision)]
     last = {each.ranks: each for each in failures}
     counts = Counter(each.ranks for each in failures)
     return {ranks: each for ranks, each in last.items() if counts[ranks] >= MAX_ATTEMPTS}

@@ -1,14 +1,13 @@
 """Which engines leave rotation, which are given up, and how fast they are replaced."""
 
-import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision
-from llmscaler.api.status import Failure
+from llmscaler.api.status import RecentFailure
 from llmscaler.plan.engine import Engine
-from llmscaler.plan.world import Pod, World
+from llmscaler.plan.world import Pod, Trouble, World, digest
 
 REMEMBERED_FOR = timedelta(minutes=10)
 REMEMBERED_AT_MOST = 10
@@ -17,6 +16,8 @@ MAX_BACK_OFF = timedelta(minutes=5)
 # A fault on most engines at once is more likely a shared cause, or our mistake, than many deaths.
 SHARED_FAULT_PATIENCE = timedelta(seconds=90)
 RECOVERY_SPREAD = timedelta(seconds=15)
+# In the kubelet's message. It says nothing against the pod.
+_NODE_SHUTDOWN = "imminent node shutdown"
 
 
 def timed_out(pod: Pod, now: datetime) -> Pod:
@@ -24,7 +25,7 @@ def timed_out(pod: Pod, now: datetime) -> Pod:
     state = pod.state
     if not (state and state.unresponsive and state.stalled_since):
         return pod
-    if now - state.stalled_since < timedelta(seconds=pod.revision.health.unresponsive_seconds):
+    if now - state.stalled_since < timedelta(seconds=pod.settings.health.unresponsive_seconds):
         return pod
     return replace(pod, state=state.model_copy(update={"dead": True}))
 
@@ -47,7 +48,19 @@ def given_up(engines: list[Engine], now: datetime) -> dict[Engine, str]:
     dead = [engine for engine in engines if engine.works and engine.dead and not engine.doom]
     if is_shared_fault(engines, now):
         dead = _one_at_a_time(dead, engines, now)
-    return {engine: engine.failure or "" for engine in dead}
+    stuck = {engine: cause for engine in engines if (cause := _has_not_come_back(engine, now))}
+    return stuck | {engine: engine.failure or "" for engine in dead}
+
+
+def _has_not_come_back(engine: Engine, now: datetime) -> str | None:
+    """Such as a frozen one beside a restarted sidecar. One that crashes is left to the kubelet."""
+    leader, state = engine.leader, engine.state
+    if not (leader and state and leader.gate is False) or engine.works or engine.troubled:
+        return None
+    timeout = leader.settings.health.startup_timeout_seconds
+    if engine.doom or now - (leader.gate_changed or now) <= timedelta(seconds=timeout):
+        return None
+    return f"it has not served for {timeout} s: {state.problem or 'its port is not open'}"
 
 
 def _is_affected(engine: Engine, now: datetime) -> bool:
@@ -74,30 +87,42 @@ def _one_at_a_time(dead: list[Engine], engines: list[Engine], now: datetime) -> 
     return [] if replacement_under_way else overdue[:1]
 
 
-def recent(
-    world: World, revision: Revision, leaving: Iterable[Engine], now: datetime
-) -> list[Failure]:
+def recent(world: World, causes: Mapping[Engine, str | None], now: datetime) -> list[RecentFailure]:
     """Oldest first."""
-    causes = {engine.name: engine.failure for engine in leaving} | {
-        pod.name: pod.failure for pod in (*world.pods, *world.activators) if pod.failure
-    }
-    known = {
-        name: Failure(pod=name, revision=digest(revision), message=cause, time=now)
-        for name, cause in causes.items()
-        if cause
-    }
-    earlier = world.deployment.status.recent_failures if world.deployment else None
-    known |= {each.pod: each for each in earlier or [] if now - each.time < REMEMBERED_FOR}
+    stored = world.deployment.status.recent_failures if world.deployment else None
+    earlier = [each for each in stored or [] if now - each.time < REMEMBERED_FOR]
+    failed = [(engine.pods[0], cause) for engine, cause in causes.items()]
+    failed += [(pod, pod.failure) for pod in (*world.pods, *world.activators)]
+    known = {pod.name: _failure(pod, cause, earlier, now) for pod, cause in failed if cause}
+    known |= {each.pod: each for each in earlier}
     return sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
 
 
-def must_wait(failures: Iterable[Failure], revision: Revision, now: datetime) -> bool:
+def _failure(pod: Pod, cause: str, earlier: list[RecentFailure], now: datetime) -> RecentFailure:
+    """Pods that ran side by side are one attempt, however many of them fail."""
+    before = (
+        each.attempt
+        for each in of_revision(earlier, pod.revision)
+        if each.time.replace(microsecond=0) <= pod.created
+    )
+    attempt = 0 if _NODE_SHUTDOWN in cause else 1 + max(before, default=0)
+    revision = digest(pod.revision)
+    return RecentFailure(pod=pod.name, revision=revision, message=cause, time=now, attempt=attempt)
+
+
+def of_revision(failures: Iterable[RecentFailure], revision: Revision) -> list[RecentFailure]:
+    return [each for each in failures if each.revision == digest(revision)]
+
+
+def back_off(
+    failures: Iterable[RecentFailure], revision: Revision, now: datetime
+) -> Trouble | None:
     """The first failure is mended at once. A change of spec starts afresh."""
-    times = [each.time for each in failures if each.revision == digest(revision)]
-    if len(times) < 2:
-        return False
-    return now - max(times) < min(FIRST_BACK_OFF * (1 << len(times) - 2), MAX_BACK_OFF)
-
-
-def digest(revision: Revision) -> str:
-    return hashlib.sha256(revision.to_json().encode()).hexdigest()[:10]
+    ours = of_revision(failures, revision)
+    last = max(ours, key=lambda each: (each.attempt, each.time), default=None)
+    if last is None or last.attempt < 2:
+        return None
+    if now - last.time >= min(FIRST_BACK_OFF * 2 ** min(last.attempt - 2, 8), MAX_BACK_OFF):
+        return None
+    message = f"{len(ours)} pods failed lately; {last.pod}: {last.message}"
+    return Trouble("ReplacementBackOff", message)

@@ -6,10 +6,14 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from llmscaler.api.sidecar import LINGER_SHARE
+from llmscaler.api.spec import DAY
 from llmscaler.plan import elastic
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
 from llmscaler.plan.world import Pod
+
+# The rest is kept for the engine's exit and the GPU check.
+DRAIN_SHARE_OF_GRACE = 0.9
 
 
 @dataclass(frozen=True)
@@ -50,18 +54,17 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
     busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
     still_in_service = [*fleet.standing_in, *(each for each in fleet.leaving if each.routable)]
     busy += [engine for engine in still_in_service if engine.resizing or _is_due(engine)]
-    for engine, target in fleet.staying.items():
+    for engine in fleet.staying:
         # vLLM cannot be resized again once a resize has failed.
         if not engine.revision.elastic or engine.resize_failed:
             yield from _as_it_is(engine)
             continue
+        target = fleet.attainable_size(engine)
         if target < engine.size and fleet.keeps_spare_ranks:
             target = engine.size
-        if target in fleet.unreachable_sizes:
-            target = max(engine.size, engine.revision.min_ranks)
         # One engine pauses at a time, so that the others can serve.
         its_turn = not busy or engine in busy
-        members = list(_resized(engine, target, its_turn, fleet.unreachable_sizes, now))
+        members = list(_resized(engine, target, its_turn, fleet.unreachable_sizes(engine), now))
         if any(isinstance(f, Stay) and f.ranks not in (None, engine.size) for f in members):
             busy.append(engine)
         yield from members
@@ -167,10 +170,33 @@ def may_linger(engine: Engine, now: datetime) -> bool:
     # After a failed resize or a lost worker, its sidecar holds requests for the replacement.
     if leader is None or not engine.works or engine.dead or leader.progress.intent.draining:
         return False
-    return now < patience_ends(leader, now)
+    if _is_ended_by_the_kubelet(engine):
+        return False
+    lose_the_engine = (pod for pod in engine.pods if pod.leads or engine.ranks_on(pod))
+    return all(now < patience_ends(pod, now) for pod in lose_the_engine)
+
+
+def _is_ended_by_the_kubelet(engine: Engine) -> bool:
+    """As in a node's shutdown, which may leave it seconds."""
+    # A hook can be heard of before the deletion that ran it, but a write since has ruled that out.
+    not_deleted = all(pod.progress.leaving_since and not pod.deleted for pod in engine.pods)
+    return not_deleted and engine.state is not None and engine.state.terminating
 
 
 def patience_ends(pod: Pod, now: datetime) -> datetime:
     """When a leaving pod stops waiting for others, so that it has time to finish its requests."""
-    limit = timedelta(seconds=pod.revision.drain.timeout_seconds * LINGER_SHARE)
-    return (pod.progress.leaving_since or now) + limit
+    drain = pod.settings.drain
+    timeout = timedelta(seconds=drain.timeout_seconds)
+    usual = (pod.progress.leaving_since or now) + timeout * LINGER_SHARE
+    if pod.deadline is None or pod.ended:
+        return usual
+    left = min(pod.grace * DRAIN_SHARE_OF_GRACE, timedelta(seconds=drain.notice_seconds or DAY))
+    return min(usual, pod.deadline - pod.grace + left - min(timeout * (1 - LINGER_SHARE), left / 2))
+
+
+def drain_cutoff(pod: Pod) -> datetime | None:
+    """When its drain must end, if its grace period leaves it less than the timeout."""
+    left = pod.grace * DRAIN_SHARE_OF_GRACE
+    if pod.deadline is None or left.total_seconds() >= pod.settings.drain.total_seconds:
+        return None
+    return pod.deadline - pod.grace + left

@@ -1,17 +1,37 @@
 """Which engines stay, which leave and how many start. This is scaling, rollout and repair."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from math import ceil
 
-from llmscaler.api.spec import Spec
-from llmscaler.api.status import FailedResize, Failure
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.api.status import FailedResize, RecentFailure, Status
 from llmscaler.plan import failed_resizes, failures, sizing
-from llmscaler.plan.engine import Engine, engines_of
-from llmscaler.plan.world import World
+from llmscaler.plan.engine import Engine
+from llmscaler.plan.rollout import Rollout, last_served, rollout
+from llmscaler.plan.world import Rejection, Trouble, World
 
 # A pod is often unschedulable for a moment, while another gives its GPU back.
 SCHEDULING_PATIENCE = timedelta(seconds=10)
+# The kubelet's words for a pod that names a node with no room.
+_NODE_IS_FULL = "Node didn't have enough resource"
+
+
+@dataclass
+class Supply:
+    """New pods of one revision."""
+
+    revision: Revision
+    # The API server refuses them, as it does at a quota or in a namespace that is being deleted.
+    rejection: Rejection | None
+    # While set, none is made.
+    back_off: Trouble | None
+    to_start: int = 0
+
+    @property
+    def trouble(self) -> Trouble | None:
+        return self.rejection.trouble if self.rejection else self.back_off
 
 
 @dataclass
@@ -22,33 +42,39 @@ class Fleet:
     standing_in: list[Engine] = field(default_factory=list)
     # With the reason.
     leaving: dict[Engine, str] = field(default_factory=dict)
-    to_start: int = 0
+    # Of the last revision that served while it is needed, and then of the spec's.
+    supplies: list[Supply] = field(default_factory=list)
+    served: Revision | None = None
+    rollout: Rollout | None = None
     # An engine is wanted, but old ones use up the surge.
     awaits_room: bool = False
     # The pods that the desired size takes.
     pods_wanted: int = 0
-    # The API server refuses our pods, as it does while their namespace is being deleted.
-    refused: bool = False
-    # Recent ones, oldest first. While `backing_off`, no pod is made.
-    failures: list[Failure] = field(default_factory=list)
-    backing_off: bool = False
+    # Recent ones, oldest first.
+    failures: list[RecentFailure] = field(default_factory=list)
     failed_resizes: list[FailedResize] = field(default_factory=list)
-    # Those that no engine is asked for again, each with its last failure.
-    unreachable_sizes: dict[int, FailedResize] = field(default_factory=dict)
+
+    @property
+    def to_start(self) -> int:
+        return sum(supply.to_start for supply in self.supplies)
+
+    @property
+    def is_starting(self) -> bool:
+        return any(supply.to_start and not supply.trouble for supply in self.supplies)
 
     @property
     def capacity_is_coming(self) -> bool:
-        if self.refused or (self.backing_off and self.to_start):
-            return False
-        return self.to_start > 0 or any(
-            (not engine.routable or engine.size < target) and not engine.troubled
+        refused = [supply.revision for supply in self.supplies if supply.rejection]
+        return self.is_starting or any(
+            not engine.troubled and not (engine.revision in refused and engine.room < target)
             for engine, target in self.staying.items()
+            if not engine.routable or engine.size < target
         )
 
     @property
     def keeps_spare_ranks(self) -> bool:
         """Giving them up early would help only an engine that finds no room."""
-        if (self.awaits_room or (self.backing_off and self.to_start)) and not self.refused:
+        if any((self.awaits_room or s.to_start) and not s.rejection for s in self.supplies):
             return True
         return self.capacity_is_coming or any(
             engine.troubled and not any(pod.unschedulable for pod in engine.pods)
@@ -72,40 +98,100 @@ class Fleet:
     def capacity(self) -> int:
         return sum(engine.size for engine in self.counted)
 
+    def staying_of(self, revision: Revision) -> dict[Engine, int]:
+        return {engine: n for engine, n in self.staying.items() if engine.revision == revision}
 
-def leave_as_it_is(engines: list[Engine], failed: list[FailedResize] | None = None) -> Fleet:
-    """For a deployment that is paused, gone or unreadable: finish only what cannot be undone."""
-    fleet = Fleet(failed_resizes=failed or [])
-    for engine in engines:
-        if engine.doom:
-            fleet.leaving[engine] = engine.doom
+    def lacks_pods(self, supply: Supply) -> bool:
+        staying = self.staying_of(supply.revision)
+        return supply.to_start > 0 or any(engine.room < n for engine, n in staying.items())
+
+    def unreachable_sizes(self, engine: Engine) -> dict[int, FailedResize]:
+        """Those that it is not asked for again, each with its last failure."""
+        return failed_resizes.given_up(self.failed_resizes, engine.revision)
+
+    def attainable_size(self, engine: Engine) -> int:
+        if (target := self.staying[engine]) in self.unreachable_sizes(engine):
+            return max(engine.size, engine.revision.min_ranks)
+        return target
+
+
+def leave_as_it_is(engines: list[Engine]) -> Fleet:
+    """For engines with no deployment: finish only what cannot be undone."""
+    leaving = {engine: engine.doom for engine in engines if engine.doom}
+    return Fleet(leaving=leaving, standing_in=[each for each in engines if each not in leaving])
+
+
+def paused_size(status: Status) -> int:
+    if status.paused_replicas is not None:
+        return status.paused_replicas
+    # Paused under an older release, whose desiredReplicas went on following the spec.
+    if any(condition.reason == "Paused" for condition in status.conditions):
+        return min(status.replicas, status.desired_replicas)
+    return status.desired_replicas
+
+
+def repair_only(world: World, engines: list[Engine], now: datetime) -> Fleet:
+    """For a deployment that is paused or unreadable: replace what is lost, and nothing else."""
+    assert world.deployment
+    status = world.deployment.status
+    fleet = Fleet(
+        served=last_served(world, world.deployment.spec, engines),
+        failed_resizes=status.failed_resizes or [],
+    )
+    lost = _lost(engines, now)
+    fleet.failures = failures.recent(world, lost, now)
+    fleet.leaving = {engine: cause or engine.doom or "" for engine, cause in lost.items()}
+    for engine in (each for each in engines if each not in lost):
+        if engine.displaced and not engine.works:
+            fleet.leaving[engine] = "its node is going away"
         else:
             fleet.standing_in.append(engine)
+    if served := fleet.served:
+        size = paused_size(status)
+        fleet.pods_wanted = served.pods_for(size)
+        fleet.failed_resizes = failed_resizes.remembered(world, served, size, engines, now)
+        ours = [e for e in fleet.standing_in if e.revision == served and not e.resize_failed]
+        others = (e for e in fleet.standing_in if e not in ours and (e.works or not e.troubled))
+        _restore(
+            fleet, _supply(world, fleet, served, now), size - sum(e.size for e in others), ours
+        )
     return fleet
 
 
 def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> Fleet:
-    leaving = {engine: engine.doom for engine in engines if engine.doom}
-    leaving |= failures.given_up(engines, now)
-    failed = failed_resizes.remembered(world, spec, engines, now)
-    unreachable = failed_resizes.given_up(failed)
+    fleet = Fleet(served=last_served(world, spec, engines))
+    fallback = fleet.served if fleet.served != spec.revision else None
+    for revision in filter(None, (fallback, spec.revision)):
+        fleet.failed_resizes += failed_resizes.remembered(
+            world, revision, spec.replicas, engines, now
+        )
+    lost = _lost(engines, now)
+    if fallback:
+        lost |= _in_the_way(world, spec, fallback, [e for e in engines if e not in lost], now)
+    fleet.leaving = {engine: engine.doom or cause or "" for engine, cause in lost.items()}
     # They can never be resized again, so they take no part in the sharing out below.
-    unresizable = [e for e in engines if e.resize_failed and e not in leaving]
+    unresizable = [e for e in engines if e.resize_failed and e not in lost]
+    unreachable = failed_resizes.given_up(fleet.failed_resizes, spec.revision)
     stuck = failed_resizes.to_keep(unresizable, spec, unreachable)
     spoilt = [engine for engine in unresizable if engine not in stuck]
-    recent = failures.recent(world, spec.revision, [*leaving, *spoilt], now)
-    fleet = Fleet(
-        leaving=leaving,
-        refused=world.pod_rejection is not None,
-        failures=recent,
-        backing_off=failures.must_wait(recent, spec.revision, now),
-        failed_resizes=failed,
-        unreachable_sizes=unreachable,
-    )
-    sound = (engine for engine in engines if engine not in leaving and not engine.resize_failed)
+    fleet.failures = failures.recent(world, lost | {each: each.failure for each in spoilt}, now)
+    supply = _supply(world, fleet, spec.revision, now)
+    fleet.supplies.append(supply)
+
+    sound = (engine for engine in engines if engine not in lost and not engine.resize_failed)
     keepable = sorted(sound, key=_worth, reverse=True)
-    outdated = [engine for engine in keepable if engine.revision != spec.revision]
-    displaced = [engine for engine in keepable if engine.displaced and engine not in outdated]
+    outdated = sorted(
+        (engine for engine in keepable if engine.revision != spec.revision),
+        key=lambda engine: engine.displaced,
+    )
+    # With no surge, one that works stays until it is evicted.
+    displaced = [
+        engine
+        for engine in keepable
+        if engine.displaced
+        and engine not in outdated
+        and (spec.rollout.max_surge or not engine.works)
+    ]
     current = [engine for engine in keepable if engine not in outdated + displaced]
 
     total = sizing.reachable(spec, spec.replicas)
@@ -113,49 +199,70 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     # What is left beside them is not rounded up to a further engine.
     while sizing.reachable(spec, to_share) > to_share:
         to_share -= 1
+    kept, missing = _share_out(spec, to_share, current)
+    fleet.staying = kept | stuck
+    shares = [*fleet.staying.values(), *missing]
+    fleet.pods_wanted = sum(map(spec.pods_for, shares))
+
+    overshoots = any(e.lasting_size < target <= e.size for e, target in fleet.staying.items())
+    needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
+    surplus = sorted((e for e in current if e not in kept), key=_worth, reverse=True)
+    _retire(fleet, surplus, needed_while_growing, "the deployment is shrinking")
+    out_of_reach = sum(max(n - fleet.attainable_size(e), 0) for e, n in fleet.staying.items())
+    _retire(fleet, displaced, total - out_of_reach, "its node is going away")
+
+    has_old = any(engine.revision != spec.revision for engine in engines)
+    # With nothing to replace, as on waking, the new revision gets the first try.
+    fallback = fallback if has_old or _is_failing(fleet, supply, now) else None
+    if has_old or fallback or spoilt:
+        finds_room = not _lacks_room(fleet, supply, wants_engines=bool(missing))
+        fleet.rollout = rollout(
+            world, spec, engines, shares, finds_room=finds_room, has_served=not fallback, now=now
+        )
+        _roll(fleet, fleet.rollout, spec, outdated, spoilt)
+    if fallback and fleet.rollout:
+        ours = [e for e in outdated if e.revision == fallback and not e.displaced]
+        others = (e for e in outdated if e in fleet.standing_in and not (e in ours or e.displaced))
+        size = fleet.rollout.repair_size - sum(engine.size for engine in others)
+        ours = [engine for engine in ours if engine in fleet.standing_in or not engine.works]
+        _restore(fleet, _supply(world, fleet, fallback, now), size, ours)
+    if missing:
+        supply.to_start = min(len(missing), _room(fleet, spec, len(missing), displaced, now))
+        fleet.awaits_room = not supply.to_start
+    if fleet.awaits_room and _is_at_a_standstill(fleet, spec, spoilt):
+        supply.to_start = 1
+    return fleet
+
+
+def _lost(engines: list[Engine], now: datetime) -> dict[Engine, str | None]:
+    """Those that cannot be kept, each with its failure if it has one."""
+    doomed = {engine: engine.failure for engine in engines if engine.doom}
+    return doomed | failures.given_up(engines, now)
+
+
+def _supply(world: World, fleet: Fleet, revision: Revision, now: datetime) -> Supply:
+    back_off = failures.back_off(fleet.failures, revision, now)
+    return Supply(revision, world.pod_rejection(revision), back_off)
+
+
+def _share_out(
+    revision: Revision, total: int, engines: list[Engine]
+) -> tuple[dict[Engine, int], list[int]]:
+    """The engines to keep with their sizes, and the sizes of those that are missing."""
     # One that has found no room is kept only if the others cannot take its ranks.
-    running = sum(not (engine.leaving or engine.pods[0].unschedulable) for engine in current)
-    count = sizing.engine_count(spec, to_share, running)
-    current.sort(key=lambda engine: _worth(engine, ceil(to_share / max(count, 1))), reverse=True)
+    running = sum(not (engine.leaving or engine.pods[0].unschedulable) for engine in engines)
+    count = sizing.engine_count(revision, total, running)
+    best = sorted(engines, key=lambda e: _worth(e, ceil(total / max(count, 1))), reverse=True)
     # In a fixed order, or a change in load would move ranks from one engine to another.
-    kept = [engine for engine in engines if engine in current[:count]]
+    kept = sorted(best[:count], key=lambda engine: (engine.pods[0].created, engine.name))
     sizes = [engine.planned_size for engine in kept] + [0] * (count - len(kept))
     moving = {
         index
         for index, size in enumerate(sizes)
         if index >= len(kept) or not kept[index].works or size != kept[index].size
     }
-    shares = sizing.share_out(spec, to_share, sizes, moving)
-    fleet.staying = dict(zip(kept, shares, strict=False)) | stuck
-    shares += stuck.values()
-    fleet.pods_wanted = sum(map(spec.pods_for, shares))
-    fleet.to_start = max(0, min(count - len(kept), _room(spec, count, kept, engines, now)))
-    fleet.awaits_room = len(kept) < count and not fleet.to_start
-
-    overshoots = any(e.lasting_size < target <= e.size for e, target in fleet.staying.items())
-    needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
-    _retire(fleet, current[count:], needed_while_growing, "the deployment is shrinking")
-    out_of_reach = sum(
-        max(target - max(engine.size, spec.min_ranks), 0)
-        for engine, target in fleet.staying.items()
-        if target in fleet.unreachable_sizes
-    )
-    _retire(fleet, displaced, total - out_of_reach, "its node is going away")
-    rollout_floor = _rollout_floor(world, spec, fleet, shares, now)
-    _retire(fleet, outdated, rollout_floor, "the spec has changed")
-    for engine in spoilt:
-        floor = total if engine.revision == spec.revision else rollout_floor
-        # On a full cluster its replacement needs its GPUs.
-        _retire(fleet, [engine], 0 if _cluster_is_full(fleet, now) else floor, engine.failure or "")
-    # Many small old engines can use up the surge without any of them being free to go.
-    at_a_standstill = not (fleet.leaving or fleet.to_start) and all(
-        engine.routable and engine.size >= target for engine, target in fleet.staying.items()
-    )
-    is_a_repair = any(engine.revision == spec.revision for engine in spoilt)
-    may_start = spec.rollout.max_surge or fleet.capacity < total or is_a_repair
-    if at_a_standstill and len(kept) < count and may_start:
-        fleet.to_start = 1
-    return fleet
+    shares = sizing.share_out(revision, total, sizes, moving)
+    return dict(zip(kept, shares, strict=False)), shares[len(kept) :]
 
 
 def _worth(engine: Engine, share: int = 0) -> tuple[bool, bool, bool, bool, int, float, float]:
@@ -188,56 +295,103 @@ def _retire(fleet: Fleet, unwanted: list[Engine], floor: int, why: str) -> None:
             fleet.leaving[engine] = why
 
 
-def _room(spec: Spec, count: int, kept: list[Engine], engines: list[Engine], now: datetime) -> int:
-    """An old engine counts against the surge for as long as it holds GPUs."""
-    old = sum(
-        engine.revision != spec.revision
-        and any(not pod.ended and (pod.deadline or now) >= now for pod in engine.pods)
+def _roll(
+    fleet: Fleet, limits: Rollout, spec: Spec, outdated: list[Engine], spoilt: list[Engine]
+) -> None:
+    _retire(fleet, outdated, limits.floor, "the spec has changed")
+    # On a full cluster, the replacement of one whose resize failed needs its GPUs.
+    repair_floor = 0 if limits.timed_out else sizing.reachable(spec, spec.replicas)
+    for engine in spoilt:
+        floor = repair_floor if engine.revision == spec.revision else limits.floor
+        _retire(fleet, [engine], floor, engine.failure or "")
+
+
+def _restore(fleet: Fleet, supply: Supply, size: int, engines: list[Engine]) -> None:
+    """Brings these engines, of the last revision that served, up to `size`. It shrinks none."""
+    if sum(engine.size for engine in engines if engine.works) >= size:
+        return
+    kept, missing = _share_out(supply.revision, sizing.reachable(supply.revision, size), engines)
+    for engine, share in kept.items():
+        fleet.leaving.pop(engine, None)
+        fleet.staying[engine] = max(share, engine.size)
+    fleet.standing_in = [engine for engine in fleet.standing_in if engine not in kept]
+    supply.to_start = len(missing)
+    fleet.supplies.insert(0, supply)
+
+
+def _in_the_way(
+    world: World, spec: Spec, fallback: Revision, engines: list[Engine], now: datetime
+) -> dict[Engine, str | None]:
+    """New engines that cannot start, while a repair finds no room."""
+    rejection = world.pod_rejection(fallback)
+    is_over_quota = rejection and rejection.trouble.is_lack_of_room and rejection.is_recent(now)
+    waits = is_over_quota or any(
+        pod.unschedulable and not pod.leaving and now - pod.created > SCHEDULING_PATIENCE
         for engine in engines
-    )
-    return count + spec.rollout.max_surge - len(kept) - old
-
-
-def _rollout_floor(world: World, spec: Spec, fleet: Fleet, shares: list[int], now: datetime) -> int:
-    """The fewest ranks that must serve during a rollout."""
-    total, one_engine = sum(shares), max(shares, default=0)
-    full = _cluster_is_full(fleet, now)
-    if full:
-        total = min(total, _ranks_that_fit(world, spec, now) or total)
-        # An old engine can make room only as a whole, and may be larger than any new one.
-        old = (each for each in engines_of(world.pods) if each.revision != spec.revision)
-        one_engine = max(one_engine, min((each.size for each in old), default=0))
-    if spec.rollout.max_unavailable is not None:
-        return total - spec.rollout.max_unavailable * one_engine
-    if total and (spec.rollout.max_surge == 0 or full):
-        return max(total - one_engine, 1)
-    return total
-
-
-def _ranks_that_fit(world: World, spec: Spec, now: datetime) -> int | None:
-    """On a full cluster. Unknown while a GPU may be on its way from one of our pods to the next."""
-    verdicts = world.deployment.status.gpu_verdicts if world.deployment else []
-    just_freed = any(now - each.time < 3 * SCHEDULING_PATIENCE for each in verdicts)
-    return None if just_freed else sum(_usable(each, spec) for each in engines_of(world.pods))
-
-
-def _usable(engine: Engine, spec: Spec) -> int:
-    """An old engine will not grow into its pods, and one with too few pods will not start."""
-    placed = sum(engine.revision.ranks_per_pod for pod in engine.pods if pod.node)
-    if placed < engine.revision.min_ranks:
-        return 0
-    # While its sidecar is silent, its size is read from gates, which close as it leaves.
-    size_is_known = engine.works and (engine.placement or not engine.leaving)
-    return (
-        min(placed, engine.size) if engine.revision != spec.revision and size_is_known else placed
-    )
-
-
-def _cluster_is_full(fleet: Fleet, now: datetime) -> bool:
-    # Ending an old pod would not help one that is unschedulable for any other reason.
-    return any(
-        pod.trouble and pod.unschedulable and "Insufficient" in pod.trouble.message
-        for engine in fleet.staying
+        if engine.revision == fallback
         for pod in engine.pods
-        if now - pod.created > SCHEDULING_PATIENCE
+    )
+    return {
+        engine: f"it makes way for the last revision that served: {cause}"
+        for engine in engines
+        if waits and engine.revision == spec.revision and engine.pods[0].node
+        if (cause := next(_start_failures(engine, now), None))
+    }
+
+
+def _start_failures(engine: Engine, now: datetime) -> Iterator[str]:
+    for pod in () if engine.works else engine.pods:
+        if pod.trouble and not pod.unschedulable:
+            yield pod.trouble.message
+        timeout = pod.settings.health.startup_timeout_seconds
+        if now - pod.created > timedelta(seconds=timeout):
+            yield f"it is not serving after {timeout} s"
+
+
+def _is_failing(fleet: Fleet, supply: Supply, now: datetime) -> bool:
+    if supply.rejection or failures.of_revision(fleet.failures, supply.revision):
+        return True
+    return any(engine.troubled or any(_start_failures(engine, now)) for engine in fleet.staying)
+
+
+def _lacks_room(fleet: Fleet, supply: Supply, *, wants_engines: bool) -> bool:
+    pods = [pod for engine in fleet.staying for pod in engine.pods]
+    if any(pod.unschedulable for pod in pods):
+        return True
+    last = failures.of_revision(fleet.failures, supply.revision)[-1:]
+    if last and _NODE_IS_FULL in last[0].message and (wants_engines or not all(p.ip for p in pods)):
+        return True
+    over_quota = supply.rejection is not None and supply.rejection.trouble.is_lack_of_room
+    return over_quota and (wants_engines or fleet.lacks_pods(supply))
+
+
+def _room(fleet: Fleet, spec: Spec, missing: int, displaced: list[Engine], now: datetime) -> int:
+    """How many engines may start. One that is replaced counts for as long as it holds GPUs."""
+    surge = spec.rollout.max_surge
+    is_repairing = len(fleet.supplies) > 1
+    old = [
+        engine for engine in fleet.kept if engine.revision != spec.revision or engine in displaced
+    ]
+    draining = [
+        engine
+        for engine in fleet.leaving
+        if (engine.revision != spec.revision or engine.displaced or is_repairing)
+        and any(not pod.ended and (pod.deadline or now) >= now for pod in engine.pods)
+    ]
+    most_retired = surge
+    if any(engine.revision != spec.revision for engine in draining):
+        most_retired += spec.rollout.max_unavailable or int(not surge)
+    # Any more than that were lost, and their replacements do not wait.
+    return max(missing + surge - len(old) - fleet.to_start - min(len(draining), most_retired), 0)
+
+
+def _is_at_a_standstill(fleet: Fleet, spec: Spec, spoilt: list[Engine]) -> bool:
+    """Many small old engines can use up the surge without any of them being free to go."""
+    current = fleet.staying_of(spec.revision)
+    if fleet.leaving or not all(e.routable and e.size >= n for e, n in current.items()):
+        return False
+    is_short = fleet.capacity < sizing.reachable(spec, spec.replicas)
+    is_a_repair = any(engine.revision == spec.revision for engine in spoilt)
+    return bool(
+        spec.rollout.max_surge or is_a_repair or (is_short and not fleet.capacity_is_coming)
     )

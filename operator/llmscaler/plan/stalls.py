@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 
-from llmscaler.api.spec import Spec
+from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan import failures, vacancy
 from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import SCHEDULING_PATIENCE, Fleet
@@ -11,6 +11,7 @@ from llmscaler.plan.world import Pod, Trouble, World
 
 # A removed rank takes a moment to give its memory back.
 EXIT_PATIENCE = timedelta(seconds=5)
+SIDECAR_START = timedelta(seconds=30)
 
 _ALLOW_DOWNTIME = "; to stop an old engine first, set rollout.maxUnavailable to 1"
 
@@ -26,6 +27,7 @@ def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Tr
         )
         yield Trouble("EnginesUnresponsive", message)
     yield from _troubled_pods(world, spec, fleet, now)
+    yield from _unreachable_sidecars(world, now)
     for engine, target in fleet.staying.items():
         yield from _unreachable_size(engine, target, fleet)
         yield from _engine_stalls(engine, now)
@@ -46,21 +48,16 @@ def _not_created(world: World, spec: Spec, fleet: Fleet) -> Iterator[Trouble]:
         yield world.service_rejection.trouble
     if world.policy_rejection and spec.network_policy.enabled and world.network_policy != "Current":
         yield world.policy_rejection.trouble
-    short_of_pods = fleet.to_start or any(e.room < n for e, n in fleet.staying.items())
-    if world.pod_rejection and short_of_pods:
-        yield world.pod_rejection.trouble
-    if fleet.backing_off and short_of_pods:
-        last = fleet.failures[-1]
-        message = f"{len(fleet.failures)} pods failed lately; {last.pod}: {last.message}"
-        yield Trouble("ReplacementBackOff", message)
+    for supply in fleet.supplies:
+        if (trouble := supply.trouble) and fleet.lacks_pods(supply):
+            hint = _way_out(spec, fleet, supply.revision) if trouble.is_lack_of_room else ""
+            yield Trouble(trouble.reason, trouble.message + hint)
     if world.budget_rejection and world.min_available is None:
         yield world.budget_rejection.trouble
 
 
 def _troubled_pods(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Trouble]:
     gpus_are_coming_back = any(pod.leaving and pod.node for pod in world.pods)
-    rolling = any(engine.revision != spec.revision for engine in fleet.standing_in)
-    hint = _ALLOW_DOWNTIME if rolling and not spec.rollout.max_unavailable else ""
     for pod in (pod for engine in fleet.staying for pod in _by_blame(engine)):
         if pod.trouble is None or pod.leaving:
             continue
@@ -68,7 +65,29 @@ def _troubled_pods(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Ite
         if not pod.unschedulable:
             yield Trouble(pod.trouble.reason, message)
         elif not gpus_are_coming_back and now - pod.created >= SCHEDULING_PATIENCE:
-            yield Trouble(pod.trouble.reason, message + hint)
+            yield Trouble(pod.trouble.reason, message + _way_out(spec, fleet, pod.revision))
+
+
+def _way_out(spec: Spec, fleet: Fleet, revision: Revision) -> str:
+    """For a pod of this revision that finds no room."""
+    old = [engine for engine in fleet.kept if engine.revision != spec.revision and engine.works]
+    if not (old and fleet.rollout and revision == spec.revision):
+        return ""
+    unavailable = spec.rollout.max_unavailable
+    is_the_last = len(fleet.routable) == 1 and fleet.capacity >= spec.replicas
+    if unavailable == 0 or (unavailable is None and is_the_last):
+        return _ALLOW_DOWNTIME
+    if unavailable is None and spec.rollout.max_surge and not fleet.rollout.timed_out:
+        seconds = spec.rollout.scheduling_timeout_seconds
+        return f"; an old engine makes way after rollout.schedulingTimeoutSeconds ({seconds})"
+    return "; no more old engines make way than rollout.maxUnavailable allows"
+
+
+def _unreachable_sidecars(world: World, now: datetime) -> Iterator[Trouble]:
+    for pod in (*world.pods, *world.activators):
+        has_started = now - (pod.sidecar_started or now) >= SIDECAR_START
+        if pod.unreachable and has_started and pod.owned and not pod.leaving:
+            yield Trouble("SidecarUnreachable", f"{pod.name}: {pod.unreachable}")
 
 
 def _by_blame(engine: Engine) -> Iterable[Pod]:
@@ -81,7 +100,7 @@ def _by_blame(engine: Engine) -> Iterable[Pod]:
 
 def _unreachable_size(engine: Engine, target: int, fleet: Fleet) -> Iterator[Trouble]:
     size = engine.resize.target if engine.resize and engine.resize_failed else target
-    failure = fleet.unreachable_sizes.get(size)
+    failure = fleet.unreachable_sizes(engine).get(size)
     if failure and engine.placement and (engine.resize_failed or engine.size != target):
         message = (
             f"{engine.name} stays at {engine.size} ranks, as resizing to {size} has failed twice: "
@@ -99,7 +118,7 @@ def _engine_stalls(engine: Engine, now: datetime) -> Iterator[Trouble]:
     if engine.unresponsive:
         # Its gate is closed for that, and not because it is still starting.
         return
-    timeout = engine.revision.health.startup_timeout_seconds
+    timeout = engine.pods[0].settings.health.startup_timeout_seconds
     problem = state.problem if state else "its sidecar is silent"
     for pod in engine.pods:
         waited = now - (pod.gate_changed or pod.created)

@@ -7,12 +7,12 @@ from llmscaler.api import names
 from llmscaler.api.explanation import Explanation, Phase
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import EngineStatus, Status
-from llmscaler.plan import conditions, leaks, routing, sizing, vacancy
+from llmscaler.plan import conditions, leaks, routing, settings, sizing, vacancy
 from llmscaler.plan.activation import Activation
 from llmscaler.plan.autoscaler import Scaling
 from llmscaler.plan.conditions import Claim
 from llmscaler.plan.engine import Engine
-from llmscaler.plan.fleet import Fleet
+from llmscaler.plan.fleet import Fleet, paused_size
 from llmscaler.plan.stalls import stalls
 from llmscaler.plan.world import Deployment, World
 
@@ -50,12 +50,19 @@ def status_of(world: World, deployment: Deployment, outlook: Outlook, now: datet
             "desired_replicas": sizing.reachable(spec, spec.replicas),
             "ready_replicas": sum(each.size for each in kept if each.routable),
             "updated_replicas": sum(e.planned_size for e in kept if e.revision == spec.revision),
+            "paused_replicas": paused_size(deployment.status) if spec.paused else None,
             "url": url if spec.service.enabled else None,
-            "engines": [_engine_status(each, spec, fleet) for each in _by_name(fleet)],
+            "engines": [_engine_status(world, each, spec, fleet) for each in _by_name(fleet)],
         }
+        if not spec.paused:
+            fields["rollout"] = fleet.rollout.status if fleet.rollout else None
         claims = _standing(world, spec, outlook, now)
     else:
         assert deployment.invalid
+        fields |= {
+            "replicas": sum(each.planned_size for each in fleet.kept),
+            "ready_replicas": sum(each.size for each in fleet.routable),
+        }
         reason, message = deployment.invalid.reason, deployment.invalid.message
         claims = conditions.standing("Stalled", reason, message)
     claims.append(conditions.gpus_released(verdicts, world.pods))
@@ -90,6 +97,7 @@ def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list
     paused = [engine for engine in kept if engine.unresponsive]
     if ready == desired and at_rest and in_place and not (outdated or waits or paused):
         asleep = "Sleeping" if outlook.activation.relief else "ScaledToZero"
+        summary += _stale_settings(world)
         return conditions.standing("Ready", "Serving" if desired else asleep, summary)
     if spec.paused:
         return conditions.standing("Stalled", "Paused", f"{summary}; spec.paused is set")
@@ -109,7 +117,15 @@ def _standing(world: World, spec: Spec, outlook: Outlook, now: datetime) -> list
     return conditions.standing("Reconciling", reason, "; ".join([summary, *details[:3]]))
 
 
-def _engine_status(engine: Engine, spec: Spec, fleet: Fleet) -> EngineStatus:
+def _stale_settings(world: World) -> str:
+    stale = [fields for pod in world.pods if (fields := settings.stale(pod, world))]
+    if not stale:
+        return ""
+    which = ", ".join(sorted(set.union(*stale)))
+    return f"; {len(stale)} pods of an older release keep their earlier {which} until replaced"
+
+
+def _engine_status(world: World, engine: Engine, spec: Spec, fleet: Fleet) -> EngineStatus:
     return EngineStatus(
         name=engine.name,
         phase=_phase(engine, fleet),
@@ -117,6 +133,8 @@ def _engine_status(engine: Engine, spec: Spec, fleet: Fleet) -> EngineStatus:
         desired_ranks=fleet.staying.get(engine, 0),
         pods=[pod.name for pod in engine.pods],
         updated=engine.revision == spec.revision,
+        stale_settings=sorted({f for pod in engine.pods for f in settings.stale(pod, world)})
+        or None,
     )
 
 

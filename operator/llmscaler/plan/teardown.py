@@ -15,7 +15,7 @@ from llmscaler.plan.actions import (
     TaintNode,
     Wait,
 )
-from llmscaler.plan.fates import Leave, patience_ends
+from llmscaler.plan.fates import Leave, drain_cutoff, patience_ends
 from llmscaler.plan.records import intend, record
 from llmscaler.plan.world import Pod
 
@@ -24,6 +24,7 @@ KUBELET_FOLLOWS_GATE = timedelta(seconds=10)
 SIDECAR_REPORTS_DEADLINE = timedelta(seconds=10)
 KUBELET_ENDS_POD = timedelta(seconds=30)
 VERDICT_IS_RECORDED = timedelta(seconds=5)
+VERDICT_IS_PUBLISHED = timedelta(seconds=10)
 
 VERDICT_REASONS: dict[Outcome, str] = {
     "Released": "GPUReleased",
@@ -56,10 +57,19 @@ def is_done_with(pod: Pod, now: datetime) -> bool:
     return not pod.finalizer and now - (pod.deadline or now) > KUBELET_ENDS_POD
 
 
+def drain_deadline(pod: Pod) -> datetime | None:
+    """By the sidecar's clock, which starts when it is told to drain or when its hook is run."""
+    since = pod.progress.leaving_since
+    if since and not pod.going:
+        since = pod.progress.draining_since or since
+    usual = since + timedelta(seconds=pod.settings.drain.total_seconds) if since else None
+    return min(filter(None, (usual, drain_cutoff(pod))), default=None)
+
+
 def _begin(fate: Leave, now: datetime) -> Step:
     pod = fate.pod
     if pod.progress.leaving_since:
-        return None
+        return record(pod, do_not_disrupt=False) if pod.progress.do_not_disrupt else None
     why = "it was deleted" if pod.deleted else fate.why
     begun = record(pod, Event("Draining", f"{pod.name} is leaving: {why}"), leaving_since=now)
     # In one write: the kubelet takes up one change to a pod each second, and no more.
@@ -75,9 +85,12 @@ def _stop_routing(fate: Leave, now: datetime) -> Step:
     if pod.gate:
         return SetGate(pod, open=False, reason="Draining")
     # The sidecar's quiet time means little while the pod is still in the Service.
-    if pod.ready and not pod.deleted and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE:
+    if pod.ready and not pod.going and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE:
         return Wait()
-    return _await_routers(fate, now) or intend(pod, draining=True)
+    if wait := _await_routers(fate, now):
+        return wait
+    told = intend(pod, draining=True)
+    return replace(told, progress=told.progress.model_copy(update={"draining_since": now}))
 
 
 def _await_routers(fate: Leave, now: datetime) -> Step:
@@ -98,8 +111,7 @@ def _await_drain(fate: Leave, now: datetime) -> Step:
         if pod.state and pod.state.still_called:
             found += "; at its deadline traffic was still arriving, past the Service"
         return DeletePod(pod, Event("Drained", f"{pod.name}: {found}", warning=bool(cut)))
-    timeout = timedelta(seconds=pod.revision.drain.timeout_seconds) + SIDECAR_REPORTS_DEADLINE
-    if fate.may_force and now - (pod.progress.leaving_since or now) > timeout:
+    if fate.may_force and now - (drain_deadline(pod) or now) > SIDECAR_REPORTS_DEADLINE:
         message = f"{pod.name}: no word of the drain by its deadline"
         return DeletePod(pod, Event("DrainTimedOut", message, warning=True))
     return Wait()
@@ -161,4 +173,4 @@ def _let_go(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
         refusal = pod.node.taint_refusal or "the API server did not take the taint in time"
         message += "; the node is tainted" if _is_quarantined(pod) else f"; not tainted: {refusal}"
     event = Event(VERDICT_REASONS[found.outcome], message, warning=found.outcome != "Released")
-    return RemoveFinalizer(pod, event)
+    return RemoveFinalizer(pod, event, needs_event=now - found.time < VERDICT_IS_PUBLISHED)

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from llmscaler.plan import routing
+from llmscaler.plan import routing, settings
 from llmscaler.plan.actions import (
     Action,
     AddFinalizer,
@@ -23,7 +23,7 @@ MIN_READING_INTERVAL = timedelta(seconds=1)
 def errands(pod: Pod, now: datetime) -> list[Action]:
     """Actions that write nothing to the pod, and so can go beside one that does."""
     actions: list[Action] = []
-    if pod.state and pod.state.intent != pod.progress.intent:
+    if pod.state and pod.state.intent != pod.progress.intent and not _is_ahead(pod):
         actions.append(SendIntent(pod))
     if pod.node and lacks_devices(pod):
         # Back off with the pod's age: some devices never show in the kubelet's list.
@@ -41,12 +41,16 @@ def lacks_devices(pod: Pod) -> bool:
 def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action | None:
     if not pod.trusts_our_key and not pod.ended:
         return TrustKey(pod)
+    if pod.state and _is_ahead(pod):
+        return record(pod, intent=pod.state.intent)
     # Uninstalling removes it, and leaves the pod serving.
-    if pod.revision.gpus_per_pod and not (pod.finalizer or pod.deleted or pod.ended):
+    if pod.owned and pod.revision.gpus_per_pod and not (pod.finalizer or pod.deleted or pod.ended):
         return AddFinalizer(pod)
     intent, hold = pod.progress.intent, _can_be_checked(pod)
     if (intent.hold, intent.upstreams) != (hold, upstreams) and not pod.ended:
         return intend(pod, hold=hold, upstreams=upstreams)
+    if changes := settings.changes(pod, world):
+        return intend(pod, None, **changes)
     if pod.progress.devices is None and (devices := _allocated_devices(pod, world.namespace)):
         return record(pod, devices=devices)
     spec = world.deployment.spec if world.deployment and pod.owned else None
@@ -54,17 +58,32 @@ def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action |
         return record(pod, on_leak=spec.gpu.release.on_leak)
     if (routers := routing.to_note(pod, world)) != pod.progress.routers:
         return record(pod, routers=routers)
+    return _report_cuts(pod)
+
+
+def _is_ahead(pod: Pod) -> bool:
+    """Its annotation has gone back, as after a restore. The sidecar would refuse every command."""
+    return pod.state is not None and pod.state.intent.serial > pod.progress.intent.serial
+
+
+def _report_cuts(pod: Pod) -> Action | None:
     state = pod.state
     # A drain that has run out of time cuts nothing until the pod is told to stop.
-    if state and state.cut > pod.progress.cut and (state.terminating or not state.drained):
-        cut = state.cut - pod.progress.cut
-        dead = state.dead or (state.resize and state.resize.phase == "Failed")
-        cause = state.lost_worker or (
-            "its engine was unresponsive" if dead else "the drain reached its deadline"
-        )
-        message = f"{pod.name}: {cause}; {cut} requests were cut"
-        return record(pod, Event("RequestsCut", message, warning=True), cut=state.cut)
-    return None
+    if state is None or state.cut == pod.progress.cut or (state.drained and not state.terminating):
+        return None
+    if state.cut < pod.progress.cut:
+        # A restarted sidecar counts from 0.
+        return record(pod, cut=state.cut)
+    if state.lost_worker:
+        cause = state.lost_worker
+    elif state.dead or (state.resize and state.resize.phase == "Failed"):
+        cause = "its engine was unresponsive"
+    elif state.drained:
+        cause = "the drain reached its deadline"
+    else:
+        cause = "a resize had waited for drain.timeoutSeconds"
+    message = f"{pod.name}: {cause}; {state.cut - pod.progress.cut} requests were cut"
+    return record(pod, Event("RequestsCut", message, warning=True), cut=state.cut)
 
 
 def stay(fate: Stay) -> Action | None:
@@ -73,7 +92,7 @@ def stay(fate: Stay) -> Action | None:
         return intend(pod, draining=False)
     if pod.progress.leaving_since:
         event = Event("DrainTakenBack", f"{pod.name} is needed again")
-        return record(pod, event, leaving_since=None)
+        return record(pod, event, leaving_since=None, draining_since=None)
     if fate.serves is not None and fate.serves != bool(pod.gate):
         return SetGate(pod, fate.serves, "Serving" if fate.serves else "NotServing")
     if fate.ranks != pod.progress.intent.ranks:

@@ -74,7 +74,7 @@ def release_patience(pod: Pod) -> timedelta:
     """How long its memory may take to go. An exporter shows that late."""
     reading = pod.node.reading if pod.node else None
     staleness = min(reading.report.max_age_seconds, MAX_AGE_SECONDS) if reading else 0
-    return timedelta(seconds=pod.revision.gpu.release.timeout_seconds + staleness)
+    return timedelta(seconds=pod.settings.release_seconds + staleness)
 
 
 def _findings(pod: Pod, node: Node) -> list[Finding]:

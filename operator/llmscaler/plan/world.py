@@ -1,8 +1,9 @@
 """Everything that the planner knows about one LLMDeployment, frozen at one moment."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from llmscaler.api.explanation import Explanation
@@ -10,8 +11,10 @@ from llmscaler.api.gpus import GpuReport
 from llmscaler.api.progress import Progress
 from llmscaler.api.router import Router
 from llmscaler.api.sidecar import SidecarState
-from llmscaler.api.spec import Revision, Spec
+from llmscaler.api.spec import LiveSettings, Revision, Spec
 from llmscaler.api.status import Status
+
+RETRY_REJECTED_AFTER = timedelta(seconds=10)
 
 PolicyState = Literal["Absent", "Stale", "Current"]
 
@@ -22,6 +25,12 @@ class Trouble:
 
     reason: str
     message: str
+
+    @property
+    def is_lack_of_room(self) -> bool:
+        """Ending another pod might help."""
+        over_quota = self.reason == "PodRejected" and "exceeded quota" in self.message
+        return over_quota or self.reason in ("Unschedulable", "SchedulingGated")
 
 
 @dataclass(frozen=True)
@@ -53,9 +62,11 @@ class Pod:
     name: str
     uid: str
     engine: str
+    # The spec's own, if that would make the same pod. Its times may differ: see `settings`.
     revision: Revision
     progress: Progress
     created: datetime
+    initial_settings: LiveSettings
     # False if its LLMDeployment is gone, even when a namesake has taken its place.
     owned: bool = True
     trusts_our_key: bool = True
@@ -72,15 +83,20 @@ class Pod:
     containers_ready: bool = False
     engine_started: bool = False
     trouble: Trouble | None = None
-    # Set once the pod is deleted: the end of its grace period.
+    # Set once the pod is deleted: the end of its grace period, and its length.
     deadline: datetime | None = None
+    grace: timedelta = timedelta()
     ended: bool = False
     # The kubelet's account of why it ended.
     end_message: str = ""
     finalizer: bool = False
     # None while the sidecar is silent.
     state: SidecarState | None = None
+    sidecar_started: datetime | None = None
+    # Why it is silent, once it has been for a while.
+    unreachable: str | None = None
     skips_hold: bool = False
+    do_not_disrupt: bool = False
     explanation: Explanation | None = None
     # Set by `routing.marked`: a router has yet to use it; has given it up for good; may use it.
     unlisted: bool = False
@@ -90,6 +106,10 @@ class Pod:
     @property
     def leads(self) -> bool:
         return self.name == self.engine
+
+    @property
+    def settings(self) -> LiveSettings:
+        return self.progress.intent.settings or self.initial_settings
 
     @property
     def deleted(self) -> bool:
@@ -113,7 +133,7 @@ class Pod:
 
     @property
     def unschedulable(self) -> bool:
-        return self.trouble is not None and self.trouble.reason == "Unschedulable"
+        return self.trouble is not None and self.trouble.is_lack_of_room
 
 
 @dataclass(frozen=True)
@@ -152,6 +172,14 @@ class Rejection:
     trouble: Trouble
     at: datetime
 
+    def is_due(self, now: datetime) -> bool:
+        """For another try."""
+        return now - self.at >= RETRY_REJECTED_AFTER
+
+    def is_recent(self, now: datetime) -> bool:
+        """An older one would have been renewed, if the object were still wanted."""
+        return now - self.at < 2 * RETRY_REJECTED_AFTER
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -170,6 +198,10 @@ class World:
     deployment: Deployment | None
     pods: tuple[Pod, ...] = ()
     activators: tuple[Pod, ...] = ()
+    # Those of its ControllerRevisions, oldest first.
+    revisions: tuple[Revision, ...] = ()
+    # The last of them, or the spec's own if that would make the same pods.
+    served: Revision | None = None
     # The API server has just been away, so a pod that has left the Service may still be in it.
     routes_may_be_stale: bool = False
     # The name of an HPA that targets the deployment.
@@ -187,5 +219,14 @@ class World:
     leak_nodes: Mapping[tuple[str, str], Node] = field(default_factory=dict)
     budget_rejection: Rejection | None = None
     policy_rejection: Rejection | None = None
-    pod_rejection: Rejection | None = None
+    revision_rejection: Rejection | None = None
+    # By the digest of the pod's revision.
+    pod_rejections: Mapping[str, Rejection] = field(default_factory=dict)
     service_rejection: Rejection | None = None
+
+    def pod_rejection(self, revision: Revision) -> Rejection | None:
+        return self.pod_rejections.get(digest(revision)) if self.pod_rejections else None
+
+
+def digest(revision: Revision) -> str:
+    return hashlib.sha256(revision.to_json().encode()).hexdigest()[:10]

@@ -1,0 +1,148 @@
+"""Adopts and releases, as a ReplicaSet does, and puts back the labels that we depend on."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from http import HTTPStatus
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.controller import events, parse
+from llmscaler.controller.cache import Cache
+from llmscaler.kube import kinds
+from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.kinds import Kind
+from llmscaler.kube.pods import deployment_of, is_activator
+from llmscaler.kube.store import Key
+from llmscaler.manifests.owner import Owner
+from llmscaler.plan.actions import Event
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Claim:
+    kube: Kube
+    cache: Cache
+    key: Key
+
+    async def settle(self) -> bool:
+        """False if it must be tried again first, or a plan would replace pods that we have."""
+        try:
+            await self._find_vanished_pods()
+            for pod in self.cache.pods.group(self.key):
+                await self._claim_pod(pod)
+            for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES, kinds.REVISIONS):
+                for body in self.cache.stores[kind].group(self.key):
+                    if deployment_of(body) == self.key and await self._may_adopt(body):
+                        await self._adopt(kind, body)
+        except KubeError as error:
+            level = logging.DEBUG if error.stale else logging.WARNING
+            log.log(level, "%s/%s: cannot claim its objects: %s", *self.key, error)
+            return error.status != HTTPStatus.CONFLICT
+        return True
+
+    @cached_property
+    def _owner(self) -> Owner | None:
+        body = self.cache.deployments.get(self.key)
+        if body is None or "deletionTimestamp" in body["metadata"]:
+            return None
+        return Owner(*self.key, body["metadata"]["uid"])
+
+    async def _find_vanished_pods(self) -> None:
+        """The watch selects by a label, so it shows nothing of a pod that has lost that."""
+        namespace = self.key[0]
+        for name in sorted(self.cache.vanished.get(self.key, ())):
+            if self.cache.pods.get((namespace, name)) is None:
+                pod = await self._get(kinds.PODS, name)
+                if pod and deployment_of(pod) == self.key and _is_held(pod):
+                    await self._patch(kinds.PODS, pod, labels={names.PART_OF_LABEL: names.PART_OF})
+            self.cache.vanished[self.key].discard(name)
+        if not self.cache.vanished.get(self.key):
+            self.cache.vanished.pop(self.key, None)
+
+    async def _claim_pod(self, pod: Json) -> None:
+        metadata, owner = pod["metadata"], self._owner
+        labels = metadata["labels"]
+        selector = names.ACTIVATOR_LABEL if is_activator(pod) else names.DEPLOYMENT_LABEL
+        matches = labels.get(selector) == self.key[1]
+        if owner and parse.owned_by(pod, owner.uid):
+            # One pod cannot leave an engine that has several, and one that is deleted is seen out.
+            stays = is_activator(pod) or "deletionTimestamp" in metadata
+            if not (matches or stays or parse.revision_of(pod).elastic):
+                await self._release(pod)
+                message = f"{metadata['name']} no longer has its label {selector}, and is replaced"
+                await events.publish(self.kube, owner, Event("PodReleased", message))
+            elif edits := {k: v for k, v in _labels(pod, owner).items() if labels.get(k) != v}:
+                await self._patch(kinds.PODS, pod, labels=edits)
+        elif not (matches or _has_a_controller(pod)):
+            await self._release(pod)
+        elif owner and parse.revision_of(pod).model and await self._may_adopt(pod):
+            await self._claim_pod(await self._adopt(kinds.PODS, pod))
+            event = Event("PodAdopted", f"adopted {metadata['name']}")
+            await events.publish(self.kube, owner, event)
+
+    async def _may_adopt(self, body: Json) -> bool:
+        if self._owner is None or _has_a_controller(body):
+            return False
+        # The cache may not yet show the deletion that orphaned it, which would then take it along.
+        live = await self._get(kinds.DEPLOYMENTS, self.key[1])
+        metadata = live["metadata"] if live else {}
+        return metadata.get("uid") == self._owner.uid and "deletionTimestamp" not in metadata
+
+    async def _adopt(self, kind: Kind, body: Json) -> Json:
+        assert self._owner
+        owners = [*body["metadata"].get("ownerReferences", []), self._owner.controller]
+        return await self._patch(kind, body, ownerReferences=owners)
+
+    async def _release(self, pod: Json) -> None:
+        metadata = pod["metadata"]
+        await self._patch(
+            kinds.PODS,
+            pod,
+            ownerReferences=[
+                o for o in metadata.get("ownerReferences", []) if o["kind"] != names.KIND
+            ],
+            finalizers=[each for each in metadata.get("finalizers", []) if each != names.FINALIZER],
+            # Nothing would drain it.
+            labels={names.SERVICE_LABEL: None},
+        )
+
+    async def _patch(self, kind: Kind, body: Json, **metadata: object) -> Json:
+        patched = await self.kube.patch(kind, body, {"metadata": metadata})
+        self.cache.stores[kind].put(patched)
+        return patched
+
+    async def _get(self, kind: Kind, name: str) -> Json | None:
+        try:
+            return await self.kube.get(kind, self.key[0], name)
+        except KubeError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+
+def _has_a_controller(body: Json) -> bool:
+    return any(each.get("controller") for each in body["metadata"].get("ownerReferences", []))
+
+
+def _is_held(pod: Json) -> bool:
+    metadata = pod["metadata"]
+    owned = any(each["kind"] == names.KIND for each in metadata.get("ownerReferences", []))
+    return owned or names.FINALIZER in metadata.get("finalizers", [])
+
+
+def _labels(pod: Json, owner: Owner) -> dict[str, str | None]:
+    """Those that it should have. None is for one that it should not."""
+    name, gate = pod["metadata"]["name"], parse.gate_of(pod)
+    labels: dict[str, str | None] = {names.MEMBER_LABEL: owner.name}
+    if is_activator(pod):
+        in_service = owner.name if gate else None
+        return labels | {names.ACTIVATOR_LABEL: owner.name, names.SERVICE_LABEL: in_service}
+    leads = names.LEADER_IP_ANNOTATION not in pod["metadata"].get("annotations", {})
+    labels |= {
+        names.DEPLOYMENT_LABEL: owner.name,
+        names.ENGINE_LABEL: name if leads else name.rpartition("-")[0],
+    }
+    labels[names.ROLE_LABEL] = "leader" if leads else "follower"
+    return labels | {names.SERVICE_LABEL: owner.name if leads and gate is not False else None}
