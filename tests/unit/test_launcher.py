@@ -3,16 +3,20 @@
 import ast
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from llmscaler import launcher
+from llmscaler.sidecar import settings_file
+from tests.builders import spec
 
 FILE = launcher.__file__
 # Prints the pid of a child that reports SIGTERM, then behaves as its argument says.
@@ -31,8 +35,8 @@ time.sleep(60)
 def launch():
     started = []
 
-    def start(*arguments):
-        command = [sys.executable, "-I", "-S", FILE, *arguments]
+    def start(*arguments, file=FILE):
+        command = [sys.executable, "-I", "-S", file, *arguments]
         pipe = subprocess.PIPE
         started.append(subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True))
         return started[-1]
@@ -69,6 +73,14 @@ def test_an_engine_that_hangs_costs_stop_seconds(launch):
     )
     assert "did not exit within 1 s" in errors
     assert seconds >= 1
+
+
+def test_stop_seconds_can_change_while_the_engine_runs(launch, tmp_path):
+    file = shutil.copy(FILE, tmp_path)
+    process = launch("--stop-seconds=50", "--", sys.executable, "-c", ENGINE, "hang", file=file)
+    config = SimpleNamespace(launcher_path=file)
+    settings_file.write(config, spec(drain={"stopSeconds": 1}).settings)
+    assert "did not exit within 1 s" in terminate(process)[1]
 
 
 def test_an_engine_that_is_still_loading_is_not_waited_for(launch):

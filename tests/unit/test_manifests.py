@@ -214,3 +214,42 @@ def test_only_an_image_that_is_not_root_gets_a_group_for_its_cache():
 )
 def test_nixl_is_reached_at_the_pods_address(engine, host):
     assert env(build(spec(engine=engine))[1]).get(SIDE_CHANNEL) == host
+
+
+def variables(**values):
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def test_an_overridden_variable_comes_after_those_that_it_refers_to():
+    of = spec(
+        cache={"claimName": "weights"},
+        engine={
+            "env": variables(BASE="/m", ROOT="$(BASE)/a", HF_HOME="$(ROOT)/hf", HUB="$(HF_HOME)")
+        },
+        podTemplate={
+            "spec": {"containers": [{"name": "engine", "env": variables(X="x", BASE="$(X)")}]}
+        },
+    )
+    order = [name for name in env(build(of)[1]) if name in ("X", "BASE", "ROOT", "HF_HOME", "HUB")]
+    assert order == ["X", "BASE", "ROOT", "HF_HOME", "HUB"]
+
+
+def test_variables_that_refer_to_each_other_are_all_kept():
+    of = spec(
+        cache={"claimName": "w"},
+        engine={"env": variables(A="$(HF_HOME)", HF_HOME="$(A)$(HF_HOME)")},
+    )
+    assert {"A", "HF_HOME"} <= set(env(build(of)[1]))
+
+
+def test_the_activator_can_run_where_every_node_is_tainted():
+    taint = {"key": "team", "operator": "Exists"}
+    settings = PodSettings(sidecar_image="s", template={"spec": {"tolerations": [taint]}})
+    of = spec(
+        autoscaling={"minReplicas": 0, "maxReplicas": 1},
+        podTemplate={"spec": {"priorityClassName": "high", "nodeSelector": {"gpu": "yes"}}},
+    )
+    member = new_leader(Owner("ns", "llm", "uid"), of.activator_revision, settings, "key")
+    made = activator.pod(member, settings)["spec"]
+    assert (made["tolerations"], made["priorityClassName"]) == ([taint], "high")
+    assert "nodeSelector" not in made

@@ -8,9 +8,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from llmscaler.api import names, sidecar
-from llmscaler.api.sidecar import Load, SidecarState
+from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.api.signing import Signer
-from llmscaler.controller.sidecars import Sidecars
+from llmscaler.controller import sidecars as links
+from llmscaler.controller.sidecars import SidecarError, Sidecars
 from llmscaler.sidecar.waiting import until
 
 KEY, PODS = ("ns", "llm"), {"uid": "127.0.0.1"}
@@ -69,3 +70,25 @@ async def test_a_report_that_cannot_be_used_makes_its_pod_silent_and_ends_nothin
     await wakes(tenths, 1)
     assert await wakes(tenths, 10**400)
     assert wakes.state() is None
+
+
+async def test_a_refusal_and_a_closed_port_are_named_once_they_have_lasted(monkeypatch):
+    async def refuse(_):
+        raise web.HTTPForbidden
+
+    monkeypatch.setattr(links, "UNREACHABLE_AFTER_SECONDS", 0.5)
+    app, woken = web.Application(), []
+    app.add_routes([web.get(sidecar.WATCH_PATH, refuse)])
+    async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
+        sidecars = Sidecars(session, tasks, Signer(), woken.append)
+        async with TestServer(app) as server:
+            monkeypatch.setattr(names, "CONTROL_PORT", server.port)
+            sidecars.follow(KEY, PODS, None)
+            await until(lambda: woken, 20)
+            refused = sidecars.problem(KEY, "uid")
+        await until(lambda: len(woken) > 1, 20)
+        closed = sidecars.problem(KEY, "uid")
+        sidecars.follow(KEY, {}, None)
+        with pytest.raises(SidecarError):
+            await sidecars.send(KEY, "uid", Intent())
+    assert ("clocks" in refused, "cannot reach port" in closed) == (True, True)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.controller import leak_record
-from llmscaler.controller.parse import stored_status
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.hpas import target_of
@@ -33,7 +32,7 @@ class Cache:
         self.outage = Outage()
         # Deployments with a pod that we may have taken out of the Service without hearing of it.
         self.in_doubt: set[Key] = set()
-        # Pods that left the watch alive, perhaps only because a label was edited.
+        # Of deployments that are reconciled: pods that left the watch, perhaps by an edited label.
         self.vanished: dict[Key, set[str]] = {}
         self.deployments = Store()
         self.revisions = Store(deployment_of)
@@ -53,9 +52,8 @@ class Cache:
             kinds.NODES: self.nodes,
             kinds.HPAS: self.hpas,
         }
-        for store in (self.services, self.budgets, self.policies):
+        for store in (self.deployments, self.services, self.budgets, self.policies):
             store.on_change = self._namesake_changed
-        self.deployments.on_change = self._deployment_changed
         self.revisions.on_change = self._revision_changed
         self.pods.on_change = self._pod_changed
         self.nodes.on_change = self._node_changed
@@ -142,22 +140,15 @@ class Cache:
         if body := new or old:
             self.on_change(key_of(body))
 
-    def _deployment_changed(self, old: Json | None, new: Json | None) -> None:
-        # On first sight: a pod may have left the watch while no operator ran.
-        if new and not old and (engines := stored_status(new).engines):
-            pods = (name for engine in engines for name in engine.pods)
-            self.vanished.setdefault(key_of(new), set()).update(pods)
-        self._namesake_changed(old, new)
-
     def _revision_changed(self, old: Json | None, new: Json | None) -> None:
         if (body := new or old) and (key := deployment_of(body)):
             self.on_change(key)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        if old and not new and (key := deployment_of(old)):
+        if old and not new and (key := deployment_of(old)) in self.vanished:
             metadata = old["metadata"]
             if "deletionTimestamp" not in metadata or metadata.get("finalizers"):
-                self.vanished.setdefault(key, set()).add(metadata["name"])
+                self.vanished[key].add(metadata["name"])
         if old and new and (key := deployment_of(new)):
             self.on_pod_update(key, old, new)
         for pod in filter(None, (old, new)):

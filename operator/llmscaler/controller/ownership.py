@@ -51,15 +51,20 @@ class Claim:
 
     async def _find_vanished_pods(self) -> None:
         """The watch selects by a label, so it shows nothing of a pod that has lost that."""
-        namespace = self.key[0]
-        for name in sorted(self.cache.vanished.get(self.key, ())):
-            if self.cache.pods.get((namespace, name)) is None:
+        cache, key = self.cache, self.key
+        deployment = cache.deployments.get(key)
+        if key not in cache.vanished:
+            # One may have left while no operator ran.
+            engines = parse.stored_status(deployment or {}).engines
+            cache.vanished[key] = {name for engine in engines for name in engine.pods}
+        for name in sorted(cache.vanished[key]):
+            if cache.pods.get((key[0], name)) is None:
                 pod = await self._get(kinds.PODS, name)
-                if pod and deployment_of(pod) == self.key and _is_held(pod):
+                if pod and _is_held(pod):
                     await self._patch(kinds.PODS, pod, labels={names.PART_OF_LABEL: names.PART_OF})
-            self.cache.vanished[self.key].discard(name)
-        if not self.cache.vanished.get(self.key):
-            self.cache.vanished.pop(self.key, None)
+            cache.vanished[key].discard(name)
+        if not (deployment or cache.pods.group(key) or cache.vanished[key]):
+            del cache.vanished[key]
 
     async def _claim_pod(self, pod: Json) -> None:
         metadata, owner = pod["metadata"], self._owner
