@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -12,8 +13,6 @@ from tests.simulation.search import search
 from tests.simulation.sweep import STORIES, crashes_in
 
 BATCH = 250
-# Fixed, so that a failure points at a change. Another seed explores.
-SEED = 724_590_314
 
 
 def sweep(name, most):
@@ -23,11 +22,11 @@ def sweep(name, most):
 def main():
     parser = argparse.ArgumentParser(description="Runs the operator against a modelled cluster.")
     parser.add_argument("count", type=int, nargs="?", default=10_000, help="random histories")
-    parser.add_argument("--seed", type=int, default=SEED)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9), help="replays a run")
     options = parser.parse_args()
     if options.count < 1:
         parser.error("count must be at least 1")
-    print(f"seed {options.seed}", flush=True)
+    print(f"seed {options.seed} (--seed replays it)", flush=True)
 
     # On Linux, `taskset` can leave it fewer than the machine has.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None

@@ -66,11 +66,13 @@ class ApiServer:
         status["conditions"] = [*by_type.values()]
         return self.patch(PODS, name, {"metadata": metadata or {}, "status": status})
 
-    def delete(self, plural, name, force=False):
+    def delete(self, plural, name, grace=None):
         body = self.get(plural, name)
         ended = body.get("status", {}).get("phase") in ("Succeeded", "Failed")
-        graceful = plural == PODS and "nodeName" in body["spec"] and not (ended or force)
-        grace = body["spec"].get("terminationGracePeriodSeconds", 30) if graceful else 0
+        if plural != PODS or "nodeName" not in body["spec"] or ended:
+            grace = 0
+        elif grace is None:
+            grace = body["spec"]["terminationGracePeriodSeconds"]
         if grace >= body["metadata"].get("deletionGracePeriodSeconds", grace + 1):
             return body
         marks = {"deletionTimestamp": self._clock.stamp(grace), "deletionGracePeriodSeconds": grace}

@@ -1,74 +1,162 @@
-"""Whether the operator leaves as many ranks serving as the rollout demands."""
+"""A change of spec never leaves fewer ranks serving than before, or than asked, less the allowance.
 
-from math import ceil
+It keeps a ledger of what has really served, which only faults and a lower `replicas` bring down.
+"""
+
+from contextlib import suppress
+from itertools import count
+
+from pydantic import ValidationError
 
 from llmscaler.api import names
 from llmscaler.api.spec import Spec
 from llmscaler.controller.parse import progress_of
 from tests.simulation.api_server import holds, is_deleted
-from tests.simulation.cluster import KEY
+from tests.simulation.kubelet import BAD_IMAGES
 from tests.simulation.traffic import address_of
 
+SCHEDULING_TIMEOUT = 10
 
-class View:
-    """What the operator could know as it planned. It is not blamed for a loss that it could not."""
 
-    def __init__(self, deployment, operator):
-        self.deployment = deployment
-        self.bodies = {each["metadata"]["name"]: each for each in operator.cache.pods.group(KEY)}
-        self.states = {
-            name: operator.sidecars.state(KEY, body["metadata"]["uid"])
-            for name, body in self.bodies.items()
-        }
+class Capacity:
+    def __init__(self, cluster, fail):
+        self._cluster, self._fail = cluster, fail
+        self.view = None
+        self._forget(None)
 
-    def has_as_isolated(self, pod):
-        """The router may have dropped it since it was last read."""
-        routers = (self.deployment or {}).get("status", {}).get("routers", [])
-        return any(address_of(pod) in each.get("isolated", []) for each in routers)
+    def _forget(self, uid):
+        self.uid, self._generation = uid, None
+        # The last valid one that the operator has heard of, and whether a later one is not.
+        self.spec, self.invalid = None, False
+        # The most ranks that have served, within what has been asked for since.
+        self.served = 0
+        # The same, less what faults have taken.
+        self._owed = 0
+        # The most ranks that have had GPUs since the last moment with no rollout.
+        self.had_room = 0
+        self.has_served = False
+        self._ranks = {}
+        self._largest_old = 0
+        self._waited_for_room = False
 
-    def ranks_of(self, name):
-        body, state = self.bodies[name], self.states[name]
-        if is_deleted(body) or not holds(body, "Ready"):
+    @property
+    def engines(self):
+        return [p for p in self._cluster.pods.values() if p.engine and p.owner == self.uid]
+
+    @property
+    def stands_still(self):
+        return self.invalid or self.spec.paused
+
+    @property
+    def spec_is_bad(self):
+        return self.spec.engine.image in BAD_IMAGES
+
+    def is_outdated(self, pod):
+        old, new = pod.revision, self.spec
+        return (old.engine.image, old.elastic) != (new.engine.image, new.elastic)
+
+    def floor(self, reference):
+        """The fewest ranks that a rollout may leave, by the table in docs/leaving.md."""
+        spec = self.spec
+        wanted = min(reference, desired(spec))
+        engine = max(min(spec.max_ranks, desired(spec)), self._largest_old)
+        if spec.rollout.max_unavailable is not None:
+            return wanted - spec.rollout.max_unavailable * engine
+        if spec.rollout.max_surge == 0 or self._waited_for_room:
+            return max(wanted - engine, min(wanted, 1))
+        return wanted
+
+    def planning(self, view):
+        self.view = view
+        self._hear(view.deployment)
+        if self.spec is None:
+            return
+        before, self._ranks = self._ranks, {pod: self._surely(pod) for pod in self.engines}
+        # What the operator takes is booked as it writes, so the rest is a fault's.
+        self._owed -= sum(max(n - self._ranks.get(pod, 0), 0) for pod, n in before.items())
+        serving, asked = sum(self._ranks.values()), desired(self.spec)
+        self._owed = min(max(self._owed, serving), asked)
+        self.served = min(max(self.served, serving), asked)
+        self.has_served |= serving > 0
+        self._follow_rollout()
+
+    def written(self, pod):
+        leader = pod.leader or pod
+        before = self._ranks.get(leader)
+        if not before or (after := self._surely(leader)) >= before:
+            return
+        self._ranks[leader] = after
+        left = sum(map(self.perhaps, self._heard_of()))
+        making_way = self.is_outdated(leader) or self._waited_for_room
+        floor = self.floor(self._owed) if making_way else self._owed
+        if left < floor:
+            self._fail(f"{leader.name} goes to {after} ranks: {left} serve, and {floor} must")
+
+    def perhaps(self, pod):
+        """Its ranks that serve, or that the operator has every reason to think do."""
+        body = pod.body
+        if body and not holds(body, names.GATE):
             return 0
-        if state and not state.serving:
+        ranks = len(pod.engine.ranks) if pod.engine and is_sound(pod) else 0
+        return _less_shrink(pod, max(ranks, self.view.ranks_of(pod.name)))
+
+    def _surely(self, pod):
+        """Its ranks that serve, as the operator knows."""
+        if not (is_sound(pod) and pod.is_endpoint and holds(pod.body, names.GATE)):
             return 0
-        if state and state.placement:
-            return state.placement.size
-        members = [each for each in self.bodies.values() if _engine_of(each) == name]
-        return sum(progress_of(each).ranks or 1 for each in members if holds(each, names.GATE))
+        # Its replacement needs its GPUs.
+        if resize_has_failed(pod) and self._waits_for_room() is not None:
+            return 0
+        if self.view.has_as_isolated(pod):
+            return 0
+        return _less_shrink(pod, min(len(pod.engine.ranks), self.view.ranks_of(pod.name)))
 
+    def _heard_of(self):
+        pods = (pod for pod in self._cluster.all_pods if pod.name in self.view.bodies)
+        return [pod for pod in pods if pod.engine and pod.owner == self.uid]
 
-def after_closing(view, pod, body):
-    """The operator has taken `pod` out of the Service."""
-    if not (_is_sound(pod) and holds(body, "Ready")) or view.has_as_isolated(pod):
-        return None
-    return _shortfall(view, pod, f"closing {pod.name}")
+    def _hear(self, deployment):
+        metadata = deployment["metadata"] if deployment else {}
+        if metadata.get("uid") != self.uid:
+            self._forget(metadata.get("uid"))
+        if metadata.get("generation") != self._generation:
+            self._generation, self.invalid = metadata["generation"], True
+            with suppress(ValidationError):
+                self.spec, self.invalid = Spec.model_validate(deployment["spec"]), False
 
+    def _follow_rollout(self):
+        pods = [p for p in self._cluster.pods.values() if p.gpus and p.owner == self.uid]
+        placed = sum(len(pod.gpus) for pod in pods if pod.stage != "Ended")
+        old = [pod for pod in self._ranks if self.is_outdated(pod)]
+        if not any(pod.can_run for pod in old):
+            self.had_room, self._largest_old, self._waited_for_room = 0, 0, False
+        self.had_room = max(self.had_room, placed)
+        self._largest_old = max([self._largest_old, *(len(pod.engine.ranks) for pod in old)])
+        # The API server's times are in whole seconds.
+        self._waited_for_room |= (self._waits_for_room() or 0) + 1 >= SCHEDULING_TIMEOUT
 
-def after_asking(view, pod, before, after):
-    if not _is_sound(pod) or not holds(pod.body, "Ready"):
-        return None
-    seen, size = view.states[pod.name], len(pod.engine.ranks)
-    # Taking back a growth that it has not heard of is no shrink.
-    if seen and seen.placement:
-        size = min(size, seen.placement.size)
-    # A call that has been made cannot be taken back.
-    if seen and seen.resize and seen.resize.phase in ("Calling", "Verifying"):
-        return None
-    if (after.intent.ranks or size) >= min(size, before.intent.ranks or size):
-        return None
-    return _shortfall(view, pod, f"shrinking {pod.name} to {after.intent.ranks}")
-
-
-def is_in_service(pod):
-    return _is_sound(pod) and holds(pod.body, "Ready") and not progress_of(pod.body).leaving_since
+    def _waits_for_room(self):
+        """For how long a pod has, if one does."""
+        cluster = self._cluster
+        times = [
+            pod.created_at
+            for name, body in self.view.bodies.items()
+            if "nodeName" not in body["spec"] and (pod := cluster.pods.get(name))
+        ]
+        times += [cluster.refused_since] if cluster.refused_since else []
+        return cluster.clock.seconds - min(times) if times else None
 
 
 def desired(spec):
-    return max(spec.replicas, ceil(spec.replicas / spec.max_ranks) * spec.min_ranks)
+    """The least size from `replicas` up that some number of engines can have."""
+    return next(
+        size
+        for size in count(spec.replicas)
+        if any(n * spec.min_ranks <= size <= n * spec.max_ranks for n in range(size + 1))
+    )
 
 
-def _is_sound(pod):
+def is_sound(pod):
     """Nothing but the operator's choice keeps it from serving."""
     engine, sidecar = pod.engine, pod.sidecar
     if not (engine and sidecar and engine.serving) or sidecar.terminating or sidecar.wedged:
@@ -76,61 +164,21 @@ def _is_sound(pod):
     if address_of(pod) in pod.cluster.router.isolated:
         return False
     members = [pod, *(rank.pod for rank in engine.ranks)]
-    return engine.frozen_at is None and not any(is_deleted(each.body) for each in members)
+    going = any(each.hurried or is_deleted(each.body) for each in members)
+    return engine.frozen_at is None and not going
 
 
-def _shortfall(view, pod, deed):
-    cluster, deployment = pod.cluster, view.deployment
-    if deployment is None or deployment["metadata"]["uid"] != pod.owner:
-        return None
-    spec = Spec.model_validate(deployment["spec"])
-    left = sum(_ranks(view, cluster, name) for name in view.bodies)
-    floor = _floor(spec, pod, view)
-    return f"{deed} leaves {left} ranks, and {floor} must serve" if left < floor else None
+def resize_has_failed(pod):
+    return pod.sidecar.resize is not None and pod.sidecar.resize.phase == "Failed"
 
 
-def _ranks(view, cluster, name):
-    pod = cluster.pods.get(name)
-    if _engine_of(view.bodies[name]) != name:
-        return 0
-    if pod is None or pod.body is None:
-        return view.ranks_of(name)
-    if not holds(pod.body, names.GATE):
-        return 0
-    ranks = max(view.ranks_of(name), len(pod.engine.ranks) if _is_sound(pod) else 0)
-    refused = pod.sidecar and pod.sidecar.resize and not pod.sidecar.resize.running
-    return ranks if refused else min(ranks, progress_of(pod.body).intent.ranks or ranks)
+def is_in_service(pod):
+    return is_sound(pod) and pod.is_endpoint and not progress_of(pod.body).leaving_since
 
 
-def _floor(spec, pod, view):
-    total = desired(spec)
-    one_engine = min(spec.max_ranks, total)
-    unscheduled = [each for each in view.bodies.values() if "nodeName" not in each["spec"]]
-    unavailable = spec.rollout.max_unavailable
-    if unscheduled and pod.sidecar.resize and pod.sidecar.resize.phase == "Failed":
-        return 0
-    if pod.revision == spec.revision:
-        return min(total, 1) if unscheduled else total
-    if unscheduled:
-        engines = [each.engine for each in pod.cluster.pods.values() if each.engine]
-        total = min(total, sum(_can_run(each, spec, view) for each in engines))
-        one_engine = max(one_engine, len(pod.engine.ranks))
-    if unavailable is not None:
-        return total - unavailable * one_engine
-    if total and (unscheduled or spec.rollout.max_surge == 0):
-        return max(total - one_engine, 1)
-    return total
-
-
-def _can_run(engine, spec, view):
-    leader = engine.leader
-    placed = {name for name, body in view.bodies.items() if "nodeName" in body["spec"]}
-    if leader.revision != spec.revision and engine.serving:
-        return sum(rank.pod.name in placed for rank in engine.ranks)
-    members = (pod for pod in leader.cluster.pods.values() if leader in (pod, pod.leader))
-    gpus = sum(len(pod.gpus) for pod in members if pod.name in placed)
-    return gpus if gpus >= leader.revision.min_ranks else 0
-
-
-def _engine_of(body):
-    return body["metadata"]["labels"].get(names.ENGINE_LABEL)
+def _less_shrink(pod, ranks):
+    """A shrink is booked when it is asked for: nobody is asked again before the ranks go."""
+    resize = pod.sidecar.resize if pod.sidecar and pod.engine else None
+    if pod.body is None or (resize and not resize.running):
+        return ranks
+    return min(ranks, progress_of(pod.body).intent.ranks or ranks)

@@ -1,17 +1,20 @@
 """What must always be true, judged by what really is. docs/simulation.md gives the exceptions."""
 
 from collections import Counter
+from functools import partial
 
 from llmscaler.api import names
 from llmscaler.api.sidecar import LINGER_SHARE
 from llmscaler.controller.parse import progress_of
 from tests.builders import check_status
-from tests.simulation import capacity
 from tests.simulation.api_server import DEPLOYMENTS, PODS, holds, is_deleted
+from tests.simulation.capacity import Capacity, is_in_service
 from tests.simulation.clock import seconds_of
-from tests.simulation.cluster import KEY
 from tests.simulation.machines import EXPORTER_AGE
+from tests.simulation.repair import Repair
+from tests.simulation.service import Service
 from tests.simulation.traffic import address_of
+from tests.simulation.view import View
 
 
 class Violation(AssertionError):  # noqa: N818
@@ -24,20 +27,36 @@ class Violation(AssertionError):  # noqa: N818
 
 
 class Checks:
-    def __init__(self, cluster):
+    def __init__(self, cluster, weather):
         # Kept, not raised: the operator's own error handling lies between here and the caller.
         self.violations = []
         self._cluster = cluster
         self._view = None
+        self.capacity = Capacity(cluster, partial(self._fail, "capacity"))
+        self.service = Service(cluster, self.capacity, partial(self._fail, "no lost request"))
+        self.repair = Repair(cluster, weather, self.capacity, partial(self._fail, "repair"))
         # Followers that the operator has deleted, and whose engine it means to keep.
         self._spared = set()
         # Pods whose GPUs no exporter had listed yet when their engine was last asked for a size.
         self._unlisted = set()
+        # Pods that it knew to be deleted when it last asked their engine for a size.
+        self._known_to_go = set()
         # By leader: when it was last asked for a size, and when its drain was last taken back.
         self._asked_at, self._returned_at = Counter(), Counter()
 
     def planning(self, operator):
-        self._view = capacity.View(operator.cache.deployments.get(KEY), operator)
+        self._view = View(operator)
+        self.capacity.planning(self._view)
+
+    def disturbed(self):
+        """A user or a fault has done something."""
+        self.repair.restart()
+
+    def stepped(self, operator, seconds):
+        self.repair.step(operator, seconds)
+
+    def cut(self, request, pod):
+        self.service.cut(request, pod)
 
     def written(self, plural, old, new):
         """The operator has changed an object."""
@@ -49,11 +68,11 @@ class Checks:
         before, after = progress_of(old), progress_of(new)
         if is_deleted(new) and not is_deleted(old):
             self._deleted(pod, after)
-        if holds(old, names.GATE) and not holds(new, names.GATE):
-            self._require("capacity", capacity.after_closing(self._view, pod, old))
+        if holds(old, names.GATE) != holds(new, names.GATE):
+            self.service.gate_moved(pod)
         if after.intent.ranks != before.intent.ranks:
-            self._require("capacity", capacity.after_asking(self._view, pod, before, after))
             self._asked(pod, after.intent.ranks)
+        self.capacity.written(pod)
         if before.leaving_since and not after.leaving_since:
             self._returned_at[pod] = self._cluster.api.version
         if old["metadata"].get("finalizers") and not new["metadata"].get("finalizers"):
@@ -65,16 +84,16 @@ class Checks:
 
     def resizing(self, pod):
         """Its sidecar is about to call the engine."""
-        for other in self._fellows(pod) if capacity.is_in_service(pod) else ():
+        for other in self._fellows(pod) if is_in_service(pod) else ():
             asked, returned = (
                 max(at[pod], at[other]) for at in (self._asked_at, self._returned_at)
             )
             if other.sidecar.resizing and other.revision == pod.revision and asked >= returned:
                 self._fail("one resize", f"{pod.name} begins while {other.name} is resizing")
 
-    def draining_for(self, follower):
+    def drained_for(self, follower):
         """A follower's hook takes its whole engine down."""
-        if follower in self._spared and not follower.leader.sidecar.terminating:
+        if follower in self._spared:
             self._fail("no early deletion", f"the deletion of {follower.name} ends its engine")
 
     def growing(self, engine, gpus):
@@ -85,6 +104,9 @@ class Checks:
                 self._fail(
                     "no early deletion", f"{gpu.pod.name} is given a rank after its deletion"
                 )
+            elif gpu.pod.sidecar.terminating and gpu.pod not in self._known_to_go:
+                # Its hook found no growth asked for, and the operator had not heard of the hook.
+                gpu.pod.hurried = True
             machine = gpu.pod.machine
             can_be_known = machine.source and now > machine.blind_until + EXPORTER_AGE
             if gpu.leftovers and can_be_known and gpu.pod not in self._unlisted:
@@ -128,6 +150,8 @@ class Checks:
         self._asked_at[pod] = self._cluster.api.version
         for each in self._cluster.pods.values():
             if pod in (each, each.leader) and each.body and each.machine:
+                if each.name in self._view.bodies and is_deleted(self._view.bodies[each.name]):
+                    self._known_to_go.add(each)
                 unlisted = each.machine.source == "exporter" and not progress_of(each.body).devices
                 (self._unlisted.add if unlisted else self._unlisted.discard)(each)
         seen = self._view.states[pod.name]
@@ -146,7 +170,7 @@ class Checks:
         return [
             each
             for each in leaders
-            if each is not pod and each.owner == pod.owner and capacity.is_in_service(each)
+            if each is not pod and each.owner == pod.owner and is_in_service(each)
         ]
 
     def _judged(self, pod, verdict):
@@ -174,10 +198,6 @@ class Checks:
                 left = (each for gpu in machine.gpus for each in gpu.leftovers)
                 if any(each.pod.name == verdict["pod"] for each in left):
                     self._fail("true release", f"the leak of {verdict['pod']} is not over")
-
-    def _require(self, invariant, complaint):
-        if complaint:
-            self._fail(invariant, complaint)
 
     def _fail(self, invariant, detail):
         self.violations.append(Violation(invariant, detail))

@@ -1,11 +1,15 @@
 """All that is not the operator: the scheduler, the node controller, and the parts put together."""
 
 from collections import Counter
+from http import HTTPStatus
 from itertools import count
 from random import Random
 
+from llmscaler.kube.client import KubeError
+from llmscaler.kube.pods import has_ended
 from tests.simulation.api_server import DEPLOYMENTS, NODES, PODS, ApiServer, is_deleted
-from tests.simulation.kubelet import Pod, condition
+from tests.simulation.clock import NEVER
+from tests.simulation.kubelet import HUGE_IMAGE, Pod, condition
 from tests.simulation.machines import NAMESPACE, Machine
 from tests.simulation.traffic import Clients, Router
 
@@ -13,6 +17,7 @@ NAME = "llm"
 KEY = (NAMESPACE, NAME)
 ROUTER = "router"
 UNREACHABLE = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute"}
+NOT_READY = {"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}
 NOTICES_LOSS_AFTER = 40
 EVICTS_AFTER = NOTICES_LOSS_AFTER + 60
 
@@ -35,6 +40,11 @@ class Cluster:
         self.memory_lingers = 0
         self.resize_fault = None
         self.impossible_sizes, self.failed_resizes = set(), Counter()
+        # The faults so far after which a replacement may be made to wait.
+        self.failures = 0
+        self.tenants = []
+        # In GPUs. Since when it has refused every pod that needs one, and the last such pod.
+        self.quota, self.refused_since, self.refused = NEVER, None, None
         for source in history.sources:
             self.add_machine(source)
         self._add_router()
@@ -62,7 +72,15 @@ class Cluster:
         return next(ip for number in count(1) if (ip := f"10.0.0.{number}") not in taken)
 
     def grace_of(self, pod):
-        return pod.body["spec"]["terminationGracePeriodSeconds"] if pod.body else 2
+        if pod.body is None:
+            return 2
+        asked = pod.body["spec"]["terminationGracePeriodSeconds"]
+        return pod.body["metadata"].get("deletionGracePeriodSeconds", asked)
+
+    @property
+    def quota_used(self):
+        pods = (pod for pod in self.pods.values() if pod.body and not has_ended(pod.body))
+        return sum(pod.revision.gpus_per_pod for pod in pods)
 
     def add_machine(self, source):
         name = f"node{next(self.numbers)}"
@@ -72,8 +90,18 @@ class Cluster:
     def lose(self, machine):
         if machine.lost_at is None:
             machine.lost_at = self.clock.seconds
-            for pod in self._pods_on(machine):
+            for pod in self.pods_on(machine):
+                pod.suffer()
+            for pod in self.pods_on(machine):
                 pod.end()
+
+    def shut_down(self, machine, seconds):
+        if machine.lost_at is None and machine.off_at == NEVER:
+            machine.off_at = self.clock.seconds + seconds
+            self.api.patch(NODES, machine.name, {"spec": {"taints": [NOT_READY]}})
+            for pod in self.pods_on(machine):
+                pod.hurried = True
+                pod.suffer()
 
     def replace(self, machine):
         self.lose(machine)
@@ -81,15 +109,26 @@ class Cluster:
         self.api.delete(NODES, machine.name)
         self.add_machine(machine.source)
 
-    def admit(self, body):
-        pod = self.pods[body["metadata"]["name"]] = Pod(self, body)
+    def admit(self, manifest):
+        pod = Pod(self, manifest)
+        if pod.revision.gpus_per_pod:
+            if self.quota_used + pod.revision.gpus_per_pod > self.quota:
+                self.refused_since, self.refused = self.refused_since or self.clock.seconds, pod
+                self.counts["pods: over the quota"] += 1
+                message = f'pods "{pod.name}" is forbidden: exceeded quota: gpus'
+                raise KubeError(message, HTTPStatus.FORBIDDEN)
+            self.refused_since = self.refused = None
+        body = self.api.create(PODS, manifest)
+        pod.uid, self.pods[pod.name] = body["metadata"]["uid"], pod
         self.all_pods.append(pod)
+        return body
 
     def step(self):
         now = self.clock.seconds
         self.api.collect_garbage()
         for machine in self.machines.values():
             machine.step(now)
+        self.seat_tenants()
         self.router.step(now)
         self.clients.step(now)
         for pod in list(self.pods.values()):
@@ -100,6 +139,9 @@ class Cluster:
                 self._give_up_on(pod, now - pod.machine.lost_at)
             if pod.stage == "Ended" and not pod.body:
                 del self.pods[pod.name]
+        for machine in self.machines.values():
+            if now >= machine.off_at:
+                self.lose(machine)
         for machine in self._lost():
             if now - machine.lost_at >= NOTICES_LOSS_AFTER:
                 self.api.patch(NODES, machine.name, {"spec": {"taints": [UNREACHABLE]}})
@@ -107,15 +149,29 @@ class Cluster:
     def _lost(self):
         return [each for each in self.machines.values() if each.lost_at is not None]
 
-    def _pods_on(self, machine):
+    def pods_on(self, machine):
         return [pod for pod in self.pods.values() if pod.machine is machine]
 
+    def seat_tenants(self):
+        for tenant in list(self.tenants):
+            gpus = [gpu for machine in self.machines.values() for gpu in machine.gpus]
+            if self.clock.seconds >= tenant.leaves_at:
+                self.tenants.remove(tenant)
+                for gpu in gpus:
+                    gpu.pod = None if gpu.pod is tenant else gpu.pod
+            else:
+                for gpu in [gpu for gpu in gpus if gpu.pod is None][: tenant.wants]:
+                    gpu.pod, tenant.wants = tenant, tenant.wants - 1
+
     def _schedule(self, pod):
+        self.seat_tenants()
+        too_large = pod.revision.engine.image == HUGE_IMAGE
+
         def fits(machine):
             spec = self.api.get(NODES, machine.name)["spec"]
             takes_pods = not (spec.get("unschedulable") or spec.get("taints"))
             has_room = len(machine.free) >= pod.revision.gpus_per_pod
-            return takes_pods and has_room and machine.lost_at is None
+            return takes_pods and has_room and machine.lost_at is None and not too_large
 
         if machines := list(filter(fits, self.machines.values())):
             pod.bind(self.random.choice(machines))
@@ -124,14 +180,15 @@ class Cluster:
                 pod.name, [condition("PodScheduled", True)], startTime=self.clock.stamp()
             )
         elif "status" not in pod.body:
-            why = {"reason": "Unschedulable", "message": "Insufficient nvidia.com/gpu"}
+            lacks = "memory" if too_large else "nvidia.com/gpu"
+            why = {"reason": "Unschedulable", "message": f"Insufficient {lacks}"}
             self.api.set_conditions(pod.name, [condition("PodScheduled", False, **why)])
             self.counts["pods: unschedulable"] += 1
 
     def _give_up_on(self, pod, silence):
         if pod.machine.name not in self.machines:
             self.api.set_conditions(pod.name, [condition("Ready", False)], phase="Failed")
-            self.api.delete(PODS, pod.name, force=True)
+            self.api.delete(PODS, pod.name, grace=0)
         elif silence >= NOTICES_LOSS_AFTER:
             self.api.set_conditions(pod.name, [condition("Ready", False)])
             if silence >= EVICTS_AFTER:

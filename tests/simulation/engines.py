@@ -37,7 +37,9 @@ class Engine:
         if any(rank.pod not in nodes for rank in self.ranks + self.arriving):
             self.leader.crash("a rank has died")
         elif self.ranks:
-            self.serving = now >= self.loaded_at
+            self.serving = now >= self.loaded_at and self.leader.can_run
+            if now >= self.loaded_at and not self.serving:
+                self.leader.crash("a bad revision")
         elif len(self._vacant(nodes)) >= self.leader.revision.min_ranks:
             self._launch(nodes, now)
 
@@ -104,7 +106,8 @@ class Engine:
             self.leader.crash("CUDA out of memory")
         else:
             self.ranks = [self._occupy(gpu) for gpu in chosen]
-            self.loaded_at = now + self._cluster.delay(1, 20)
+            longest = self._cluster.history.start_seconds
+            self.loaded_at = now + self._cluster.delay(max(longest - 60, 1), longest)
 
     def _vacant(self, nodes):
         return [gpu for pod in nodes for gpu in pod.gpus if not gpu.has_rank]

@@ -4,7 +4,11 @@ from tests.simulation import history
 from tests.simulation.api_server import DEPLOYMENTS, NODES, PODS, merged
 from tests.simulation.clock import NEVER
 from tests.simulation.cluster import NAME
-from tests.simulation.machines import NAMESPACE
+from tests.simulation.kubelet import PRESSURE
+from tests.simulation.machines import NAMESPACE, Tenant
+
+# The API server takes it, and the operator does not.
+INVALID_TEMPLATE = {"spec": {"containers": [{"name": "engine", "args": ["--port=1"]}]}}
 
 
 class Events:
@@ -43,6 +47,9 @@ class Events:
     def pause(self, paused):
         self._edit(paused=paused)
 
+    def spoil_spec(self, spoilt):
+        self._edit(podTemplate=INVALID_TEMPLATE if spoilt else None)
+
     def autoscale(self, least):
         policy = {
             "minReplicas": 1 if "routers" in self._spec else least,
@@ -72,10 +79,12 @@ class Events:
 
     def crash_engine(self, which):
         for pod in self._pod(which, lambda pod: pod.gpus and pod.runs(self._now)):
+            pod.suffer()
             pod.crash("a fault")
 
     def crash_sidecar(self, which):
         for pod in self._pod(which, lambda pod: pod.stage == "Running"):
+            pod.suffer()
             self._cluster.clients.cut(pod.sidecar)
             pod.sidecar = pod.sidecar.successor()
 
@@ -83,6 +92,7 @@ class Events:
         for pod in self._pod(which, lambda pod: pod.engine and pod.engine.serving):
             pod.engine.frozen_at = pod.engine.frozen_at or self._now
             self._thaws[pod.engine] = self._now + seconds
+            self._cluster.failures += 1
 
     def kill_worker(self, which):
         for pod in self._pod(
@@ -90,6 +100,7 @@ class Events:
         ):
             pod.engine.frozen_at = pod.engine.frozen_at or self._now
             pod.engine.worker_died_at = pod.engine.worker_died_at or self._now
+            self._cluster.failures += 1
 
     def bar_size(self, ranks):
         """For good: it is the model that cannot be resized."""
@@ -112,16 +123,41 @@ class Events:
         for pod in self._pod(which):
             self._api.delete(PODS, pod.name)
 
-    def fail_pod(self, which):
-        """As the kubelet does under pressure: with no hook, and no deletion."""
+    def delete_in_haste(self, which, grace):
         for pod in self._pod(which):
-            pod.end()
+            pod.hurried = True
+            pod.suffer()
+            self._api.delete(PODS, pod.name, grace)
+
+    def fail_pod(self, which):
+        self._fail(self._pod(which))
+
+    def fail_pods_of_node(self, which):
+        self._fail([pod for pod in self._cluster.pods_on(self._machine(which)) if pod.sidecar])
 
     def cordon(self, which):
         self._api.patch(NODES, self._machine(which).name, {"spec": {"unschedulable": True}})
 
+    def cordon_all(self):
+        for which in range(len(self._cluster.machines)):
+            self.cordon(which)
+
     def lose_node(self, which, replaced):
+        self._cluster.failures += replaced
         (self._cluster.replace if replaced else self._cluster.lose)(self._machine(which))
+
+    def shut_down_node(self, which, seconds):
+        self._cluster.shut_down(self._machine(which), seconds)
+
+    def set_quota(self, spare):
+        """It outlasts the faults."""
+        self._cluster.quota = self._cluster.quota_used + spare
+
+    def add_tenant(self, more, seconds):
+        """It takes every GPU that is free, and `more` as they come free."""
+        free = sum(len(machine.free) for machine in self._cluster.machines.values())
+        self._cluster.tenants.append(Tenant(free + more, self._now + seconds))
+        self._cluster.seat_tenants()
 
     def cut_off(self, which, seconds):
         for pod in self._pod(which):
@@ -162,7 +198,7 @@ class Events:
         cluster.memory_lingers, cluster.clients.longest_seconds = 0, 5
         for machine in list(cluster.machines.values()):
             self._api.patch(NODES, machine.name, {"spec": {"unschedulable": None}})
-            if machine.lost_at is not None:
+            if machine.lost_at is not None or machine.off_at < NEVER:
                 cluster.replace(machine)
             for memory in (each for gpu in machine.gpus for each in gpu.leftovers):
                 memory.freed_at = self._now if memory.freed_at == NEVER else memory.freed_at
@@ -175,6 +211,14 @@ class Events:
         self._spec = merged(self._spec, fields)
         if self._cluster.deployment:
             self._api.patch(DEPLOYMENTS, NAME, {"spec": fields})
+
+    def _fail(self, pods):
+        """As the kubelet does under pressure: with no hook, and no deletion."""
+        self._cluster.failures += bool(pods)
+        for pod in pods:
+            pod.suffer()
+        for pod in pods:
+            pod.end(**PRESSURE)
 
     def _pod(self, which, suits=lambda pod: True):
         pods = [p for p in self._cluster.pods.values() if p.sidecar and p.body and suits(p)]

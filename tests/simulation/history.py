@@ -4,24 +4,25 @@ from dataclasses import dataclass
 
 from tests.simulation.clock import NEVER
 from tests.simulation.cluster import ROUTER
-from tests.simulation.kubelet import MISSING_IMAGE
+from tests.simulation.kubelet import BAD_IMAGES
 from tests.simulation.wires import MISHAPS, WATCHED
 
 # The least and most ranks of an engine, and the ranks of a pod.
 SHAPES = (None, None, (2, 4, 1), (2, 3, 1), (3, 4, 1), (2, 4, 2), (2, 5, 2), (2, 4, 4))
 ROLLOUTS = ((1, None), (0, None), (0, 1), (1, 0), (1, 1), (2, None))
 # In seconds after the event before. None waits for a lull.
-GAPS = (None, None, 0, 1, 2, 3, 5, 8, 20)
+GAPS = (*(None, None, 0, 1, 2, 3, 5, 8, 20) * 3, 700)
 SPANS = (3, 10, 45)
 WHICH = range(6)
 
 # Each is a method of `events.Events`: how often it is chosen, and the choices for its arguments.
 EVENTS = {
     "scale": (5, (0, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8)),
-    "set_image": (4, ("a", "b", "c", MISSING_IMAGE)),
+    "set_image": (6, ("a", "a", "b", "b", "c", *BAD_IMAGES)),
     "reshape": (1, SHAPES),
     "set_rollout": (1, ROLLOUTS),
     "pause": (1, (True, False)),
+    "spoil_spec": (1, (True, True, False)),
     "autoscale": (1, (None, 0, 1)),
     "route": (1, (True, False)),
     "delete": (1,),
@@ -38,7 +39,13 @@ EVENTS = {
     "blind": (1, WHICH, SPANS),
     "evict": (3, WHICH),
     "fail_pod": (1, WHICH),
+    "delete_in_haste": (1, WHICH, (1, 10, 30)),
+    "fail_pods_of_node": (1, WHICH),
     "cordon": (1, WHICH),
+    "cordon_all": (1,),
+    "shut_down_node": (1, WHICH, (5, 25)),
+    "set_quota": (2, (0, 0, 2, -1, NEVER)),
+    "add_tenant": (2, (0, 1, 4), (45, NEVER)),
     "lose_node": (1, WHICH, (True, False)),
     "cut_off": (1, WHICH, (*SPANS, 100)),
     "upset_router": (1, (0, *SPANS)),
@@ -65,6 +72,8 @@ class History:
     # One for each node.
     sources: tuple = ("agent", "agent")
     gpus_per_node: int = 8
+    # The longest that an engine takes to load.
+    start_seconds: int = 20
     reuses_addresses: bool = False
     roughness: float = 0
     # For what is too fine to name: how long things take, and where pods and ranks are put.
@@ -75,7 +84,7 @@ def any_history(random):
     choose = random.choice
 
     # A few kinds at a time, so that they meet each other.
-    kinds = ["scale", "scale", *(choose(_WEIGHTED) for _ in range(4))]
+    kinds = ["scale", choose(("scale", "set_image")), *(choose(_WEIGHTED) for _ in range(4))]
 
     def event(gaps=GAPS):
         name = choose(kinds)
@@ -93,6 +102,7 @@ def any_history(random):
         routed=choose((False, False, True)),
         sources=tuple(choose(("agent", "agent", "agent", "exporter", None)) for _ in range(2)),
         gpus_per_node=choose((8, 8, 4, 2)),
+        start_seconds=choose((20, 20, 20, 20, 240)),
         reuses_addresses=choose((False, True)),
         roughness=choose((0, 0.03, 0.15)),
         seed=random.randint(0, 9999),

@@ -8,14 +8,22 @@ from tests.simulation.clock import NEVER
 from tests.simulation.engines import RESTART_SECONDS, Engine
 from tests.simulation.sidecars import Follower, Front, Leader
 
-MISSING_IMAGE = "missing"
+# Images of revisions that can never serve. The last asks for more memory than any node has.
+MISSING_IMAGE, CRASHING_IMAGE, HUGE_IMAGE = BAD_IMAGES = ("missing", "crashing", "huge")
+LONGEST_RESTART_SECONDS = 300
+SHUTDOWN = {
+    "reason": "Terminated",
+    "message": "Pod was terminated in response to imminent node shutdown.",
+}
+PRESSURE = {"reason": "Evicted", "message": "The node was low on resource: memory."}
 
 
 class Pod:
     def __init__(self, cluster, body):
         metadata = body["metadata"]
-        self.cluster = cluster
-        self.name, self.uid = metadata["name"], metadata["uid"]
+        self.cluster, self.manifest = cluster, body
+        self.created_at = cluster.clock.seconds
+        self.name, self.uid = metadata["name"], None
         self.owner = metadata["ownerReferences"][0]["uid"]
         self.revision = Revision.model_validate_json(
             metadata["annotations"][names.REVISION_ANNOTATION]
@@ -33,13 +41,46 @@ class Pod:
         self.joins_after = cluster.delay(0, 10)
         # From the operator alone.
         self.cut_off_until = -NEVER
-        self._killed_at = NEVER
+        # When a fault last kept it from serving, and when it last took requests.
+        self.faulted_at = self.accepted_at = -NEVER
+        # Since when it has been out of the Service or told to stop.
+        self.leaving_at = None
+        # Its grace period, or its node's, is shorter than it asked for.
+        self.hurried = False
+        self._killed_at, self._ending = NEVER, {}
         self._restarts, self._last_words = 0, ""
         self._reported = None
 
     @property
     def body(self):
         return self.cluster.api.find(PODS, self.name)
+
+    @property
+    def can_run(self):
+        return self.revision.engine.image not in BAD_IMAGES
+
+    @property
+    def is_endpoint(self):
+        body = self.body
+        return holds(body, "Ready") and names.SERVICE_LABEL in body["metadata"]["labels"]
+
+    @property
+    def accepts(self):
+        """Whether a request that is sent to it gets in."""
+        return self.sidecar is not None and self.sidecar.serving and not self.sidecar.let_go
+
+    @property
+    def is_in_trouble(self):
+        """It has found no room, or has failed to start."""
+        if self.stage == "Pending":
+            return "status" in (self.body or {})
+        return not self.accepts and bool(self._restarts or not self.can_run)
+
+    def suffer(self):
+        """A fault has struck it, and with it the engine whose rank it holds."""
+        self.faulted_at = self.cluster.clock.seconds
+        if self.leader and self.leader.engine.holds_rank(self):
+            self.leader.suffer()
 
     def runs(self, now):
         """Whether the engine's container does."""
@@ -56,31 +97,43 @@ class Pod:
         deleted = is_deleted(self.body)
         if self.stage == "Ended":
             return self._report_end() if self.machine and self.machine.lost_at is None else None
-        if deleted and self.stage in ("Pending", "Starting"):
-            return self.end()
+        told_to_stop = deleted or (self.machine and self.machine.off_at < NEVER)
+        if told_to_stop and self.stage in ("Pending", "Starting"):
+            return self.end(**({} if deleted else SHUTDOWN))
         if self.stage == "Starting" and now >= self._stage_ends:
             self._start(now)
         if self.sidecar:
             if self.engine:
                 self.engine.step(now)
+            if self._is_ailing():
+                self.suffer()
             self.sidecar.step()
-            if deleted:
+            if told_to_stop:
                 self._terminate(now)
+            if self.accepts:
+                self.accepted_at = now
         return self._report(now) if self.sidecar else None
 
     def crash(self, last_words):
         """Its engine's container exits, and is started again unless the pod is on its way out."""
         self._stop_container()
         if self.stage == "Running":
-            self.runs_from = self.cluster.clock.seconds + RESTART_SECONDS
-            self._restarts, self._last_words = min(self._restarts + 1, 2), last_words
+            wait = RESTART_SECONDS * 2 ** (0 if self.can_run else self._restarts)
+            self.runs_from = self.cluster.clock.seconds + min(wait, LONGEST_RESTART_SECONDS)
+            self._restarts, self._last_words = self._restarts + 1, last_words
 
-    def end(self):
+    def end(self, **why):
+        self._ending = why or self._ending
         self._stop_container()
         for gpu in self.gpus:
             gpu.pod = None if gpu.pod is self else gpu.pod
         self.sidecar = None
         self._enter("Ended")
+
+    def _is_ailing(self):
+        engine = self.engine
+        stuck = engine and (engine.frozen_at is not None or self.sidecar.wedged)
+        return stuck or self.hurried
 
     def _enter(self, stage, seconds=NEVER):
         self.stage, self._stage_ends = stage, self.cluster.clock.seconds + seconds
@@ -105,7 +158,12 @@ class Pod:
         sidecar = self.sidecar
         if self.stage == "Running":
             self._killed_at = now + self.cluster.grace_of(self)
+            self._ending = {} if is_deleted(self.body) else SHUTDOWN
             self._enter("PreStop")
+        if self.stage == "PreStop":
+            holds_rank = self.leader and self.leader.engine.holds_rank(self)
+            for pod in (self, self.leader) if holds_rank else (self,):
+                pod.leaving_at = pod.leaving_at or now
         # A container that does not run has no hook.
         if self.stage == "PreStop" and (not self.runs(now) or sidecar.pre_stop()):
             self._enter("Stopping", self.cluster.delay(0, self.revision.drain.stop_seconds))
@@ -113,17 +171,20 @@ class Pod:
             self._stop_container()
             sidecar.engine_stopped = True
             self._enter("Holding", self.revision.gpu.release.timeout_seconds + HOLD_MARGIN_SECONDS)
-        held = sidecar.intent.hold and sidecar.operator_is_around and now < self._stage_ends
-        if (self.stage == "Holding" and not held) or now >= self._killed_at:
+        held = sidecar.intent.hold and sidecar.operator.is_around and now < self._stage_ends
+        if (self.stage == "Holding" and not held) or now >= min(
+            self._killed_at, self.machine.off_at
+        ):
             self.end()
             self._report_end()
 
     def _report(self, now):
         body, runs = self.body, self.runs(now)
-        containers_ready = runs and self.sidecar.ready()
+        containers_ready = runs and self.sidecar.duty.ready()
         ready = containers_ready and holds(body, names.GATE)
-        news = (containers_ready, ready, runs, self._restarts)
-        if body is None or news == self._reported:
+        news = (containers_ready, ready, runs, min(self._restarts, 2))
+        # Of a pod that it ends by itself, the kubelet says nothing until that is done.
+        if body is None or news == self._reported or self._ending:
             return
         self._reported = news
         status = {"phase": "Running", "podIP": self.ip}
@@ -149,9 +210,9 @@ class Pod:
         if self.body and self._reported != "Ended":
             self._reported = "Ended"
             not_ready = [condition("ContainersReady", False), condition("Ready", False)]
-            api.set_conditions(self.name, not_ready, phase="Failed", reason="Terminated")
+            api.set_conditions(self.name, not_ready, phase="Failed", **self._ending)
         if self.body and is_deleted(self.body):
-            api.delete(PODS, self.name, force=True)
+            api.delete(PODS, self.name, grace=0)
 
 
 def condition(kind, true, **more):

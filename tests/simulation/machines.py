@@ -37,6 +37,16 @@ class Gpu:
         return [each for each in self.memory if each.freed_at is not None]
 
 
+@dataclass(eq=False)
+class Tenant:
+    """Someone else, whose pods are ahead of ours in the scheduler's queue."""
+
+    # How many more GPUs it takes as they come free.
+    wants: int
+    leaves_at: float
+    name: str = "tenant"
+
+
 class Machine:
     min_interval_seconds = 0.25
 
@@ -47,6 +57,8 @@ class Machine:
         self.source = source
         self.blind_until = -NEVER
         self.lost_at = None
+        # Set while it shuts down.
+        self.off_at = NEVER
         self._clock = clock
         self._page, self._page_at = None, -NEVER
 

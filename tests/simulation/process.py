@@ -57,6 +57,7 @@ class Operator:
         self._wire = Wire(cluster, weather)
         self._kube = kube = Kube(self._wire)
         self._tasks, self._events = set(), []
+        self._late = self._missed = False
         self._woken, self._due, self._listed_at = True, NEVER, -NEVER
 
         self.cache = cache = Cache("llmscaler")
@@ -84,6 +85,11 @@ class Operator:
     def crashed(self):
         return self._wire.crashed
 
+    @property
+    def is_behind(self):
+        """A watch event is late, or was dropped since the last list."""
+        return bool(self._late or self._missed)
+
     def create_task(self, coroutine):
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
@@ -92,6 +98,7 @@ class Operator:
     def on_event(self, plural, body, gone):
         dropped = self._cluster.clock.seconds < self._weather.watches_drop_until.get(plural, 0)
         if dropped:
+            self._missed = True
             self._cluster.counts["watch events: dropped"] += 1
         elif plural in self._stores and body["metadata"]["name"] != ROUTER:
             self._events.append((plural, body, gone))
@@ -136,10 +143,11 @@ class Operator:
                 self._stores[plural].remove(body)
             else:
                 self._stores[plural].put(body)
-        if self._events:
+        self._late = bool(self._events)
+        if self._late:
             self._cluster.counts["steps with a stale cache"] += 1
         if now - self._listed_at >= RELIST_SECONDS:
-            self._listed_at = now
+            self._listed_at, self._missed = now, False
             for kind, store in self.cache.stores.items():
                 store.correct(*await self._kube.list(kind))
             self._woken |= KEY in self.cache.known()

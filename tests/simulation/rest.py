@@ -1,10 +1,9 @@
 """Where a cluster must come to rest once the faults have stopped."""
 
-from llmscaler.api.spec import Spec
 from llmscaler.controller.parse import progress_of
-from tests.simulation.api_server import NODES, holds, is_deleted
+from tests.simulation.api_server import NODES, is_deleted
 from tests.simulation.capacity import desired
-from tests.simulation.kubelet import MISSING_IMAGE
+from tests.simulation.kubelet import CRASHING_IMAGE, HUGE_IMAGE, MISSING_IMAGE
 from tests.simulation.traffic import address_of
 
 
@@ -34,76 +33,86 @@ def _complaints(cluster):
     released = next(each for each in status["conditions"] if each["type"] == "GPUsReleased")
     if released["reason"] in ("Leaked", "Releasing"):
         yield f"every GPU is clean, but GPUsReleased says: {released['message']}"
-    spec = Spec.model_validate(deployment["spec"])
     kind, reason = standing(cluster)
-    if kind == "Ready":
-        yield from _unmet(cluster, spec, pods)
-    elif not (kind == "Stalled" and _cannot_be_met(cluster, spec, pods, reason)):
+    capacity = cluster.checks.capacity
+    if kind == "Ready" and not capacity.invalid:
+        yield from _unmet(cluster, capacity.spec, pods)
+    elif kind == "Stalled" and _is_true(cluster, pods, reason):
+        yield from _needless_shortfall(cluster)
+    else:
         yield f"it is {kind}: {reason}"
 
 
 def _unmet(cluster, spec, pods):
-    leaders = [pod for pod in pods if pod.engine]
-    serving = [pod for pod in leaders if pod.engine.serving and holds(pod.body, "Ready")]
+    serving = [pod for pod in pods if pod.engine and pod.engine.serving and pod.is_endpoint]
     if (ranks := sum(len(pod.engine.ranks) for pod in serving)) != desired(spec):
         yield f"it is Ready with {ranks} of {desired(spec)} ranks"
     for pod in pods:
         engine = (pod.leader or pod).engine
-        if pod.revision not in (spec.revision, spec.activator_revision):
+        if pod.gpus and cluster.checks.capacity.is_outdated(pod):
             yield f"{pod.name} is outdated"
+        if not pod.gpus and not (spec.autoscaling and spec.autoscaling.min_replicas == 0):
+            yield f"{pod.name} is left over"
         if pod.gpus and not (engine and engine.holds_rank(pod)) and not spec.paused:
             yield f"{pod.name} holds GPUs and no rank"
         if progress_of(pod.body).leaving_since or (pod.sidecar and pod.sidecar.intent.draining):
             yield f"{pod.name} is still draining"
         if pod.engine and pod.engine.frozen_at is not None:
             yield f"{pod.name} is frozen"
-    members = set(map(address_of, serving)) if spec.routers else set()
-    if not members <= cluster.router.in_use <= members | _forgotten(cluster):
-        yield f"the router uses {sorted(cluster.router.in_use)}, not {sorted(members)}"
+    members, router = set(map(address_of, serving)) if spec.routers else set(), cluster.router
+    if not members <= router.in_use <= members | router.stranded:
+        yield f"the router uses {sorted(router.in_use)}, not {sorted(members)}"
 
 
-def _forgotten(cluster):
-    """A router that is out of reach is given up with the deployment or the entry that names it."""
-    if ("route", False) in (event[1:] for event in cluster.history.events):
-        return cluster.router.stranded
-    uid = cluster.deployment["metadata"]["uid"]
-    earlier = {address_of(pod) for pod in cluster.all_pods if pod.ip and pod.owner != uid}
-    return cluster.router.stranded & earlier
+def _needless_shortfall(cluster):
+    """A true cause to stall is no cause to serve less than could be."""
+    capacity, repair = cluster.checks.capacity, cluster.checks.repair
+    if not capacity.has_served or repair.lacks_room() or repair.size_is_barred():
+        return
+    due = repair.due(capacity.served if capacity.stands_still else desired(capacity.spec))
+    if repair.serving() < due:
+        yield f"it is stalled with {repair.serving()} ranks, and {due} could serve"
 
 
-def _cannot_be_met(cluster, spec, pods, reason):
-    if spec.paused:
+def _is_true(cluster, pods, reason):
+    capacity = cluster.checks.capacity
+    if capacity.invalid:
+        return reason == "InvalidSpec"
+    if capacity.spec.paused:
         return True
-    leaders = [pod for pod in pods if pod.engine]
-    outdated = [pod for pod in leaders if pod.revision != spec.revision]
-    # The rollout may not stop an old engine first.
-    unavailable = spec.rollout.max_unavailable
-    serving = [pod for pod in leaders if pod.engine.serving]
-    blocked = outdated and (unavailable == 0 or (unavailable is None and len(serving) == 1))
+    image = capacity.spec.engine.image
     match reason:
         case "ImagePull":
-            return spec.engine.image == MISSING_IMAGE
-        case "ResizeRefused":
-            resizes = (pod.sidecar.resize for pod in leaders if pod.sidecar)
-            return any(each and each.phase == "Refused" for each in resizes)
-        case "ResizeFailed":
-            serves = any(pod.engine.serving and holds(pod.body, "Ready") for pod in leaders)
-            return serves and max(cluster.failed_resizes.values()) >= 2
+            return image == MISSING_IMAGE
+        case "CrashLoop":
+            return image == CRASHING_IMAGE
+        case "ResizeRefused" | "ResizeFailed":
+            return cluster.checks.repair.size_is_barred() and cluster.checks.repair.serving() > 0
         case "RolloutBlocked":
-            return blocked
-        case "Unschedulable":
-            room = sum(len(each.gpus) // spec.gpus_per_pod for each in cluster.machines.values())
-            # By the sizes that were chosen, though another split might take a pod less.
-            engines = cluster.deployment["status"]["engines"]
-            sizes = {each["name"]: each["desiredRanks"] for each in engines}
-            needed = sum(_pods_needed(cluster, spec, name, size) for name, size in sizes.items())
-            too_large = sum(sizes.values()) <= desired(spec) and needed > room
-            return too_large or blocked or spec.engine.image == MISSING_IMAGE
+            return _allowance_is_spent(cluster)
+        case "Unschedulable" | "PodRejected":
+            waits = cluster.refused or any(pod.stage == "Pending" for pod in pods)
+            if image == HUGE_IMAGE or (waits and capacity.spec_is_bad):
+                return True
+            if any(map(capacity.is_outdated, capacity.engines)):
+                return waits and _allowance_is_spent(cluster)
+            short = cluster.checks.repair.serving() < desired(capacity.spec)
+            return waits and short and not _wastes_gpus(pods)
     return False
 
 
-def _pods_needed(cluster, spec, leader, size):
-    """Ray may have spread the ranks that stay over more pods than they would fill."""
-    engine = cluster.pods[leader].engine if leader in cluster.pods else None
-    holders = {rank.pod for rank in engine.ranks[:size]} if engine else ()
-    return max(spec.pods_for(size), len(holders))
+def _allowance_is_spent(cluster):
+    """No old engine could go."""
+    capacity, serving = cluster.checks.capacity, cluster.checks.repair.serving()
+    old = [len(pod.engine.ranks) for pod in capacity.engines if capacity.is_outdated(pod)]
+    return bool(old) and serving - min(old) < capacity.floor(capacity.had_room)
+
+
+def _wastes_gpus(pods):
+    """Only one engine's pods may stand idle, while it waits for the rest of its first ones."""
+    idle = {
+        pod.leader or pod
+        for pod in pods
+        if pod.gpus and not (pod.leader or pod).engine.holds_rank(pod)
+    }
+    return len(idle) > 1 or any(leader.engine.ranks for leader in idle)

@@ -4,23 +4,23 @@ import json
 import logging
 
 from llmscaler.api import names
-from tests.simulation import rest
+from tests.simulation import process, rest, sidecars
 from tests.simulation.api_server import DEPLOYMENTS, PODS, holds, is_deleted
 from tests.simulation.checks import Checks, Violation
 from tests.simulation.clock import Clock
 from tests.simulation.cluster import Cluster
 from tests.simulation.events import Events
-from tests.simulation.process import Operator, confined_to
 from tests.simulation.wires import Weather
 
 # While nothing happens, each step is twice as long as the last.
 SHORTEST_STEPS = (0.25, 0.5, 1)
 LONGEST_STEP = 8
 LONGEST_STEP_AT_REST = 32
-LONGEST_GAP = 60
+LONGEST_GAP = 40
 # Longer than any of the planner's patiences but the back-off, which shows in the status.
 REST_SECONDS = 150
-MOST_SECONDS_TO_REST = 900
+# Besides the time for this many engines to start, one after another.
+MOST_SECONDS_TO_REST, MOST_STARTS = 1500, 16
 
 
 def run(history):
@@ -29,7 +29,7 @@ def run(history):
     play = Play(history, clock)
     logging.disable(logging.WARNING)
     try:
-        with confined_to(play.cluster):
+        with process.confined_to(play.cluster), sidecars.confined_to(play.cluster):
             clock.run_until_complete(play.through())
     except Exception as error:
         error.add_note(f"{history!r}\n{play.story()}")
@@ -46,7 +46,7 @@ class Play:
         self._clock, self._weather = clock, Weather(cluster.random, history.roughness)
         self._operator = None
         self._step, self._seen = 1, 0
-        cluster.checks = Checks(cluster)
+        cluster.checks = Checks(cluster, self._weather)
         cluster.api.on_event = self._on_event
         self._events = Events(cluster, self._weather)
 
@@ -56,9 +56,11 @@ class Play:
                 await self._wait(gap)
                 self.cluster.note(f"--- {name}{tuple(arguments)}")
                 getattr(self._events, name)(*arguments)
+                self.cluster.checks.disturbed()
             await self._wait(None)
             self.cluster.note("--- the faults stop")
             self._events.calm_down()
+            self.cluster.checks.disturbed()
             await self._come_to_rest()
         finally:
             await self._stop_operator()
@@ -78,17 +80,23 @@ class Play:
         return not busy and self._clock.seconds - cluster.log[-1][0] >= 2
 
     async def _wait(self, gap):
-        until = self._clock.seconds + (LONGEST_GAP if gap is None else gap)
+        lull = LONGEST_GAP + self.cluster.history.start_seconds
+        until = self._clock.seconds + (lull if gap is None else gap)
+        longest = LONGEST_STEP_AT_REST if until - self._clock.seconds > 100 else LONGEST_STEP
         while self._clock.seconds < until and (gap or not self._is_in_a_lull()):
-            await self._take_step(min(LONGEST_STEP, until - self._clock.seconds))
+            await self._take_step(min(longest, until - self._clock.seconds))
 
     async def _come_to_rest(self):
-        cluster, until = self.cluster, self._clock.seconds + MOST_SECONDS_TO_REST
+        cluster = self.cluster
+        starts = MOST_STARTS * cluster.history.start_seconds
+        until = self._clock.seconds + MOST_SECONDS_TO_REST + starts
         writes, last_write = None, 0
         while self._clock.seconds < until:
             await self._take_step(LONGEST_STEP_AT_REST)
-            if writes != cluster.counts["writes"]:
-                writes, last_write = cluster.counts["writes"], self._clock.seconds
+            # Only by trying can the operator learn that a quota has room again.
+            written = cluster.counts["writes"] - cluster.counts["pods: over the quota"]
+            if writes != written:
+                writes, last_write = written, self._clock.seconds
             if self._clock.seconds - last_write >= REST_SECONDS and not rest.unrest(cluster):
                 end = " ".join(rest.standing(cluster)) if cluster.deployment else "deleted"
                 cluster.counts.update(["histories", f"ends: {end}"])
@@ -101,18 +109,21 @@ class Play:
         cluster = self.cluster
         lively, self._seen = len(cluster.log) > self._seen, len(cluster.log)
         step = cluster.random.choice(SHORTEST_STEPS) if lively else self._step * 2
+        longest = min(longest, cluster.checks.repair.longest_step)
         self._step = min(step, max(longest, SHORTEST_STEPS[0]))
         down = self._clock.seconds < self._weather.down_until
         self._clock.seconds += self._step
         self._events.step()
         cluster.step()
+        cluster.checks.service.step()
         if down:
             await self._stop_operator()
         else:
-            self._operator = self._operator or Operator(cluster, self._weather)
+            self._operator = self._operator or process.Operator(cluster, self._weather)
             await self._operator.step()
             if self._operator.crashed:
                 await self._stop_operator()
+        cluster.checks.stepped(self._operator, self._step)
         if cluster.checks.violations:
             raise cluster.checks.violations[0]
 

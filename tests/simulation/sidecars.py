@@ -1,83 +1,151 @@
-"""The sidecars, after llmscaler/sidecar: front.py, drain.py, resize.py and follower.py."""
+"""The real sidecar's draining, counting and hooks, around a modelled watchdog and resize."""
 
+import types
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
-from llmscaler.api.sidecar import LINGER_SHARE, Intent, Load, Resize, SidecarState
-from llmscaler.sidecar.drain import QUIET_SECONDS
-from llmscaler.sidecar.follower import PLACEMENT_ATTEMPTS
-from llmscaler.sidecar.presence import TAKEOVER_SECONDS
+import httpx
+
+from llmscaler.api import names
+from llmscaler.api.sidecar import CONFIG_ENV, HOOK_HEADER, STATE_PATH, Intent, Resize, SidecarConfig
+from llmscaler.sidecar import drain, follower, front, presence, traffic, waiting
+from llmscaler.sidecar.resize import Resizer
 from llmscaler.sidecar.watchdog import SUSPECT_AFTER, UNRESPONSIVE_AFTER
 from llmscaler.sidecar.workers import LOOK_SECONDS
 from tests.simulation.clock import EPOCH, NEVER
 
 
+@contextmanager
+def confined_to(cluster):
+    """The sidecars' time and network are the cluster's."""
+    clock = cluster.clock
+    time = SimpleNamespace(monotonic=clock.time, time=lambda: clock.now().timestamp())
+    stand_ins = {"time": time, "datetime": clock, "asyncio": SimpleNamespace(sleep=_sleep)}
+    with ExitStack() as stack:
+        for module in (drain, follower, front, presence, traffic, waiting):
+            for name in stand_ins.keys() & vars(module).keys():
+                stack.enter_context(patch.object(module, name, stand_ins[name]))
+        stack.enter_context(patch.object(httpx, "AsyncClient", partial(_client, cluster)))
+        yield
+
+
+@types.coroutine
+def _sleep(seconds):
+    yield seconds
+
+
+class Hook:
+    """Runs a preStop hook in the cluster's steps. A poll looks once in each."""
+
+    def __init__(self, coroutine, now):
+        self.done = False
+        self._coroutine, self._due = coroutine, now
+
+    def step(self, now):
+        while not self.done and self._due <= now:
+            try:
+                seconds = self._coroutine.send(None)
+            except StopIteration:
+                self.done = True
+                return
+            if seconds <= waiting.POLL_SECONDS:
+                self._due = now
+                return
+            self._due += seconds
+
+
+def _client(cluster, base_url, **_):
+    """What a follower's hook reaches at its leader's address, which may be another pod's by now."""
+
+    async def get(path, headers=None, **options):
+        pods = (pod for pod in cluster.pods.values() if pod.sidecar)
+        pod = next((p for p in pods if base_url.endswith(f"/{p.ip}:{names.CONTROL_PORT}")), None)
+        if pod is None:
+            raise httpx.ConnectError("refused")
+        sidecar, until = pod.sidecar, cluster.clock.seconds + options.get("timeout", NEVER)
+        if path == STATE_PATH:
+            return SimpleNamespace(content=sidecar.state().to_json())
+        if headers[HOOK_HEADER] == sidecar.config.hook_token:
+            while not sidecar.pre_stop():
+                await _sleep(0)
+                if pod.sidecar is not sidecar or cluster.clock.seconds >= until:
+                    raise httpx.ReadError("no answer")
+        return None
+
+    return nullcontext(SimpleNamespace(get=get))
+
+
+def _config_of(body):
+    containers = [*body["spec"].get("initContainers", []), *body["spec"]["containers"]]
+    variables = (each for container in containers for each in container.get("env", []))
+    return SidecarConfig.model_validate_json(
+        next(each["value"] for each in variables if each["name"] == CONFIG_ENV)
+    )
+
+
 class Sidecar:
+    """`duty` is the real one."""
+
+    serving = False
+
     def __init__(self, pod):
         self.pod = pod
         self.cluster = pod.cluster
+        self.config = _config_of(pod.manifest)
+        self.operator = presence.OperatorPresence()
         self.intent = Intent()
         self.requests = []
-        self.terminating = False
         self.engine_stopped = False
-        self.watchers = 0
-        self.unwatched_at = -NEVER
+        self._hook = None
 
     @property
     def now(self):
         return self.cluster.clock.seconds
 
     @property
-    def operator_is_around(self):
-        return self.watchers > 0 or self.now - self.unwatched_at < TAKEOVER_SECONDS
+    def terminating(self):
+        return self._hook is not None
+
+    @property
+    def let_go(self):
+        return self.terminating and self._hook.done
 
     def obey(self, intent):
         self.intent = intent
+        self.duty.obey(intent)
+
+    def pre_stop(self):
+        """Called at each step, until it returns True."""
+        self._hook = self._hook or Hook(self.duty.pre_stop(), self.now)
+        self._hook.step(self.now)
+        return self._hook.done
 
     def step(self):
-        pass
+        if self.terminating:
+            self.pre_stop()
 
     def successor(self):
         return type(self)(self.pod)
 
-    def ready(self):
-        return True
-
     def state(self, **more):
-        return SidecarState(
-            intent=self.intent,
-            terminating=self.terminating,
-            engine_stopped=self.engine_stopped,
-            **more,
-        )
+        return self.duty.state().model_copy(update={"engine_stopped": self.engine_stopped, **more})
 
 
 class Follower(Sidecar):
-    _drains_engine = None
-    _gives_up_at = None
+    def __init__(self, pod):
+        super().__init__(pod)
+        self.duty = follower.Follower(self.config, self.config.leader_ip, pod.ip)
 
     def pre_stop(self):
-        """Called at each step, until it returns True."""
-        leader = self.pod.leader.sidecar if self.pod.leader else None
-        if not self.terminating:
-            self.terminating, self._gives_up_at = True, self.now + PLACEMENT_ATTEMPTS
-        if self._drains_engine is None:
-            ray_is_silent = leader and leader.serving and leader.placement is None
-            if ray_is_silent and self.now < self._gives_up_at:
-                return False
-            self._drains_engine = leader is not None and self._may_hold_a_rank(leader)
-            if self._drains_engine and not ray_is_silent:
-                self.cluster.checks.draining_for(self.pod)
-        return not (self._drains_engine and leader) or leader.pre_stop()
-
-    def _may_hold_a_rank(self, leader):
-        placement, ip = leader.placement, self.pod.ip
-        if not leader.serving:
-            return False
-        if placement is None or ip in placement.rank_ips:
-            return True
-        resize, asked = leader.resize, leader.intent.ranks or 0
-        refused = resize is not None and (resize.phase, resize.target) == ("Refused", asked)
-        return asked > placement.size and not refused and ip in placement.node_ips
+        leader = self.pod.leader and self.pod.leader.sidecar
+        was_spared = leader and not leader.terminating
+        done = super().pre_stop()
+        if was_spared and leader.terminating and leader.placement:
+            self.cluster.checks.drained_for(self.pod)
+        return done
 
 
 class Front(Sidecar):
@@ -88,68 +156,15 @@ class Front(Sidecar):
 
     def __init__(self, pod):
         super().__init__(pod)
-        self.last_active = self.now
-        self.let_go = False
-        self.cut = 0
-        self._draining_since = None
-        self._unrouted_at = 0
+        self.duty = front.Front(
+            self.config.drain, self.operator, lambda: self.serving, lambda: self.hopeless
+        )
+        self.traffic = self.duty.traffic
+        self.traffic.close_connections = partial(self.cluster.clients.cut, self)
 
     @property
     def holds_requests(self):
         return not self.intent.upstreams
-
-    def obey(self, intent):
-        if intent.draining and not self.intent.draining:
-            self._unrouted_at = self.now
-        self.intent = intent
-        self._set_draining()
-
-    def ready(self):
-        return self.serving and (not self.terminating or self._lingering())
-
-    def pre_stop(self):
-        self.terminating = True
-        self._set_draining()
-        if not self.let_go and self._drained():
-            self.let_go, self.cut = True, self.cut + len(self.requests)
-            self.cluster.clients.cut(self)
-        return self.let_go
-
-    def state(self, **more):
-        drained, queued = self._drained(), sum(each.ends is None for each in self.requests)
-        load = Load(
-            in_flight=len(self.requests) - queued,
-            queued=queued,
-            last_active=EPOCH + timedelta(seconds=self.last_active),
-        )
-        cut = self.cut + (len(self.requests) if drained else 0)
-        return super().state(serving=self.serving, load=load, drained=drained, cut=cut, **more)
-
-    def _set_draining(self):
-        if not (self.intent.draining or self.terminating):
-            self._draining_since = None
-        elif self._draining_since is None:
-            self._draining_since = self.now
-
-    def _share_used(self):
-        return (self.now - self._draining_since) / self.pod.revision.drain.timeout_seconds
-
-    def _drained(self):
-        if self._draining_since is None or self._lingering():
-            return False
-        if self._share_used() >= 1 or self.hopeless:
-            return True
-        quiet_for = self.now - max(self._draining_since, self._unrouted_at, self.last_active)
-        return not self.requests and (not self.serving or quiet_for >= QUIET_SECONDS)
-
-    def _lingering(self):
-        return (
-            self.terminating
-            and not self.intent.draining
-            and self.serving
-            and self.operator_is_around
-            and self._share_used() < LINGER_SHARE
-        )
 
 
 class Leader(Front):
@@ -165,11 +180,7 @@ class Leader(Front):
         self.lost_worker = None
         self._phase_ends = NEVER
 
-    @property
-    def wedged(self):
-        resize = self.resize
-        failed = resize is not None and resize.phase == "Failed" and not resize.still_serves
-        return failed or self.lost_worker is not None
+    wedged = Resizer.wedged
 
     @property
     def hopeless(self):
@@ -202,6 +213,7 @@ class Leader(Front):
         elif self.pod.revision.elastic:
             self._look_at_ray()
             self._begin_resize()
+        super().step()
 
     def state(self):
         return super().state(
@@ -223,7 +235,7 @@ class Leader(Front):
         elif self.stalled_since:
             self.stalled_since, self.recovered_at = None, self.cluster.clock.now()
         self.unresponsive = silence >= UNRESPONSIVE_AFTER
-        self.dead = silence >= self.pod.revision.health.unresponsive_seconds
+        self.dead = silence >= self.config.health.unresponsive_seconds
 
     def _watch_workers(self):
         died_at = self.engine.worker_died_at
@@ -241,12 +253,15 @@ class Leader(Front):
         target, placement = self.intent.ranks, self.placement
         if self.resize and self.resize.phase == "Refused" and self.resize.target != target:
             self.resize = None
-        if self.resize or self.lost_worker or not (target and self.serving and placement):
-            return
-        if placement.size == target:
-            return
-        if target < placement.size or (placement.gpus >= target and not placement.lingering_ips):
-            self._enter("Emptying", self.pod.revision.drain.timeout_seconds, target)
+        as_resizer = SimpleNamespace(
+            config=self.config,
+            placement=SimpleNamespace(latest=placement),
+            health=self,
+            resize=self.resize,
+            lost_worker=self.lost_worker,
+        )
+        if target and Resizer._is_due(as_resizer, target):
+            self._enter("Emptying", self.config.drain.timeout_seconds, target)
             if target > placement.size:
                 self._call()
 
@@ -288,6 +303,7 @@ class Leader(Front):
     def _enter(self, phase, seconds=0, target=None, **more):
         if phase == "Failed":
             self.cluster.failed_resizes[self.resize.target] += 1
+            self.cluster.failures += 1
         self.resize = Resize(target=target or self.resize.target, phase=phase, **more)
         self._phase_ends = self.now + seconds
         self.cluster.counts[f"resizes: {phase}"] += 1

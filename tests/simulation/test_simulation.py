@@ -8,6 +8,7 @@ import pytest
 from tests.simulation.checks import Violation
 from tests.simulation.history import any_history
 from tests.simulation.mutants import MUTANTS
+from tests.simulation.regressions import REGRESSIONS
 from tests.simulation.run import run
 from tests.simulation.sweep import STORIES, crashing
 
@@ -32,6 +33,11 @@ def test_seeded_histories():
 def test_a_crash_after_every_write(story):
     counts = run(crashing(STORIES[story], "crash after", spared=0, count=1000))
     assert counts["writes: crash after"] > 20
+
+
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_a_history_that_once_did_harm(name):
+    run(REGRESSIONS[name])
 
 
 def test_a_history_runs_the_same_way_twice():

@@ -1,18 +1,21 @@
 """Clients that each keep one request open, and a router that some of them go through."""
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 from llmscaler.api import names
 from llmscaler.routers import ROUTERS
 from llmscaler.routers.endpoint import RouterError
-from tests.simulation.api_server import holds, is_deleted
+from tests.simulation.api_server import is_deleted
 from tests.simulation.clock import NEVER
 
 
 @dataclass(eq=False)
 class Request:
+    began: float
     # The sidecars that count it: an activator's as well as the engine's.
-    fronts: list
+    fronts: list = field(default_factory=list)
+    counted: ExitStack = field(default_factory=ExitStack)
     # None while it is held.
     ends: float | None = None
 
@@ -26,58 +29,63 @@ class Clients:
 
     def step(self, now):
         for request in list(self._open):
-            front = request.fronts[-1]
-            front.last_active = now
-            frozen = front.pod.engine and front.pod.engine.frozen_at is not None
+            engine = request.fronts[-1].pod.engine
             if request.ends is None:
                 self._pass_on(request, now)
-            elif now >= request.ends and not frozen:
+            elif now >= request.ends and engine.frozen_at is None:
                 self._close(request, "requests: answered")
         targets = self._targets() if len(self._open) < self.count else []
         while targets and len(self._open) < self.count:
-            request = Request([])
+            request = Request(now)
             self._open.append(request)
-            self._arrive(request, self._cluster.random.choice(targets), now)
+            self._arrive(request, self._cluster.random.choice(targets).sidecar, now)
 
     def cut(self, sidecar, spare_held=False):
         for request in list(sidecar.requests):
             is_in_its_engine = request.ends is not None and request.fronts[-1] is sidecar
             if is_in_its_engine or not spare_held:
+                self._cluster.checks.cut(request, sidecar.pod)
                 self._close(request, "requests: cut")
 
-    def _fronts(self):
-        fronts = (pod.sidecar for pod in self._cluster.pods.values() if not pod.follows)
-        return [each for each in fronts if each and each.serving and not each.let_go]
-
     def _targets(self):
-        fronts = self._fronts()
-        ready = [each for each in fronts if holds(each.pod.body, "Ready")]
+        """Those that would refuse a request are left to the checks, which need no load."""
+        pods, in_use = self._cluster.pods.values(), self._cluster.router.in_use
+        endpoints = [pod for pod in pods if pod.is_endpoint]
         # kube-proxy turns to terminating pods only when there are no others.
-        in_service = [each for each in ready if not is_deleted(each.pod.body)] or ready
-        in_use = self._cluster.router.in_use
-        return in_service + [each for each in fronts if address_of(each.pod) in in_use]
+        in_service = [pod for pod in endpoints if not is_deleted(pod.body)] or endpoints
+        routed = [pod for pod in pods if in_use and pod.ip and address_of(pod) in in_use]
+        return [pod for pod in in_service + routed if pod.accepts]
 
     def _arrive(self, request, front, now):
         request.fronts.append(front)
         front.requests.append(request)
-        front.last_active = now
+        request.counted.enter_context(front.traffic.serving())
         self._pass_on(request, now)
 
     def _pass_on(self, request, now):
         front = request.fronts[-1]
         if front.pod.engine and not front.holds_requests:
             request.ends = now + self._cluster.random.uniform(0, self.longest_seconds)
+            self._forward(request, front)
         elif len(request.fronts) == 1 and (ips := front.intent.upstreams):
-            peers = [each for each in self._fronts() if each.pod.ip in ips and each.pod.engine]
-            if peers:
-                self._arrive(request, self._cluster.random.choice(peers), now)
+            pods = self._cluster.pods.values()
+            if peers := [pod for pod in pods if pod.ip in ips and pod.engine and pod.accepts]:
+                if front.pod.engine:
+                    request.counted.enter_context(front.traffic.detouring())
+                else:
+                    self._forward(request, front)
+                self._arrive(request, self._cluster.random.choice(peers).sidecar, now)
+
+    def _forward(self, request, front):
+        front.traffic.bodies.add(request)
+        request.counted.callback(front.traffic.bodies.remove, request)
 
     def _close(self, request, outcome):
         self._open.remove(request)
         self._cluster.counts[outcome] += 1
+        request.counted.close()
         for front in request.fronts:
             front.requests.remove(request)
-            front.last_active = self._cluster.clock.seconds
 
 
 class Router:
@@ -89,7 +97,7 @@ class Router:
         self.listed, self.isolated = set(), set()
         # It goes on sending requests meanwhile.
         self.unreachable_until = -NEVER
-        # Its members at the times when the operator found it so.
+        # Its members when the operator found it so, after the spec had ceased to name it.
         self.stranded = set()
         self._queue = []
         self._cluster = cluster
@@ -112,7 +120,7 @@ class Router:
 
     async def members(self, endpoint, role):
         if self._cluster.clock.seconds < self.unreachable_until:
-            self.stranded |= self.listed | {member for *_, member in self._queue}
+            self.stranded |= self._no_longer_named()
             raise RouterError("did not answer")
         return set(self.listed)
 
@@ -131,6 +139,14 @@ class Router:
             self.listed.discard(member)
             self._cluster.note(f"the router drops {member}")
         return member not in self.listed
+
+    def _no_longer_named(self):
+        cluster, deployment = self._cluster, self._cluster.deployment
+        members = self.listed | {member for *_, member in self._queue}
+        if not (deployment and deployment["spec"].get("routers")):
+            return members
+        uid = deployment["metadata"]["uid"]
+        return members & {address_of(p) for p in cluster.all_pods if p.ip and p.owner != uid}
 
     def _later(self, change, member):
         self._queue.append(

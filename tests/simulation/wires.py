@@ -34,6 +34,7 @@ class Weather:
     # It befalls these writes, by their number in the history.
     writes: range = range(0)
     written: int = 0
+    mishap_at: float = -NEVER
     # By plural.
     watches_stall_until: dict = field(default_factory=lambda: dict.fromkeys(WATCHED, -NEVER))
     watches_drop_until: dict = field(default_factory=lambda: dict.fromkeys(WATCHED, -NEVER))
@@ -66,6 +67,7 @@ class Wire:
         mishap = self.weather.next_mishap()
         self.cluster.counts["writes"] += 1
         if mishap:
+            self.weather.mishap_at = self.cluster.clock.seconds
             self.cluster.counts[f"writes: {mishap}"] += 1
             self.cluster.note(f"the next write: {mishap}")
         self.crashed = mishap in ("crash before", "crash after")
@@ -98,10 +100,9 @@ class Kube:
                 self._cluster.counts[f"events: {body['reason']}"] += 1
                 self._cluster.note(f"event {body['reason']}: {body['message']}")
                 return body
-            created = self._api.create(kind.plural, body)
             if kind.plural == PODS:
-                self._cluster.admit(created)
-            return created
+                return self._cluster.admit(body)
+            return self._api.create(kind.plural, body)
 
         return self._wire.write(carry_out, lambda _: KubeError("no answer"))
 
@@ -178,13 +179,11 @@ class Session:
         sidecar = self._reach(headers["uid"]).sidecar
         stream = Stream(sidecar, self._cluster.clock.seconds)
         self._streams.append(stream)
-        sidecar.watchers += 1
         try:
-            yield stream
+            with sidecar.operator.watching():
+                yield stream
         finally:
             self._streams.remove(stream)
-            sidecar.watchers -= 1
-            sidecar.unwatched_at = self._cluster.clock.seconds
 
     def step(self, now):
         for stream in self._streams:

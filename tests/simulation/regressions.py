@@ -1,0 +1,24 @@
+"""Histories in which the planner once broke an invariant."""
+
+from tests.simulation.clock import NEVER
+from tests.simulation.history import History
+
+REGRESSIONS = {
+    "a revision fits nowhere": History(
+        ((None, "set_image", "huge"), (700, "set_image", "a")), replicas=4
+    ),
+    "a tenant takes each GPU that a rollout frees": History(
+        ((None, "add_tenant", 4, NEVER), (0, "set_image", "b")), replicas=4
+    ),
+    "a node's shutdown ends eight pods": History(
+        ((None, "shut_down_node", 0, 5),), replicas=8, sources=("agent",)
+    ),
+    "the old pod is deleted while a crashing revision is stalled": History(
+        ((None, "set_image", "crashing"), (None, "evict", 0)), replicas=1
+    ),
+    "a pod is lost while paused": History(((None, "pause", True), (0, "fail_pod", 0))),
+    "a pod is lost while the spec is invalid": History(
+        ((None, "spoil_spec", True), (0, "fail_pod", 0))
+    ),
+    "a rollout meets a quota": History(((None, "set_quota", 0), (0, "set_image", "b"))),
+}

@@ -1,0 +1,118 @@
+"""What has served and is still asked for is brought back in time, if it can be."""
+
+from llmscaler.controller.parse import progress_of
+from tests.simulation.api_server import is_deleted
+from tests.simulation.capacity import desired, is_sound
+from tests.simulation.clock import NEVER
+from tests.simulation.cluster import NOTICES_LOSS_AFTER
+
+# Until a lost pod has a successor, and beyond an engine's start until more ranks serve.
+REPLACED_WITHIN = 20
+SERVES_WITHIN = 120
+FIRST_BACK_OFF, LONGEST_BACK_OFF = 10, 300
+
+
+class Repair:
+    """Its two clocks run only while nothing but the operator is in the way."""
+
+    def __init__(self, cluster, weather, capacity, fail):
+        self._cluster, self._weather, self._capacity, self._fail = cluster, weather, capacity, fail
+        self._pods = self._serving = 0
+        self.restart()
+
+    def restart(self):
+        self._without_pods = self._without_ranks = 0
+
+    @property
+    def longest_step(self):
+        """The operator acts once in a step, so a long one would be counted against it."""
+        return 4 if self._without_pods else 16 if self._without_ranks else NEVER
+
+    def step(self, operator, seconds):
+        capacity = self._capacity
+        if capacity.spec is None:
+            return self.restart()
+        due = self.due(capacity.served)
+        pods, serving = self._ranks_in_pods(), self.serving()
+        if pods > self._pods or pods >= due:
+            self._without_pods = 0
+        if serving > self._serving or serving >= due:
+            self._without_ranks = 0
+        self._pods, self._serving = pods, serving
+        if serving >= due or self._links_fail(operator) or self.lacks_room() or self._is_held_up():
+            return None
+        # The first step may have been a long one, with the loss at its end.
+        self._without_pods += min(seconds, self.longest_step, 4) * (pods < due)
+        self._without_ranks += min(seconds, 16)
+        if self._without_pods > REPLACED_WITHIN + self._back_off():
+            self._fail(f"pods that can run have room for {pods} ranks, and {due} are due")
+        start = self._cluster.history.start_seconds
+        if self._without_ranks > start + SERVES_WITHIN + self._back_off():
+            self._fail(f"{serving} ranks serve, and {due} are due")
+        return None
+
+    def due(self, reference):
+        capacity = self._capacity
+        is_rolling = any(map(capacity.is_outdated, capacity.engines)) or capacity.spec_is_bad
+        return capacity.floor(reference) if is_rolling else min(reference, desired(capacity.spec))
+
+    def serving(self):
+        engines = self._capacity.engines
+        return sum(len(pod.engine.ranks) for pod in engines if is_sound(pod) and pod.is_endpoint)
+
+    def lacks_room(self):
+        """A pod that could run waits for GPUs, and none that cannot is keeping them from it."""
+        cluster = self._cluster
+        pods = [pod for pod in cluster.pods.values() if pod.revision.gpus_per_pod]
+        useless = [pod for pod in pods if not pod.can_run and not is_deleted(pod.body)]
+        refused = cluster.refused
+        if refused and refused.can_run and not useless:
+            return cluster.quota_used + refused.revision.gpus_per_pod > cluster.quota
+        waits = any(pod.stage == "Pending" and pod.can_run for pod in pods)
+        return waits and not any(pod.gpus for pod in useless)
+
+    def size_is_barred(self):
+        """Where a resize has been refused or has failed, the engine stays as large as it is."""
+        resizes = (pod.sidecar.resize for pod in self._capacity.engines if pod.sidecar)
+        failed_twice = max(self._cluster.failed_resizes.values(), default=0) >= 2
+        return failed_twice or any(each and each.phase == "Refused" for each in resizes)
+
+    def _ranks_in_pods(self):
+        def lives(pod):
+            body = pod.body
+            going = pod.stage not in ("Pending", "Starting", "Running") or is_deleted(body)
+            return not going and pod.can_run and not progress_of(body).leaving_since
+
+        pods = (pod for pod in self._cluster.pods.values() if pod.owner == self._capacity.uid)
+        return sum(
+            pod.revision.gpus_per_pod
+            for pod in pods
+            if lives(pod) and (not pod.follows or (pod.leader and lives(pod.leader)))
+        )
+
+    def _links_fail(self, operator):
+        cluster, now = self._cluster, self._cluster.clock.seconds
+        if operator is None or self._weather.mishap_at == now or operator.is_behind:
+            return True
+        silences = [cluster.router.unreachable_until]
+        silences += [machine.blind_until for machine in cluster.machines.values()]
+        silences += [pod.cut_off_until for pod in cluster.pods.values()]
+        silences += [pod.sidecar.ray_silent_until for pod in self._capacity.engines if pod.sidecar]
+        return now < max(silences)
+
+    def _is_held_up(self):
+        cluster, now = self._cluster, self._cluster.clock.seconds
+        for machine in cluster.machines.values():
+            vanished = machine.lost_at and machine.off_at == NEVER
+            unnoticed = vanished and now - machine.lost_at < NOTICES_LOSS_AFTER
+            if unnoticed or any(gpu.leftovers and gpu.pod for gpu in machine.gpus):
+                return True
+        for pod in self._capacity.engines:
+            frozen_at = pod.engine.frozen_at
+            if frozen_at and now - frozen_at < pod.revision.health.unresponsive_seconds:
+                return True
+        return self.size_is_barred()
+
+    def _back_off(self):
+        failures = self._cluster.failures
+        return min(FIRST_BACK_OFF * 2 ** (failures - 2), LONGEST_BACK_OFF) if failures > 1 else 0
