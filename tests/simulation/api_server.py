@@ -25,9 +25,7 @@ class ApiServer:
         raise KubeError(f"{plural} {name} not found", HTTPStatus.NOT_FOUND)
 
     def list(self, plural, selector=""):
-        wanted = {tuple(term.split("=")) for term in selector.split(",") if term}
-        bodies = self.objects[plural].values()
-        return [each for each in bodies if wanted <= each["metadata"].get("labels", {}).items()]
+        return [each for each in self.objects[plural].values() if selects(selector, each)]
 
     def create(self, plural, body):
         if self.find(plural, body["metadata"]["name"]):
@@ -85,6 +83,12 @@ class ApiServer:
                 if any(o["uid"] not in owners for o in body["metadata"].get("ownerReferences", [])):
                     self.delete(plural, name)
 
+    def orphan_dependents(self, uid):
+        for plural, bodies in list(self.objects.items()):
+            for name, body in list(bodies.items()):
+                if any(o["uid"] == uid for o in body["metadata"].get("ownerReferences", [])):
+                    self.patch(plural, name, {"metadata": {"ownerReferences": None}})
+
     def _store(self, plural, body, gone=False):
         self.version += 1
         body = {**body, "metadata": body["metadata"] | {"resourceVersion": str(self.version)}}
@@ -107,6 +111,11 @@ def merged(target, patch):
         else:
             result[key] = merged(result.get(key), value)
     return result
+
+
+def selects(selector, body):
+    wanted = {tuple(term.split("=")) for term in (selector or "").split(",") if term}
+    return wanted <= body["metadata"].get("labels", {}).items()
 
 
 def holds(body, kind):

@@ -15,8 +15,6 @@ from tests.simulation.api_server import holds, is_deleted
 from tests.simulation.kubelet import BAD_IMAGES
 from tests.simulation.traffic import address_of
 
-SCHEDULING_TIMEOUT = 10
-
 
 class Capacity:
     def __init__(self, cluster, fail):
@@ -92,6 +90,22 @@ class Capacity:
         if left < floor:
             self._fail(f"{leader.name} goes to {after} ranks: {left} serve, and {floor} must")
 
+    def created(self, leader, fail):
+        """Those that are lost or on their way out may be replaced at once."""
+        if self.stands_still:
+            return
+        living = [
+            pod
+            for pod in self.engines
+            if pod is leader or pod.stage in ("Pending", "Starting") or self._surely(pod)
+            if not (is_deleted(pod.body) or progress_of(pod.body).leaving_since)
+            if pod is leader or pod.name in self.view.bodies
+            if not (pod.revision.elastic or pod.doomed)
+        ]
+        most = self.spec.replicas + self.spec.rollout.max_surge
+        if len(living) > most and not self.spec.elastic:
+            fail(f"{leader.name} makes {len(living)} engines, and {most} may run")
+
     def perhaps(self, pod):
         """Its ranks that serve, or that the operator has every reason to think do."""
         body = pod.body
@@ -133,7 +147,8 @@ class Capacity:
         self.had_room = max(self.had_room, placed)
         self._largest_old = max([self._largest_old, *(len(pod.engine.ranks) for pod in old)])
         # The API server's times are in whole seconds.
-        self._waited_for_room |= (self._waits_for_room() or 0) + 1 >= SCHEDULING_TIMEOUT
+        waited = (self._waits_for_room() or 0) + 1
+        self._waited_for_room |= waited >= self.spec.rollout.scheduling_timeout_seconds
 
     def _waits_for_room(self):
         """For how long a pod has, if one does."""
@@ -164,7 +179,7 @@ def is_sound(pod):
     if address_of(pod) in pod.cluster.router.isolated:
         return False
     members = [pod, *(rank.pod for rank in engine.ranks)]
-    going = any(each.hurried or is_deleted(each.body) for each in members)
+    going = any(each.doomed or is_deleted(each.body) for each in members)
     return engine.frozen_at is None and not going
 
 

@@ -82,6 +82,10 @@ class Checks:
         if after.vacancy and after.vacancy != before.vacancy:
             self._judged_vacancy(pod, after.vacancy)
 
+    def created(self, pod):
+        if pod.engine:
+            self.capacity.created(pod, partial(self._fail, "surge"))
+
     def resizing(self, pod):
         """Its sidecar is about to call the engine."""
         for other in self._fellows(pod) if is_in_service(pod) else ():
@@ -106,7 +110,7 @@ class Checks:
                 )
             elif gpu.pod.sidecar.terminating and gpu.pod not in self._known_to_go:
                 # Its hook found no growth asked for, and the operator had not heard of the hook.
-                gpu.pod.hurried = True
+                gpu.pod.doomed = True
             machine = gpu.pod.machine
             can_be_known = machine.source and now > machine.blind_until + EXPORTER_AGE
             if gpu.leftovers and can_be_known and gpu.pod not in self._unlisted:
@@ -122,7 +126,7 @@ class Checks:
         if leader.engine and (sidecar.wedged or self._has_stood_still_too_long(leader)):
             return
         waited = cluster.clock.seconds - seconds_of(progress.leaving_since or cluster.clock.now())
-        timeout = pod.revision.drain.timeout_seconds
+        timeout = min(pod.drain_seconds, leader.drain_seconds)
         if not pod.follows:
             # A router that will not let go is waited for only so long.
             called = address_of(pod) in cluster.router.in_use
@@ -143,7 +147,7 @@ class Checks:
 
     def _let_go(self, pod, progress):
         used_a_gpu = any(each.pod is pod for gpu in pod.gpus for each in gpu.memory)
-        if used_a_gpu and not progress.verdict:
+        if used_a_gpu and pod.owner and not progress.verdict:
             self._fail("true release", f"{pod.name} goes with memory in use and no verdict")
 
     def _asked(self, pod, ranks):

@@ -100,7 +100,7 @@ class Cluster:
             machine.off_at = self.clock.seconds + seconds
             self.api.patch(NODES, machine.name, {"spec": {"taints": [NOT_READY]}})
             for pod in self.pods_on(machine):
-                pod.hurried = True
+                pod.doomed = True
                 pod.suffer()
 
     def replace(self, machine):
@@ -121,6 +121,7 @@ class Cluster:
         body = self.api.create(PODS, manifest)
         pod.uid, self.pods[pod.name] = body["metadata"]["uid"], pod
         self.all_pods.append(pod)
+        self.checks.created(pod)
         return body
 
     def step(self):
@@ -200,4 +201,4 @@ class Cluster:
         service = {"selector": metadata["labels"], "ports": ports}
         self.api.create("services", {"metadata": metadata, "spec": service})
         status = {"phase": "Running", "podIP": "10.9.0.1"}
-        self.api.create(PODS, {"metadata": metadata, "spec": {}, "status": status})
+        self.api.create(PODS, {"metadata": metadata, "spec": {"containers": []}, "status": status})

@@ -1,5 +1,6 @@
 """What users and faults do to the cluster. `which` picks among whatever is there."""
 
+from llmscaler.api import names
 from tests.simulation import history
 from tests.simulation.api_server import DEPLOYMENTS, NODES, PODS, merged
 from tests.simulation.clock import NEVER
@@ -21,9 +22,14 @@ class Events:
             "replicas": start.replicas,
             "engine": {"image": "a"},
             "elastic": history.elastic(start.shape),
-            "rollout": history.rollout(start.rollout),
+            "rollout": history.rollout(start.rollout)
+            | {"schedulingTimeoutSeconds": start.scheduling_timeout},
             "routers": history.routers(start.router) if start.routed else None,
-            "drain": {"timeoutSeconds": 60, "stopSeconds": 5},
+            "drain": {
+                "timeoutSeconds": 60,
+                "stopSeconds": 5,
+                "deregistrationSeconds": start.deregistration_seconds,
+            },
             "health": {"unresponsiveSeconds": 100},
             "gpu": {"release": {"timeoutSeconds": 15, "onLeak": start.on_leak}},
         }
@@ -43,6 +49,9 @@ class Events:
 
     def set_rollout(self, limits):
         self._edit(rollout=history.rollout(limits))
+
+    def set_drain_timeout(self, seconds):
+        self._edit(drain={"timeoutSeconds": seconds})
 
     def pause(self, paused):
         self._edit(paused=paused)
@@ -72,6 +81,32 @@ class Events:
         self.delete()
         metadata = {"namespace": NAMESPACE, "name": NAME}
         self._api.create(DEPLOYMENTS, {"metadata": metadata, "spec": self._spec})
+
+    def orphan(self):
+        """`kubectl delete --cascade=orphan`, and then `kubectl apply`."""
+        if (old := self._cluster.deployment) is None:
+            return
+        self._api.orphan_dependents(old["metadata"]["uid"])
+        self.recreate()
+        for pod in self._cluster.all_pods:
+            if pod.owner == old["metadata"]["uid"]:
+                pod.owner = self._cluster.deployment["metadata"]["uid"]
+
+    def remove_label(self, which, label):
+        for pod in self._pod(which):
+            self._api.patch(PODS, pod.name, {"metadata": {"labels": {label: None}}})
+            if label == names.SERVICE_LABEL:
+                pod.suffer()
+            if label == names.DEPLOYMENT_LABEL and pod.engine and not pod.revision.elastic:
+                pod.owner, pod.doomed = None, True
+                pod.suffer()
+
+    def rewind_progress(self, which):
+        """As a restore of etcd does."""
+        for pod in self._pod(which):
+            first = pod.manifest["metadata"]["annotations"].get(names.PROGRESS_ANNOTATION)
+            annotations = {names.PROGRESS_ANNOTATION: first}
+            self._api.patch(PODS, pod.name, {"metadata": {"annotations": annotations}})
 
     def load(self, clients, longest_seconds):
         self._cluster.clients.count = clients
@@ -125,7 +160,7 @@ class Events:
 
     def delete_in_haste(self, which, grace):
         for pod in self._pod(which):
-            pod.hurried = True
+            pod.doomed = True
             pod.suffer()
             self._api.delete(PODS, pod.name, grace)
 
@@ -185,6 +220,10 @@ class Events:
 
     def step(self):
         self._weather.step(self._now)
+        for pod in list(self._cluster.pods.values()):
+            # Whoever took it out of the deployment is done with it.
+            if pod.owner is None and pod.body and not pod.body["metadata"].get("ownerReferences"):
+                self._api.delete(PODS, pod.name)
         for engine, at in list(self._thaws.items()):
             if self._now >= at and engine.worker_died_at is None:
                 engine.frozen_at = None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llmscaler.api import names
 from tests.simulation.clock import NEVER
 from tests.simulation.cluster import ROUTER
 from tests.simulation.kubelet import BAD_IMAGES
@@ -14,6 +15,10 @@ ROLLOUTS = ((1, None), (0, None), (0, 1), (1, 0), (1, 1), (2, None))
 GAPS = (*(None, None, 0, 1, 2, 3, 5, 8, 20) * 3, 700)
 SPANS = (3, 10, 45)
 WHICH = range(6)
+LABELS = (
+    *(names.DEPLOYMENT_LABEL, names.DEPLOYMENT_LABEL, names.PART_OF_LABEL),
+    *(names.ENGINE_LABEL, names.ROLE_LABEL, names.SERVICE_LABEL),
+)
 
 # Each is a method of `events.Events`: how often it is chosen, and the choices for its arguments.
 EVENTS = {
@@ -21,12 +26,16 @@ EVENTS = {
     "set_image": (6, ("a", "a", "b", "b", "c", *BAD_IMAGES)),
     "reshape": (1, SHAPES),
     "set_rollout": (1, ROLLOUTS),
+    "set_drain_timeout": (1, (20, 60, 200)),
     "pause": (1, (True, False)),
     "spoil_spec": (1, (True, True, False)),
     "autoscale": (1, (None, 0, 1)),
     "route": (1, (True, False)),
     "delete": (1,),
     "recreate": (1,),
+    "orphan": (1,),
+    "remove_label": (1, WHICH, LABELS),
+    "rewind_progress": (1, WHICH),
     "load": (2, (0, 1, 4, 9), (5, 30, 100)),
     "crash_engine": (2, WHICH),
     "crash_sidecar": (2, WHICH),
@@ -43,7 +52,7 @@ EVENTS = {
     "fail_pods_of_node": (1, WHICH),
     "cordon": (1, WHICH),
     "cordon_all": (1,),
-    "shut_down_node": (1, WHICH, (5, 25)),
+    "shut_down_node": (1, WHICH, (0, 5, 25)),
     "set_quota": (2, (0, 0, 2, -1, NEVER)),
     "add_tenant": (2, (0, 1, 4), (45, NEVER)),
     "lose_node": (1, WHICH, (True, False)),
@@ -64,6 +73,9 @@ class History:
     replicas: int = 2
     shape: tuple | None = None
     rollout: tuple = (1, None)
+    scheduling_timeout: int = 10
+    # Also how long a load balancer goes on using a pod that has left the Service.
+    deregistration_seconds: int = 0
     clients: int = 4
     on_leak: str = "Report"
     memory_lingers: float = 0
@@ -95,6 +107,8 @@ def any_history(random):
         replicas=random.randint(1, 6),
         shape=choose(SHAPES),
         rollout=choose(ROLLOUTS),
+        scheduling_timeout=choose((10, 10, 45, 600)),
+        deregistration_seconds=choose((0, 0, 0, 10)),
         clients=choose((4, 0, 9)),
         on_leak=choose(("Report", "Taint")),
         memory_lingers=choose((0, 4, 40, NEVER)),

@@ -2,7 +2,7 @@
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
-from llmscaler.manifests.sidecar_container import HOLD_MARGIN_SECONDS
+from llmscaler.controller.parse import progress_of
 from tests.simulation.api_server import PODS, holds, is_deleted
 from tests.simulation.clock import NEVER
 from tests.simulation.engines import RESTART_SECONDS, Engine
@@ -43,10 +43,13 @@ class Pod:
         self.cut_off_until = -NEVER
         # When a fault last kept it from serving, and when it last took requests.
         self.faulted_at = self.accepted_at = -NEVER
+        self.in_service_at = -NEVER
         # Since when it has been out of the Service or told to stop.
         self.leaving_at = None
-        # Its grace period, or its node's, is shorter than it asked for.
-        self.hurried = False
+        # The least `drain.timeoutSeconds` that it has had since then.
+        self.drain_seconds = NEVER
+        # A fault has cut its time short, or has taken it from the operator.
+        self.doomed = False
         self._killed_at, self._ending = NEVER, {}
         self._restarts, self._last_words = 0, ""
         self._reported = None
@@ -75,6 +78,12 @@ class Pod:
         if self.stage == "Pending":
             return "status" in (self.body or {})
         return not self.accepts and bool(self._restarts or not self.can_run)
+
+    @property
+    def is_balanced_to(self):
+        """By a load balancer that lags behind the Service."""
+        lag = self.cluster.history.deregistration_seconds
+        return self.cluster.clock.seconds < self.in_service_at + lag
 
     def suffer(self):
         """A fault has struck it, and with it the engine whose rank it holds."""
@@ -105,6 +114,7 @@ class Pod:
         if self.sidecar:
             if self.engine:
                 self.engine.step(now)
+            self._note_drain_seconds()
             if self._is_ailing():
                 self.suffer()
             self.sidecar.step()
@@ -130,10 +140,18 @@ class Pod:
         self.sidecar = None
         self._enter("Ended")
 
+    def _note_drain_seconds(self):
+        sent = progress_of(self.body).intent.settings if self.body else None
+        self.drain_seconds = min(
+            self.drain_seconds if self.leaving_at else NEVER,
+            self.sidecar.config.drain.timeout_seconds,
+            (sent or self.revision).drain.timeout_seconds,
+        )
+
     def _is_ailing(self):
         engine = self.engine
         stuck = engine and (engine.frozen_at is not None or self.sidecar.wedged)
-        return stuck or self.hurried
+        return stuck or self.doomed
 
     def _enter(self, stage, seconds=NEVER):
         self.stage, self._stage_ends = stage, self.cluster.clock.seconds + seconds
@@ -166,11 +184,11 @@ class Pod:
                 pod.leaving_at = pod.leaving_at or now
         # A container that does not run has no hook.
         if self.stage == "PreStop" and (not self.runs(now) or sidecar.pre_stop()):
-            self._enter("Stopping", self.cluster.delay(0, self.revision.drain.stop_seconds))
+            self._enter("Stopping", self.cluster.delay(0, sidecar.config.drain.stop_seconds))
         if self.stage == "Stopping" and now >= self._stage_ends:
             self._stop_container()
             sidecar.engine_stopped = True
-            self._enter("Holding", self.revision.gpu.release.timeout_seconds + HOLD_MARGIN_SECONDS)
+            self._enter("Holding", sidecar.config.hold_seconds)
         held = sidecar.intent.hold and sidecar.operator.is_around and now < self._stage_ends
         if (self.stage == "Holding" and not held) or now >= min(
             self._killed_at, self.machine.off_at

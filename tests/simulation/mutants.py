@@ -1,6 +1,6 @@
 """Plausible bugs in the planner. Each comes with a history in which it does its harm."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest.mock import patch
 
 from llmscaler.plan import conditions, decide, elastic, fates, fleet, teardown, vacancy, verdict
@@ -29,6 +29,10 @@ def _each_for_itself(whole, now, relief=None):
         yield from fates.fates(fleet.Fleet(staying={engine: target}), now, relief)
 
 
+def _rollout_with_no_floor(*arguments, rollout=fleet.rollout, **options):
+    return replace(rollout(*arguments, **options), floor=0)
+
+
 def _stall_beside_ready(which, reason, message, standing=conditions.standing):
     claims = standing(which, reason, message)
     return [*claims[:2], conditions.Claim("Stalled", "True", reason, message)]
@@ -53,7 +57,7 @@ MUTANTS = {
     "a rollout has no floor": Mutant(
         "capacity",
         History(((None, "set_image", "b"),)),
-        *(fleet, "_rollout_floor", lambda *_: 0),
+        *(fleet, "rollout", _rollout_with_no_floor),
     ),
     "a leak is waited out": Mutant(
         "true release",

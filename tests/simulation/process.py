@@ -18,8 +18,9 @@ from llmscaler.controller.sidecars import Sidecars
 from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.manifests.settings import PodSettings
 from llmscaler.routers import process as router_process
+from tests.simulation.api_server import selects
 from tests.simulation.clock import NEVER
-from tests.simulation.cluster import KEY, ROUTER
+from tests.simulation.cluster import KEY
 from tests.simulation.wires import Crash, Kube, PlainSigner, Session, Wire
 
 SIGNER = Signer()
@@ -66,6 +67,7 @@ class Operator:
         group = cache.pods.group
         cache.pods.group = lambda key: sorted(group(key), key=lambda pod: pod["metadata"]["name"])
         self._stores = {kind.plural: store for kind, store in cache.stores.items()}
+        self._selectors = {kind.plural: kind.selector for kind in cache.stores}
         self._session = Session(self._wire)
         self.sidecars = sidecars = Sidecars(self._session, self, PlainSigner(), self._wake)
         readings = evidence.Evidence(EVIDENCE, cache, None, None, SIGNER, self)
@@ -100,8 +102,9 @@ class Operator:
         if dropped:
             self._missed = True
             self._cluster.counts["watch events: dropped"] += 1
-        elif plural in self._stores and body["metadata"]["name"] != ROUTER:
-            self._events.append((plural, body, gone))
+        elif plural in self._stores:
+            # To a watch, an object that loses its label is gone.
+            self._events.append((plural, body, gone or not selects(self._selectors[plural], body)))
 
     async def step(self):
         clock = self._cluster.clock

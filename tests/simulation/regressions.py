@@ -11,7 +11,7 @@ REGRESSIONS = {
         ((None, "add_tenant", 4, NEVER), (0, "set_image", "b")), replicas=4
     ),
     "a node's shutdown ends eight pods": History(
-        ((None, "shut_down_node", 0, 5),), replicas=8, sources=("agent",)
+        ((None, "shut_down_node", 0, 0),), replicas=8, sources=("agent",)
     ),
     "the old pod is deleted while a crashing revision is stalled": History(
         ((None, "set_image", "crashing"), (None, "evict", 0)), replicas=1

@@ -9,11 +9,13 @@ from tests.simulation.cluster import NOTICES_LOSS_AFTER
 # Until a lost pod has a successor, and beyond an engine's start until more ranks serve.
 REPLACED_WITHIN = 20
 SERVES_WITHIN = 120
+# Until a pod that its kubelet is ending is out of the Service.
+LEAVES_WITHIN = 10
 FIRST_BACK_OFF, LONGEST_BACK_OFF = 10, 300
 
 
 class Repair:
-    """Its two clocks run only while nothing but the operator is in the way."""
+    """Its clocks run only while nothing but the operator is in the way."""
 
     def __init__(self, cluster, weather, capacity, fail):
         self._cluster, self._weather, self._capacity, self._fail = cluster, weather, capacity, fail
@@ -21,7 +23,7 @@ class Repair:
         self.restart()
 
     def restart(self):
-        self._without_pods = self._without_ranks = 0
+        self._without_pods = self._without_ranks = self._still_in_service = 0
 
     @property
     def longest_step(self):
@@ -32,6 +34,7 @@ class Repair:
         capacity = self._capacity
         if capacity.spec is None:
             return self.restart()
+        self._watch_shutdowns(operator, seconds)
         due = self.due(capacity.served)
         pods, serving = self._ranks_in_pods(), self.serving()
         if pods > self._pods or pods >= due:
@@ -76,6 +79,17 @@ class Repair:
         resizes = (pod.sidecar.resize for pod in self._capacity.engines if pod.sidecar)
         failed_twice = max(self._cluster.failed_resizes.values(), default=0) >= 2
         return failed_twice or any(each and each.phase == "Refused" for each in resizes)
+
+    def _watch_shutdowns(self, operator, seconds):
+        ending = (
+            pod for pod in self._capacity.engines if pod.sidecar and pod.machine.off_at < NEVER
+        )
+        if not (pod := next((each for each in ending if each.is_endpoint), None)):
+            self._still_in_service = 0
+        elif not self._links_fail(operator):
+            self._still_in_service += min(seconds, 4)
+            if self._still_in_service > LEAVES_WITHIN:
+                self._fail(f"{pod.name} is still in the Service, though its node shuts down")
 
     def _ranks_in_pods(self):
         def lives(pod):

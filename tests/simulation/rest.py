@@ -57,6 +57,11 @@ def _unmet(cluster, spec, pods):
             yield f"{pod.name} holds GPUs and no rank"
         if progress_of(pod.body).leaving_since or (pod.sidecar and pod.sidecar.intent.draining):
             yield f"{pod.name} is still draining"
+        drain = pod.sidecar.config.drain if pod.gpus and pod.sidecar else spec.drain
+        if drain != spec.drain and not spec.paused:
+            yield f"{pod.name} has the drain times of an earlier spec"
+        if not pod.body["metadata"].get("ownerReferences") or pod.owner is None:
+            yield f"{pod.name} has been neither adopted nor released"
         if pod.engine and pod.engine.frozen_at is not None:
             yield f"{pod.name} is frozen"
     members, router = set(map(address_of, serving)) if spec.routers else set(), cluster.router

@@ -1,7 +1,7 @@
 """With no fault on its pod, no request is cut before its deadline or finds nothing to serve it."""
 
 from llmscaler.api import names
-from tests.simulation.api_server import holds
+from tests.simulation.api_server import holds, is_deleted
 from tests.simulation.capacity import is_sound, resize_has_failed
 from tests.simulation.clock import NEVER
 from tests.simulation.traffic import address_of
@@ -43,8 +43,11 @@ class Service:
             [p for p in cluster.pods.values() if p.is_endpoint],
         )
         for pod in self._endpoints:
-            if not (pod.accepts or _is_struck(pod)):
-                self._fail(f"{pod.name} is in the Service, and refuses requests")
+            pod.in_service_at = self._now if not is_deleted(pod.body) else pod.in_service_at
+        for pod in cluster.pods.values():
+            sent_to = pod in self._endpoints or pod.is_balanced_to
+            if sent_to and not (pod.accepts or _is_struck(pod)):
+                self._fail(f"{pod.name} is sent requests, and refuses them")
         if before and not self._endpoints and not any(map(self._may_leave_it_empty, before)):
             self._fail(f"the Service is empty without {before[0].name}")
         for member in cluster.router.in_use:
@@ -95,8 +98,12 @@ class Service:
         return bool(self._cluster.refused) or any(each.is_in_trouble for each in others)
 
     def _has_waited(self, pod, share):
-        timeout = pod.revision.drain.timeout_seconds
-        return pod.leaving_at is not None and self._now - pod.leaving_at >= share * timeout
+        """Or for most of a grace period that is shorter: half of that, if it was to linger."""
+        if pod.leaving_at is None:
+            return False
+        grace = 0.9 * self._cluster.grace_of(pod) * (1 if share == 1 else 0.5) - 1
+        lag = self._cluster.history.deregistration_seconds if share == 1 else 0
+        return self._now - pod.leaving_at >= min(share * pod.drain_seconds + lag, grace)
 
     @property
     def _now(self):

@@ -10,7 +10,15 @@ from unittest.mock import patch
 import httpx
 
 from llmscaler.api import names
-from llmscaler.api.sidecar import CONFIG_ENV, HOOK_HEADER, STATE_PATH, Intent, Resize, SidecarConfig
+from llmscaler.api.sidecar import (
+    CONFIG_ENV,
+    HOOK_HEADER,
+    PROTOCOL,
+    STATE_PATH,
+    Intent,
+    Resize,
+    SidecarConfig,
+)
 from llmscaler.sidecar import drain, follower, front, presence, traffic, waiting
 from llmscaler.sidecar.resize import Resizer
 from llmscaler.sidecar.watchdog import SUSPECT_AFTER, UNRESPONSIVE_AFTER
@@ -94,7 +102,7 @@ class Sidecar:
     def __init__(self, pod):
         self.pod = pod
         self.cluster = pod.cluster
-        self.config = _config_of(pod.manifest)
+        self.config = pod.sidecar.config if pod.sidecar else _config_of(pod.manifest)
         self.operator = presence.OperatorPresence()
         self.intent = Intent()
         self.requests = []
@@ -114,7 +122,7 @@ class Sidecar:
         return self.terminating and self._hook.done
 
     def obey(self, intent):
-        self.intent = intent
+        self.intent, self.config = intent, self.config.updated(intent.settings)
         self.duty.obey(intent)
 
     def pre_stop(self):
@@ -131,7 +139,8 @@ class Sidecar:
         return type(self)(self.pod)
 
     def state(self, **more):
-        return self.duty.state().model_copy(update={"engine_stopped": self.engine_stopped, **more})
+        ours = {"protocol": PROTOCOL, "engine_stopped": self.engine_stopped}
+        return self.duty.state().model_copy(update=ours | more)
 
 
 class Follower(Sidecar):

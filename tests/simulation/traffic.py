@@ -54,7 +54,8 @@ class Clients:
         # kube-proxy turns to terminating pods only when there are no others.
         in_service = [pod for pod in endpoints if not is_deleted(pod.body)] or endpoints
         routed = [pod for pod in pods if in_use and pod.ip and address_of(pod) in in_use]
-        return [pod for pod in in_service + routed if pod.accepts]
+        lagging = [pod for pod in pods if pod.is_balanced_to and pod not in in_service]
+        return [pod for pod in in_service + routed + lagging if pod.accepts]
 
     def _arrive(self, request, front, now):
         request.fronts.append(front)

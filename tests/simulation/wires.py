@@ -119,9 +119,11 @@ class Kube:
             return self._change(kind, seen, lambda _: self._api.set_conditions(*change))
         return self._change(kind, seen, lambda _: self._api.patch(kind.plural, name, patch))
 
-    async def delete(self, kind, seen):
+    async def delete(self, kind, seen, grace_seconds=None):
         name = seen["metadata"]["name"]
-        return self._change(kind, seen, lambda _: self._api.delete(kind.plural, name))
+        return self._change(
+            kind, seen, lambda _: self._api.delete(kind.plural, name, grace_seconds)
+        )
 
     def _change(self, kind, seen, change):
         def carry_out():
