@@ -32,7 +32,7 @@ class Capacity:
         self._owed = 0
         # The most ranks that have had GPUs since the last moment with no rollout.
         self.had_room = 0
-        self.has_served = False
+        self.served_revision = None
         self._ranks = {}
         self._largest_old = 0
         self._waited_for_room = False
@@ -75,7 +75,9 @@ class Capacity:
         serving, asked = sum(self._ranks.values()), desired(self.spec)
         self._owed = min(max(self._owed, serving), asked)
         self.served = min(max(self.served, serving), asked)
-        self.has_served |= serving > 0
+        for pod in (pod for pod, ranks in self._ranks.items() if ranks):
+            if self.served_revision is None or not self.is_outdated(pod):
+                self.served_revision = pod.revision
         self._follow_rollout()
 
     def written(self, pod):

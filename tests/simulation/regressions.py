@@ -21,4 +21,5 @@ REGRESSIONS = {
         ((None, "spoil_spec", True), (0, "fail_pod", 0))
     ),
     "a rollout meets a quota": History(((None, "set_quota", 0), (0, "set_image", "b"))),
+    "a quota goes on refusing pods": History(((None, "set_quota", 0), (0, "scale", 4))),
 }

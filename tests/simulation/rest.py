@@ -72,11 +72,25 @@ def _unmet(cluster, spec, pods):
 def _needless_shortfall(cluster):
     """A true cause to stall is no cause to serve less than could be."""
     capacity, repair = cluster.checks.capacity, cluster.checks.repair
-    if not capacity.has_served or repair.lacks_room() or repair.size_is_barred():
+    if not capacity.served_revision or repair.lacks_room() or repair.size_is_barred():
         return
     due = repair.due(capacity.served if capacity.stands_still else desired(capacity.spec))
-    if repair.serving() < due:
+    if repair.serving() < due and _has_room_to_grow(cluster):
         yield f"it is stalled with {repair.serving()} ranks, and {due} could serve"
+
+
+def _has_room_to_grow(cluster):
+    """For one more engine like the last that served, with the GPUs of pods that cannot run."""
+    pods = cluster.pods.values()
+    revision = cluster.checks.capacity.served_revision
+    useless = [pod for pod in pods if not pod.can_run]
+    places = sum(
+        sum(gpu.pod is None or gpu.pod in useless for gpu in machine.gpus) // revision.gpus_per_pod
+        for machine in cluster.machines.values()
+    )
+    spare = cluster.quota - cluster.quota_used + sum(pod.revision.gpus_per_pod for pod in useless)
+    needed = revision.pods_for(revision.min_ranks)
+    return places >= needed and spare >= needed * revision.gpus_per_pod
 
 
 def _is_true(cluster, pods, reason):
@@ -109,7 +123,11 @@ def _is_true(cluster, pods, reason):
 def _allowance_is_spent(cluster):
     """No old engine could go."""
     capacity, serving = cluster.checks.capacity, cluster.checks.repair.serving()
-    old = [len(pod.engine.ranks) for pod in capacity.engines if capacity.is_outdated(pod)]
+    old = [
+        len(pod.engine.ranks)
+        for pod in capacity.engines
+        if capacity.is_outdated(pod) and pod.accepts
+    ]
     return bool(old) and serving - min(old) < capacity.floor(capacity.had_room)
 
 

@@ -93,7 +93,7 @@ class Creator:
         if message := refusal(member.revision.pod_template, self._means.settings):
             self._reject(batch, "HostAccessRefused", message)
             return
-        with self._noting_refusal(batch, "Pod"):
+        with self._noting_refusal(batch, "Pod", member.name):
             if member.revision.elastic and member.leads:
                 await self._ensure_ray_token()
             self._means.cache.pods.put(await kube.create(kinds.PODS, manifest))
@@ -138,12 +138,14 @@ class Creator:
         self._means.cache.stores[kind].remove(self._seen.namesakes[kind])
 
     @contextmanager
-    def _noting_refusal(self, kind: Kind | str, noun: str) -> Iterator[None]:
+    def _noting_refusal(self, kind: Kind | str, noun: str, pod_name: str = "") -> Iterator[None]:
         try:
             yield
         except KubeError as error:
             if error.status in _REFUSALS:
-                self._reject(kind, f"{noun}Rejected", redacted(str(error)))
+                # Each try has a new name, which would rewrite the status every time.
+                message = str(error).replace(f'"{pod_name}"', f'"{self._owner.name}-..."')
+                self._reject(kind, f"{noun}Rejected", redacted(message))
             elif error.status == HTTPStatus.CONFLICT and kind in _NAMESAKES - {
                 *self._seen.namesakes
             }:
