@@ -1,8 +1,16 @@
 """Adoption and release. This API server has no garbage collector, so owners are removed by hand."""
 
+import json
+
 import pytest
 
+from llmscaler.controller.parse import revision_of
+from llmscaler.kube.kinds import REVISIONS
+from llmscaler.kube.pods import is_activator
+from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.revision import controller_revision
 from tests.api_server.rig import wait_for
+from tests.builders import spec
 
 pytestmark = pytest.mark.usefixtures("operator")
 
@@ -65,3 +73,22 @@ def test_an_orphan_that_loses_every_label_loses_the_finalizer_too(api):
     api.run("patch", "pod", pod, *NO_OWNER)
     api.run("patch", "pod", pod, "--type=merge", "--patch", '{"metadata": {"labels": null}}')
     wait_for(lambda: "finalizers" not in api.pods()[pod]["metadata"])
+
+
+@pytest.mark.parametrize("style", ["merge", "strategic"])
+def test_a_stored_revision_can_be_orphaned_and_is_adopted_and_repaired_from(api, style):
+    pod = only_pod(api)
+    owner = Owner(api.namespace, "llm", api.get("llm", "llm")["metadata"]["uid"])
+    body = controller_revision(owner, "old", spec(model="<old>").revision, 1)
+    api.run("create", "--raw", REVISIONS.path(api.namespace), "-f", "-", stdin=json.dumps(body))
+    api.run("patch", "controllerrevision/old", f"--type={style}", *NO_OWNER[1:])
+    wait_for(lambda: owners(api.get("controllerrevision/old")) == [owner.uid])
+    gate = {"spec": {"schedulingGates": [{"name": "never"}]}}
+    api.deploy(podTemplate=gate)
+    models = wait_for(lambda: pod not in (pods := api.pods()) and len(pods) == 2 and pods).values()
+    assert {revision_of(each).model for each in models} == {"m", "<old>"}
+
+
+def test_an_activator_is_known_behind_an_injected_container():
+    assert is_activator({"spec": {"containers": [{"name": "proxy"}, {"name": "activator"}]}})
+    assert not is_activator({"spec": {"containers": [{"name": "engine"}, {"name": "activator"}]}})

@@ -4,6 +4,8 @@ import asyncio
 import time
 from datetime import UTC, datetime, timedelta
 
+from llmscaler.api.sidecar import SidecarState
+from llmscaler.sidecar import health
 from tests.builders import spec
 from tests.sidecar.rig import eventually
 
@@ -56,3 +58,18 @@ async def test_a_sigterm_that_comes_with_the_engines_does_not_mean_that_it_has_g
     assert (await stream.read(), await hook) == (b"last\n", 200)
     await sidecar.site.stop()
     assert await eventually(sidecar.task.done)
+
+
+async def test_a_new_probe_that_fails_is_reported_and_not_used(start_sidecar, monkeypatch):
+    monkeypatch.setattr(health, "PROBE_RETRY_SECONDS", 0.01)
+    sidecar = await start_sidecar(health={"probe": "http"})
+    sidecar.engine.works = False
+    await sidecar.intend(settings=spec(health={"probe": "generate"}).settings)
+    await sidecar.restart()
+    async with asyncio.timeout(20), await sidecar.watch() as reports:
+        async for line in reports.content:
+            if (state := SidecarState.model_validate_json(line)).probe_problem:
+                break
+    assert (state.serving, state.probe, "500" in state.probe_problem) == (True, "http", True)
+    sidecar.engine.works = True
+    await sidecar.reaches(lambda state: state.probe == "generate")

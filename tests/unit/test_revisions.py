@@ -10,8 +10,10 @@ def template(**fields):
     return {"podTemplate": {"spec": fields}}
 
 
-def is_same(before, after):
-    return makes_the_same_pod(spec(**after).revision, spec(**before).revision, "running:1")
+def is_same(before, after, pod_defaults=None):
+    return makes_the_same_pod(
+        spec(**after).revision, spec(**before).revision, "running:1", pod_defaults or {}
+    )
 
 
 @pytest.mark.parametrize("shape", [{}, {"elastic": ELASTIC}])
@@ -57,4 +59,11 @@ def test_an_empty_label_selector_is_not_a_missing_one():
     assert not is_same(
         template(topologySpreadConstraints=[rule]),
         template(topologySpreadConstraints=[rule | {"labelSelector": {}}]),
+    )
+
+
+@pytest.mark.parametrize("value", [None, "nvidia"])
+def test_a_change_to_what_the_chart_sets_replaces_pods_which_may_be_older_than_that(value):
+    assert not is_same(
+        {}, template(runtimeClassName=value), {"spec": {"runtimeClassName": "nvidia"}}
     )

@@ -6,7 +6,17 @@ from datetime import timedelta
 import pytest
 
 from llmscaler.api.sidecar import PROTOCOL, Intent, SidecarState
-from llmscaler.plan.actions import ApplyBudget, CreateLeader, DeletePod, Record, SendIntent, SetGate
+from llmscaler.api.status import Status
+from llmscaler.manifests.pod import grace_seconds
+from llmscaler.plan.actions import (
+    ApplyBudget,
+    CreateLeader,
+    DeletePod,
+    KeepRevision,
+    Record,
+    SendIntent,
+    SetGate,
+)
 from llmscaler.plan.world import Node, Trouble
 from tests.builders import NOW, Planned, ago, pending, pod, refused, spec, starting, world
 
@@ -146,3 +156,31 @@ def test_the_only_engine_cannot_be_evicted_while_its_replacement_is_on_its_way()
 def test_karpenter_is_kept_from_a_pod_while_it_loads_and_a_users_own_word_stands(one, protected):
     progress = Planned(world(spec(), [one])).progress("a")
     assert (progress and progress.do_not_disrupt) == protected
+
+
+def test_a_new_probe_is_neither_stored_nor_given_to_new_pods_until_it_has_passed():
+    wanted = spec(replicas=2, health={"probe": "embed"})
+
+    def probes(in_use):
+        pods = [saying(pod("a", wanted), probe=in_use)]
+        planned = Planned(world(wanted, pods, revisions=(spec().revision,)))
+        made = [*planned.all(CreateLeader), *planned.all(KeepRevision)]
+        return [each.revision.health.probe for each in made]
+
+    assert (probes("generate"), probes("embed")) == (["generate"], ["embed", "embed"])
+
+
+def test_a_full_grace_period_never_cuts_a_long_drain_short():
+    of = spec(drain={"timeoutSeconds": 3600})
+    pods = [saying(deleted(of, grace_seconds(of.settings), 0)), starting("next", of)]
+    assert Planned(world(of, pods)).progress("last") is None
+
+
+def test_while_paused_a_crashing_engine_makes_way_for_a_repair():
+    old, paused = spec(model="old"), spec(replicas=2, paused=True)
+    pods = [
+        pod("a", old),
+        pending("b", old, trouble=Trouble("Unschedulable", "")),
+        starting("new", trouble=Trouble("CrashLoop", "it exited")),
+    ]
+    assert Planned(world(paused, pods, Status(desired_replicas=2))).victims == ["new"]

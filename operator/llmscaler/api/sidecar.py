@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, Field
 from llmscaler.api.base import Model
 from llmscaler.api.engine import EngineType
 from llmscaler.api.gpus import MAX_AGE_SECONDS
-from llmscaler.api.spec import Drain, Elastic, Health, LiveSettings
+from llmscaler.api.spec import Drain, Elastic, Health, LiveSettings, Probe
 
 CONFIG_ENV = "LLMSCALER_CONFIG"
 API_KEY_ENV = "LLMSCALER_ENGINE_API_KEY"
@@ -142,6 +142,9 @@ class SidecarState(Model):
     # A real inference has succeeded since the engine last started.
     serving: bool = False
     problem: str | None = None
+    # The probe in use. A new one takes its place once it has passed; until then, why it fails.
+    probe: Probe | None = None
+    probe_problem: str | None = None
     # Since when it has shown no progress, once that is long enough to be suspicious.
     stalled_since: AwareDatetime | None = None
     # When the last such stall ended.

@@ -37,7 +37,6 @@ Creation = (
 )
 
 _NAMESAKES = {kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES}
-_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class Creator:
@@ -106,10 +105,9 @@ class Creator:
             if self._seen.world.revisions[-1:] == (revision,):
                 outdated = outdated[:-1]
             else:
-                # Past those of a namesake too, which the garbage collector may not have reached.
-                taken = store.group((self._owner.namespace, self._owner.name))
-                number = 1 + max((each["revision"] for each in taken), default=0)
-                body = controller_revision(self._owner, revision, number)
+                number = 1 + max((each["revision"] for each in outdated), default=0)
+                name = members.fresh_name(self._owner.name)
+                body = controller_revision(self._owner, name, revision, number)
                 store.put(await kube.create(kinds.REVISIONS, body))
             for body in outdated:
                 await kube.delete(kinds.REVISIONS, body)
@@ -142,7 +140,7 @@ class Creator:
         try:
             yield
         except KubeError as error:
-            if error.status in _REFUSALS:
+            if error.is_refusal:
                 # Each try has a new name, which would rewrite the status every time.
                 message = str(error).replace(f'"{pod_name}"', f'"{self._owner.name}-..."')
                 self._reject(kind, f"{noun}Rejected", redacted(message))

@@ -75,12 +75,14 @@ class Observer:
         bodies = {pod["metadata"]["name"]: pod for pod in self.cache.pods.group(key)}
         stored = [each for each in self.cache.revisions.group(key) if parse.owned_by(each, uid)]
         stored.sort(key=lambda each: each["revision"])
-        revisions = tuple(map(parse.stored_revision, stored))
+        revisions = tuple(map(parse.revision_of, stored))
         known = [deployment.spec.revision] if deployment and deployment.spec else []
         served = None
         # One that cannot be read has no model.
         if revisions and revisions[-1].model:
-            served = _as_known(revisions[-1], engine_image(revisions[-1], self.settings), known)
+            served = self._as_known(
+                revisions[-1], engine_image(revisions[-1], self.settings), known
+            )
             known.append(served)
         pods, activators = [], []
         for each in bodies.values():
@@ -130,8 +132,14 @@ class Observer:
         # The link to an ended pod is about to be dropped.
         state = None if has_ended(body) else self.sidecars.state(key, uid)
         pod = parse.pod(body, owner_uid, self.public_key, state, self.nodes.view)
-        revision = _as_known(pod.revision, parse.engine_image(body), known)
+        revision = self._as_known(pod.revision, parse.engine_image(body), known)
         return replace(pod, revision=revision, unreachable=self.sidecars.problem(key, uid))
+
+    def _as_known(self, revision: Revision, image: str | None, known: list[Revision]) -> Revision:
+        """So that the planner can compare revisions by equality."""
+        defaults = self.settings.template
+        same = (each for each in known if makes_the_same_pod(each, revision, image, defaults))
+        return next(same, revision)
 
     def _deployment(self, body: Json) -> Deployment:
         deployment = parse.deployment(body)
@@ -157,11 +165,6 @@ class Observer:
         if key not in self._rejections or self._rejections[key][0] != spec:
             self._rejections[key] = spec, {}
         return self._rejections[key][1]
-
-
-def _as_known(revision: Revision, image: str | None, known: list[Revision]) -> Revision:
-    """So that the planner can compare revisions by equality."""
-    return next((each for each in known if makes_the_same_pod(each, revision, image)), revision)
 
 
 def _policy_state(body: Json | None, deployment: Deployment | None, uid: str | None) -> PolicyState:

@@ -1,6 +1,8 @@
 """Adopts and releases, as a ReplicaSet does, and puts back the labels that we depend on."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
@@ -25,22 +27,35 @@ class Claim:
     kube: Kube
     cache: Cache
     key: Key
+    _must_retry: bool = False
 
     async def settle(self) -> bool:
         """False if it must be tried again first, or a plan would replace pods that we have."""
-        try:
+        with self._noting_errors():
             await self._find_vanished_pods()
-            for pod in self.cache.pods.group(self.key):
+        for pod in self.cache.pods.group(self.key):
+            with self._noting_errors():
                 await self._claim_pod(pod)
-            for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES, kinds.REVISIONS):
-                for body in self.cache.stores[kind].group(self.key):
+        for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES, kinds.REVISIONS):
+            for body in self.cache.stores[kind].group(self.key):
+                with self._noting_errors():
                     if deployment_of(body) == self.key and await self._may_adopt(body):
                         await self._adopt(kind, body)
+        return not self._must_retry
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
         except KubeError as error:
             level = logging.DEBUG if error.stale else logging.WARNING
-            log.log(level, "%s/%s: cannot claim its objects: %s", *self.key, error)
-            return error.status != HTTPStatus.CONFLICT
-        return True
+            log.log(level, "%s/%s: cannot claim an object: %s", *self.key, error)
+            # Waiting for that would hold up every drain and repair.
+            self._must_retry |= not (error.is_refusal or error.status == HTTPStatus.NOT_FOUND)
+
+    async def _publish(self, owner: Owner, event: Event) -> None:
+        with suppress(KubeError):
+            await events.publish(self.kube, owner, event)
 
     @cached_property
     def _owner(self) -> Owner | None:
@@ -77,7 +92,7 @@ class Claim:
             if not (matches or stays or parse.revision_of(pod).elastic):
                 await self._release(pod)
                 message = f"{metadata['name']} no longer has its label {selector}, and is replaced"
-                await events.publish(self.kube, owner, Event("PodReleased", message))
+                await self._publish(owner, Event("PodReleased", message))
             elif edits := {k: v for k, v in _labels(pod, owner).items() if labels.get(k) != v}:
                 await self._patch(kinds.PODS, pod, labels=edits)
         elif not (matches or _has_a_controller(pod)):
@@ -85,7 +100,7 @@ class Claim:
         elif owner and parse.revision_of(pod).model and await self._may_adopt(pod):
             await self._claim_pod(await self._adopt(kinds.PODS, pod))
             event = Event("PodAdopted", f"adopted {metadata['name']}")
-            await events.publish(self.kube, owner, event)
+            await self._publish(owner, event)
 
     async def _may_adopt(self, body: Json) -> bool:
         if self._owner is None or _has_a_controller(body):

@@ -1,6 +1,5 @@
 """Reads API objects into the planner's types. Whatever they hold, it does not raise."""
 
-import json
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -90,12 +89,8 @@ def pod(
     )
 
 
-def revision_of(pod: Json) -> Revision:
-    return _revision(pod["metadata"].get("annotations", {}).get(names.REVISION_ANNOTATION, ""))
-
-
-def stored_revision(controller_revision: Json) -> Revision:
-    return _revision(json.dumps(controller_revision.get("data")))
+def revision_of(body: Json) -> Revision:
+    return _revision(body["metadata"].get("annotations", {}).get(names.REVISION_ANNOTATION, ""))
 
 
 def gate_of(pod: Json) -> bool | None:

@@ -27,6 +27,7 @@ MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
 # Or a field that a user has misspelt would be dropped without a word.
 _STRICT = {"fieldValidation": "Strict"}
+_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class KubeError(Exception):
@@ -40,6 +41,12 @@ class KubeError(Exception):
     def stale(self) -> bool:
         """The object has changed or gone since we saw it."""
         return self.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+
+    @property
+    def is_refusal(self) -> bool:
+        """The same request would fail again."""
+        # A webhook that is down is reported as the API server's own fault.
+        return self.status in _REFUSALS or "failed calling webhook" in str(self)
 
 
 class Kube:

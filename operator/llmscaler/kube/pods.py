@@ -16,7 +16,9 @@ def has_ended(pod: Json) -> bool:
 
 
 def is_activator(pod: Json) -> bool:
-    return any(each["name"] == names.ACTIVATOR_CONTAINER for each in pod["spec"]["containers"][:1])
+    """By what cannot be edited. A mesh may put a container of its own first."""
+    containers = {each["name"] for each in pod["spec"]["containers"]}
+    return names.ACTIVATOR_CONTAINER in containers and names.ENGINE_CONTAINER not in containers
 
 
 def deployment_of(body: Json) -> Key | None:

@@ -1,5 +1,6 @@
 """Revisions: how the last one that served is stored, and whether two of them make the same pod."""
 
+import json
 from functools import lru_cache
 from typing import Any
 
@@ -15,37 +16,43 @@ from llmscaler.manifests.settings import PodSettings
 _MEANINGFUL_IF_EMPTY = ("labelSelector", "namespaceSelector")
 
 
-def controller_revision(owner: Owner, revision: Revision, number: int) -> Json:
-    # A StatefulSet of the same name calls its own "<name>-<hash>".
-    name = f"{owner.name}-revision-{number}"
+def controller_revision(owner: Owner, name: str, revision: Revision, number: int) -> Json:
+    metadata = owner.metadata(name, {names.DEPLOYMENT_LABEL: owner.name})
     return {
         "apiVersion": "apps/v1",
         "kind": "ControllerRevision",
-        "metadata": owner.metadata(name, {names.DEPLOYMENT_LABEL: owner.name}),
+        "metadata": metadata | {"annotations": {names.REVISION_ANNOTATION: revision.to_json()}},
         "revision": number,
-        "data": revision.to_dict(),
+        # This is immutable byte for byte, and a patch, such as the garbage collector's, re-encodes.
+        "data": {},
     }
 
 
-def makes_the_same_pod(wanted: Revision, made_from: Revision, image: str | None) -> bool:
+def makes_the_same_pod(
+    wanted: Revision, made_from: Revision, image: str | None, pod_defaults: Json
+) -> bool:
     """But for its times and probes. `image` is the one that `made_from` resulted in."""
     if wanted == made_from:
         return True
-    if (wanted.model, wanted.elastic) != (made_from.model, made_from.elastic):
+    if (wanted.engine.type, wanted.elastic) != (made_from.engine.type, made_from.elastic):
         return False
     if made_from.engine.image is None and wanted.engine.image == image:
         engine = wanted.engine.model_copy(update={"image": None})
         wanted = wanted.model_copy(update={"engine": engine})
-    return _rendered(wanted.to_json()) == _rendered(made_from.to_json())
+    # The chart's defaults may have changed since the pod was made, so they must not matter.
+    return all(
+        _rendered(wanted.to_json(), defaults) == _rendered(made_from.to_json(), defaults)
+        for defaults in ("{}", json.dumps(pod_defaults))
+    )
 
 
 @lru_cache(maxsize=256)
-def _rendered(document: str) -> object:
+def _rendered(document: str, pod_defaults: str) -> object:
     revision = Revision.model_validate_json(document)
     gpu = revision.gpu.model_copy(update={"release": Release()})
     revision = revision.model_copy(update={"drain": Drain(), "health": Health(), "gpu": gpu})
     member = Member(Owner("", "", ""), revision, "", "", revision.engine.image or "", "", "")
-    body = pod.pod(member, PodSettings(sidecar_image=""))
+    body = pod.pod(member, PodSettings(sidecar_image="", template=json.loads(pod_defaults)))
     del body["metadata"]["annotations"][names.REVISION_ANNOTATION]
     return _without_empties(body)
 

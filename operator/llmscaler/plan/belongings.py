@@ -9,6 +9,7 @@ from llmscaler.plan import failures
 from llmscaler.plan.budget import min_available
 from llmscaler.plan.fates import Fate, Recruit
 from llmscaler.plan.fleet import Fleet
+from llmscaler.plan.settings import with_proven_probe
 from llmscaler.plan.status import Outlook
 from llmscaler.plan.world import Pod, Rejection, World
 
@@ -25,7 +26,7 @@ def belongings(
         budget = min_available(world, revision.drain, fleet, now)
         if budget != world.min_available and _may_retry(world.budget_rejection, now):
             actions.append(do.ApplyBudget(budget))
-    served = fleet.served
+    served = fleet.served and with_proven_probe(fleet.served, world)
     if served and world.revisions != (served,) and _may_retry(world.revision_rejection, now):
         actions.append(do.KeepRevision(served))
     if (
@@ -35,11 +36,13 @@ def belongings(
     ):
         actions.append(do.CreateActivator(activator))
     leaders = [fate.leader for fate in pod_fates if isinstance(fate, Recruit)]
-    actions += _engine_pods(fleet, leaders, now)
+    actions += _engine_pods(world, fleet, leaders, now)
     return actions[:MAX_CREATIONS_PER_PLAN]
 
 
-def _engine_pods(fleet: Fleet, leaders: list[Pod], now: datetime) -> Iterator[do.Action]:
+def _engine_pods(
+    world: World, fleet: Fleet, leaders: list[Pod], now: datetime
+) -> Iterator[do.Action]:
     wanted = [each for each in fleet.supplies if fleet.lacks_pods(each) and not each.back_off]
     # They are tried again together and in order, so that quota that comes free goes to a repair.
     first_rejection = wanted[0].rejection if wanted else None
@@ -48,7 +51,9 @@ def _engine_pods(fleet: Fleet, leaders: list[Pod], now: datetime) -> Iterator[do
             yield from (
                 do.CreateFollower(pod) for pod in leaders if pod.revision == supply.revision
             )
-            yield from [do.CreateLeader(supply.revision)] * supply.to_start
+            yield from [
+                do.CreateLeader(with_proven_probe(supply.revision, world))
+            ] * supply.to_start
 
 
 def _around_the_pods(world: World, spec: Spec, now: datetime) -> Iterator[do.Action]:

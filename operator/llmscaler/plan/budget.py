@@ -25,10 +25,10 @@ def min_available(world: World, drain: Drain, fleet: Fleet, now: datetime) -> in
     # Load balancers drop an evicted pod at once, however long it would serve on. On a spot node
     # there is no time to wait.
     last_is_moving = [engine.displaced for engine in fleet.routable] == [True]
-    if last_is_moving and (coming or fleet.is_starting) and drain.notice_seconds is None:
+    if last_is_moving and coming and drain.notice_seconds is None:
         return serving
     expected = fleet.pods_wanted
-    if not (fleet.is_starting or _has_just_lost_a_pod(world, drain, now)):
+    if not _has_just_lost_a_pod(world, drain, now):
         expected = min(expected, serving + coming)
     return max(serving, expected, 1) - 1
 

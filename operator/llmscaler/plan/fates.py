@@ -12,8 +12,8 @@ from llmscaler.plan.engine import Engine
 from llmscaler.plan.fleet import Fleet
 from llmscaler.plan.world import Pod
 
-# The rest is kept for the engine's exit and the GPU check.
-DRAIN_SHARE_OF_GRACE = 0.9
+# The end of a grace period is kept for the engine's exit and the GPU check.
+RESERVED_SHARE, MOST_RESERVED = 0.1, timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
@@ -190,13 +190,17 @@ def patience_ends(pod: Pod, now: datetime) -> datetime:
     usual = (pod.progress.leaving_since or now) + timeout * LINGER_SHARE
     if pod.deadline is None or pod.ended:
         return usual
-    left = min(pod.grace * DRAIN_SHARE_OF_GRACE, timedelta(seconds=drain.notice_seconds or DAY))
+    left = min(_usable_grace(pod), timedelta(seconds=drain.notice_seconds or DAY))
     return min(usual, pod.deadline - pod.grace + left - min(timeout * (1 - LINGER_SHARE), left / 2))
 
 
 def drain_cutoff(pod: Pod) -> datetime | None:
     """When its drain must end, if its grace period leaves it less than the timeout."""
-    left = pod.grace * DRAIN_SHARE_OF_GRACE
+    left = _usable_grace(pod)
     if pod.deadline is None or left.total_seconds() >= pod.settings.drain.total_seconds:
         return None
     return pod.deadline - pod.grace + left
+
+
+def _usable_grace(pod: Pod) -> timedelta:
+    return pod.grace - min(pod.grace * RESERVED_SHARE, MOST_RESERVED)

@@ -139,6 +139,8 @@ def repair_only(world: World, engines: list[Engine], now: datetime) -> Fleet:
         failed_resizes=status.failed_resizes or [],
     )
     lost = _lost(engines, now)
+    if fleet.served:
+        lost |= _in_the_way(world, fleet.served, [e for e in engines if e not in lost], now)
     fleet.failures = failures.recent(world, lost, now)
     fleet.leaving = {engine: cause or engine.doom or "" for engine, cause in lost.items()}
     for engine in (each for each in engines if each not in lost):
@@ -167,7 +169,7 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
         )
     lost = _lost(engines, now)
     if fallback:
-        lost |= _in_the_way(world, spec, fallback, [e for e in engines if e not in lost], now)
+        lost |= _in_the_way(world, fallback, [e for e in engines if e not in lost], now)
     fleet.leaving = {engine: engine.doom or cause or "" for engine, cause in lost.items()}
     # They can never be resized again, so they take no part in the sharing out below.
     unresizable = [e for e in engines if e.resize_failed and e not in lost]
@@ -320,7 +322,7 @@ def _restore(fleet: Fleet, supply: Supply, size: int, engines: list[Engine]) -> 
 
 
 def _in_the_way(
-    world: World, spec: Spec, fallback: Revision, engines: list[Engine], now: datetime
+    world: World, fallback: Revision, engines: list[Engine], now: datetime
 ) -> dict[Engine, str | None]:
     """New engines that cannot start, while a repair finds no room."""
     rejection = world.pod_rejection(fallback)
@@ -334,7 +336,7 @@ def _in_the_way(
     return {
         engine: f"it makes way for the last revision that served: {cause}"
         for engine in engines
-        if waits and engine.revision == spec.revision and engine.pods[0].node
+        if waits and engine.revision != fallback and engine.pods[0].node
         if (cause := next(_start_failures(engine, now), None))
     }
 

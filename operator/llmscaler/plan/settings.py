@@ -1,6 +1,6 @@
 """Times and probes. They reach a running pod in its intent, and replace none."""
 
-from llmscaler.api.spec import LiveSettings, Spec
+from llmscaler.api.spec import LiveSettings, Revision, Spec
 from llmscaler.plan.fates import drain_cutoff
 from llmscaler.plan.world import Pod, World
 
@@ -23,6 +23,16 @@ def stale(pod: Pod, world: World) -> set[str]:
         return set()
     has, wanted = _fields(pod.settings), _fields(_wanted(pod, world))
     return {name for name, _ in has.items() ^ wanted.items()}
+
+
+def with_proven_probe(revision: Revision, world: World) -> Revision:
+    """Pods are made with the last probe that passed, and try a new one as those that run do."""
+    probe = revision.health.probe
+    states = (pod.state for pod in world.pods if pod.state and pod.revision == revision)
+    if revision != world.served or any(each.serving and each.probe == probe for each in states):
+        return revision
+    health = revision.health.model_copy(update={"probe": world.revisions[-1].health.probe})
+    return revision.model_copy(update={"health": health})
 
 
 def _wanted(pod: Pod, world: World) -> LiveSettings:

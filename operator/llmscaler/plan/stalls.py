@@ -113,6 +113,9 @@ def _engine_stalls(engine: Engine, now: datetime) -> Iterator[Trouble]:
     state = engine.state
     if engine.resize and engine.resize.phase == "Refused":
         yield Trouble("ResizeRefused", f"{engine.name}: {engine.resize.message}")
+    if state and state.probe_problem:
+        message = f"{engine.name} keeps its {state.probe} probe: {state.probe_problem}"
+        yield Trouble("ProbeFailed", message)
     if state and state.placement_problem:
         yield Trouble("RanksUnknown", f"{engine.name}: {state.placement_problem}")
     if engine.unresponsive:

@@ -229,4 +229,6 @@ class World:
 
 
 def digest(revision: Revision) -> str:
-    return hashlib.sha256(revision.to_json().encode()).hexdigest()[:10]
+    """Without the probe, as a pod may be made with an earlier one."""
+    document = revision.model_dump_json(exclude_none=True, exclude={"health": {"probe"}})
+    return hashlib.sha256(document.encode()).hexdigest()[:10]

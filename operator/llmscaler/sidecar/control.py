@@ -96,7 +96,7 @@ class Control:
 
     async def _get_state(self, client: Client, _: Request) -> None:
         # The engine's own words can quote its configuration, and anyone may ask here.
-        public = self.state().model_copy(update={"problem": None})
+        public = self.state().model_copy(update={"problem": None, "probe_problem": None})
         client.answer(HTTPStatus.OK, public.to_json().encode())
 
     async def _metrics(self, client: Client, _: Request) -> None:

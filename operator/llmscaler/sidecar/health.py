@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 CONNECT_RETRY_SECONDS = 0.25
 PROBE_RETRY_SECONDS = 2.0
 WATCH_SECONDS = 0.5
+NEW_PROBE_ATTEMPTS = 3
 
 
 class ProbeTimeoutError(EngineError):
@@ -34,7 +35,10 @@ class EngineHealth:
         self.kind: Probe = kind
         # How long the first successful probe took: a measure of how slow this engine is.
         self.first_probe_seconds = 0.0
+        self.new_probe_problem: str | None = None
         self._client = client
+        self._wanted = kind
+        self._probe_changed = asyncio.Event()
 
     async def run(self) -> None:
         while True:
@@ -46,13 +50,35 @@ class EngineHealth:
             log.info("the engine has closed its port")
             self.serving, self.problem = False, "the engine has closed its port"
 
-    async def check(self) -> None:
+    def want(self, kind: Probe) -> None:
+        if kind != self._wanted:
+            self._wanted, self.new_probe_problem = kind, None
+            self._probe_changed.set()
+
+    async def try_new_probes(self) -> None:
+        """One that cannot pass would have every engine taken for dead."""
+        while await self._probe_changed.wait():
+            self._probe_changed.clear()
+            failures = 0
+            while (kind := self._wanted) != self.kind:
+                try:
+                    await self.check(kind)
+                except EngineError as error:
+                    failures = failures + 1 if self.serving else 0
+                    if failures >= NEW_PROBE_ATTEMPTS and kind == self._wanted:
+                        self.new_probe_problem = str(error)
+                    await asyncio.sleep(PROBE_RETRY_SECONDS * min(1 + failures, 10))
+                else:
+                    self.kind, self.new_probe_problem = kind, None
+
+    async def check(self, kind: Probe | None = None) -> None:
+        kind = kind or self.kind
         try:
-            await probe(self._client, self.kind)
+            await probe(self._client, kind)
         except httpx.TimeoutException as error:
-            raise ProbeTimeoutError(f"the {self.kind} probe timed out") from error
+            raise ProbeTimeoutError(f"the {kind} probe timed out") from error
         except httpx.HTTPError as error:
-            raise EngineError(f"the {self.kind} probe got no answer: {error!r}") from error
+            raise EngineError(f"the {kind} probe got no answer: {error!r}") from error
 
     async def _until_it_works(self) -> None:
         while True:

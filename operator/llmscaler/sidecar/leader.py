@@ -96,7 +96,7 @@ class Leader(Front):
         self._valve.detour_to([f"http://{peer}" for peer in peers])
 
     def _use(self, settings: LiveSettings) -> None:
-        self._health.kind = settings.health.probe
+        self._health.want(settings.health.probe)
         self._watchdog.unresponsive_seconds = settings.health.unresponsive_seconds
         self._gauges.unresponsive_seconds = settings.health.unresponsive_seconds
         if self._resizer:
@@ -130,6 +130,7 @@ class Leader(Front):
     async def _attend(self) -> None:
         jobs = [
             self._health.run(),
+            self._health.try_new_probes(),
             self._gauges.run(self._health, self._ranks),
             self._watchdog.run(),
         ]
@@ -143,8 +144,11 @@ class Leader(Front):
         state, gauges = super().state(), self._gauges.latest
         load = {"waiting_in_engine": gauges.waiting, "kv_cache": gauges.kv_cache}
         problem = self._health.problem or self._watchdog.problem
+        probe_problem = self._health.new_probe_problem
         details = {
             "problem": problem and redacted(problem, self._pod.api_key),
+            "probe": self._health.kind,
+            "probe_problem": probe_problem and redacted(probe_problem, self._pod.api_key),
             "stalled_since": self._watchdog.stalled_since,
             "recovered_at": self._watchdog.recovered_at,
             "unresponsive": self._watchdog.unresponsive,

@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from llmscaler.api import sidecar
-from llmscaler.api.sidecar import SidecarConfig
+from llmscaler.api.sidecar import Intent, SidecarConfig
 from llmscaler.api.signing import Verifier
 from llmscaler.engines import ray
 from llmscaler.sidecar import settings_file
@@ -46,9 +46,10 @@ async def main() -> None:
 
 
 async def run(config: SidecarConfig, pod: Surroundings, sigterm: asyncio.Event) -> None:
-    config = config.updated(settings_file.read(config))
     operator = OperatorPresence()
     duty = _duty(config, pod, operator)
+    if settings := settings_file.read(config):
+        duty.obey(Intent(settings=settings))
     verifier = Verifier(Path(config.public_key_path), pod.pod_uid)
     control = Control(duty, operator, verifier, config)
     async with duty.running(), control.listening(pod.listen_on):
