@@ -102,6 +102,8 @@ class Engine(Protocol):
     api_key_env: str
     # The group to give a cache volume to, if the default image does not run as root.
     fs_group: int | None
+    # Whether `gauges` can make anything of its /metrics page.
+    has_gauges: bool
     # Paths that clients may reach. Everything else, admin routes above all, is hidden.
     inference_paths: re.Pattern[str]
     # Also reachable, but neither demand nor a reason to delay a drain.

@@ -12,6 +12,7 @@ class Custom:
     default_image = ""
     api_key_env = PROXY_KEY_ENV
     fs_group: int | None = None
+    has_gauges = False
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/[\w-]+(/cancel)?)?|audio/(speech|transcriptions|translations)"

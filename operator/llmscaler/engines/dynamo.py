@@ -63,6 +63,7 @@ class Dynamo:
     default_image = "nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.6.1"
     api_key_env = PROXY_KEY_ENV
     fs_group: int | None = 1000
+    has_gauges = True
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/input_tokens)?|rerank|classify|pooling"

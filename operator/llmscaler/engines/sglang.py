@@ -14,6 +14,7 @@ class Sglang:
     # Its own key is a flag, which would show in the list of processes.
     api_key_env = PROXY_KEY_ENV
     fs_group: int | None = None
+    has_gauges = True
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/[\w-]+(/cancel)?)?|audio/transcriptions|rerank|score)"

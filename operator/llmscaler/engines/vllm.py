@@ -30,6 +30,7 @@ class Vllm:
     default_image = "vllm/vllm-openai:v0.33.0"
     api_key_env = "VLLM_API_KEY"
     fs_group: int | None = None
+    has_gauges = True
     # Left out on purpose: /invocations, which only repeats these, and the routes under /v1 that
     # change the engine.
     inference_paths = re.compile(

@@ -43,6 +43,8 @@ class GaugeReader:
         self._moved_at = -math.inf
         self._is_wanted = asyncio.Event()
         self._prompt_probes = 0
+        # Whether `latest` is the engine's own answer, even if that is to have no gauges.
+        self._has_answered = False
 
     async def run(self, health: EngineHealth, ranks: Callable[[], int | None]) -> None:
         try:
@@ -50,9 +52,9 @@ class GaugeReader:
                 began = time.monotonic()
                 self._is_wanted.clear()
                 if not health.serving:
-                    self.latest = Gauges()
+                    self.latest, self._has_answered = Gauges(), False
                     self._traffic.note_background(0)
-                elif self._may_have_news():
+                elif self._engine.has_gauges and self._may_have_news():
                     was_read = await self._read(ranks())
                     self._count_background(began, self.latest if was_read else Gauges())
                 self._read_at = began
@@ -77,8 +79,8 @@ class GaugeReader:
 
     def _may_have_news(self) -> bool:
         """Each scrape is a line in the engine's log, and an idle engine has none."""
-        shows_load = (self.latest.waiting, self.latest.kv_cache) != (0, 0)
-        return bool(shows_load or self._traffic.in_flight or self._may_work_in_background())
+        may_show_load = self.latest.waiting or self.latest.kv_cache or not self._has_answered
+        return bool(may_show_load or self._traffic.in_flight or self._may_work_in_background())
 
     def _may_work_in_background(self) -> bool:
         traffic = self._traffic
@@ -104,8 +106,10 @@ class GaugeReader:
         traffic.note_background(count)
 
     async def _read(self, ranks: int | None) -> bool:
+        self._has_answered = False
         try:
             reply = await self._client.get(self._url, timeout=TIMEOUT_SECONDS)
+            self._has_answered = not reply.is_server_error
             before = self.latest.tokens
             self.latest = self._engine.gauges(reply.raise_for_status().text, ranks)
             if self.latest.tokens != before:
