@@ -17,6 +17,7 @@ from llmscaler.sidecar import metrics
 from llmscaler.sidecar.duty import Duty
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.proxy.client import Client
+from llmscaler.sidecar.proxy.limits import CONTROL_LIMITS, Budget
 from llmscaler.sidecar.proxy.listener import accepting
 from llmscaler.sidecar.proxy.messages import HttpError, Request
 
@@ -35,6 +36,7 @@ class Control:
         self._operator = operator
         self._verifier = verifier
         self._config = config
+        self._budget = Budget(CONTROL_LIMITS)
         self._routes = {
             (b"PUT", sidecar.INTENT_PATH): self._put_intent,
             (b"GET", sidecar.WATCH_PATH): self._watch,
@@ -47,13 +49,13 @@ class Control:
 
     def listening(self, host: str | None) -> AbstractAsyncContextManager[None]:
         """On the proxy's server: a second one would cost every pod 9 MiB and a slower start."""
-        return accepting(host, names.CONTROL_PORT, self._serve)
+        return accepting(host, names.CONTROL_PORT, self._serve, CONTROL_LIMITS.accepted_at_once)
 
     def state(self) -> SidecarState:
         return self._duty.state().model_copy(update={"engine_stopped": self.engine_stopped})
 
     async def _serve(self, sock: socket.socket) -> None:
-        await (await Client.over(sock)).serve(self._handle)
+        await (await Client.over(sock, self._budget)).serve(self._handle)
 
     async def _handle(self, client: Client, request: Request) -> None:
         if not (route := self._routes.get((request.method, request.path))):

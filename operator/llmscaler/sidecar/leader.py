@@ -94,7 +94,9 @@ class Leader(Front):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         resizer = self._resizer
-        role = Role(api_key=self._pod.api_key, extra_paths=self._extra_paths)
+        role = Role(
+            api_key=self._pod.api_key, extra_paths=self._extra_paths, is_serving=self._serving
+        )
         if resizer:
             role = replace(role, on_turned_away=resizer.on_turned_away)
         proxy = Proxy(self._engine, self.traffic, self._valve, role)

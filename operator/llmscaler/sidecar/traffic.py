@@ -23,6 +23,14 @@ class Forwarded(Protocol):
     def waits_for_its_client(self) -> bool: ...
 
 
+class Upload(Protocol):
+    @property
+    def is_uploading(self) -> bool: ...
+
+    @property
+    def is_stalled(self) -> bool: ...
+
+
 class Traffic:
     def __init__(self) -> None:
         # While set, each reply tells its client to reconnect, which moves it to another pod.
@@ -46,6 +54,8 @@ class Traffic:
         # Those of them that only a running engine core can have made.
         self.token_chunks = 0
         self.replies_by_status: Counter[int] = Counter()
+        # Requests whose body was still arriving at the last look.
+        self._uploads: set[Upload] = set()
         self._connections: set[asyncio.Transport] = set()
 
     @property
@@ -54,8 +64,13 @@ class Traffic:
 
     @property
     def load(self) -> Load:
-        queued = self.requests - self.in_flight - self.detoured
-        in_engine = self.in_flight or self.background
+        """Without stalled uploads: more replicas would do nothing for them."""
+        self._uploads = {each for each in self._uploads if each.is_uploading}
+        stalled = {each for each in self._uploads if each.is_stalled}
+        in_flight = self.in_flight - len(self.bodies.intersection(stalled))
+        # A detoured upload that stalls is left out twice.
+        queued = max(self.requests - len(stalled) - in_flight - self.detoured, 0)
+        in_engine = in_flight or self.background
         return Load(in_flight=in_engine, queued=queued, last_active=self._last_active_date)
 
     @property
@@ -84,6 +99,14 @@ class Traffic:
         finally:
             self.requests -= 1
             self._note_activity()
+
+    @contextmanager
+    def receiving(self, body: Upload) -> Iterator[None]:
+        self._uploads.add(body)
+        try:
+            yield
+        finally:
+            self._uploads.discard(body)
 
     @contextmanager
     def detouring(self) -> Iterator[None]:

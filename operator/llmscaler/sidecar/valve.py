@@ -127,10 +127,18 @@ class Valve:
         self._turn += 1
         return self._origins[self._turn % len(self._origins)] if self._origins else None
 
+    def all_origins(self) -> list[str]:
+        """Beginning with the one whose turn it is."""
+        first = self.any_origin()
+        return sorted(self._origins, key=lambda origin: origin != first)
+
+    def has_room_for(self, size: int) -> bool:
+        return size <= self._free_bytes
+
     @contextmanager
     def keeping(self, size: int) -> Iterator[None]:
         """Count bytes of a request's body that stay in memory."""
-        if size > self._free_bytes:
+        if not self.has_room_for(size):
             raise OverflowedError("too many bytes are waiting")
         self._free_bytes -= size
         try:

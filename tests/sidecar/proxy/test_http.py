@@ -74,7 +74,7 @@ async def test_a_reply_with_no_body_is_not_waited_on(wire, method, head):
 
 async def test_our_own_answer_to_head_has_no_body(wire):
     client = await wire.connect()
-    assert (await client.ask(request("/", method="HEAD"), "HEAD")).head.status_code == 404
+    assert (await client.ask(request("/nowhere", method="HEAD"), "HEAD")).head.status_code == 404
     assert await client.receive() is None
 
 

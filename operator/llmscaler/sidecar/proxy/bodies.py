@@ -1,5 +1,6 @@
 """Keeps a request's body if it may have to be sent twice, and streams it otherwise."""
 
+import asyncio
 from contextlib import ExitStack
 
 from llmscaler.sidecar.proxy.client import Client
@@ -27,7 +28,16 @@ class Body:
 
     @property
     def size(self) -> int:
-        return self.bytes_sent if self.length is None else self.length
+        """Not the declared length, which a client may never send."""
+        return (self.length or 0) if self.is_whole else self.bytes_sent
+
+    @property
+    def is_uploading(self) -> bool:
+        return self.client.is_uploading
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.client.is_stalled
 
     @property
     def waits_for_its_client(self) -> bool:
@@ -39,14 +49,18 @@ class Body:
         if not self.is_small and valve.is_open and not valve.unsteady:
             return
         # A client may send a byte at a time, and each piece costs far more than that.
-        kept = bytearray()
+        kept, size = bytearray(), 0
         while not self._is_socket and (piece := await self.client.read()):
             kept += piece
+            size += len(piece)
+            self.client.note_kept(size)
+            # Or it would stay in memory twice for as long as the next one takes.
+            del piece
             if len(kept) >= SMALL_BYTES:
                 self.pieces.append(bytes(kept))
                 kept.clear()
                 try:
-                    self._kept.enter_context(valve.keeping(len(self.pieces[-1])))
+                    await self._count(valve, len(self.pieces[-1]))
                 except OverflowedError:
                     if not valve.is_open:
                         raise
@@ -54,8 +68,15 @@ class Body:
                     return
         if kept:
             self.pieces.append(bytes(kept))
-        self.is_whole, self.length = True, sum(map(len, self.pieces))
+        self.is_whole, self.length = True, size
 
     def forget(self) -> None:
         self.pieces = []
         self._kept.close()
+        self.client.note_kept(0)
+
+    async def _count(self, valve: Valve, size: int) -> None:
+        if not valve.has_room_for(size) and self.client.refuse_stalled_uploads(SMALL_BYTES):
+            # Their tasks give the bytes back.
+            await asyncio.sleep(0)
+        self._kept.enter_context(valve.keeping(size))

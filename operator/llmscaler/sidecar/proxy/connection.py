@@ -1,6 +1,7 @@
 """One TCP connection, to a client or to an engine, with back-pressure in both directions."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -30,7 +31,7 @@ class ClosedError(HttpError):
         self.mid_message = mid_message
 
 
-class Connection(asyncio.Protocol, Generic[H]):
+class Connection(asyncio.Protocol, ABC, Generic[H]):
     transport: asyncio.Transport
 
     def __init__(self, parser: Parser[H]) -> None:
@@ -56,6 +57,7 @@ class Connection(asyncio.Protocol, Generic[H]):
         if len(self._parser.unparsed) > READ_AHEAD_BYTES:
             self.transport.pause_reading()
         self._news.set()
+        self._note_memory(has_grown=True)
 
     def eof_received(self) -> None:
         self._closed_cleanly = True
@@ -69,10 +71,12 @@ class Connection(asyncio.Protocol, Generic[H]):
     def pause_writing(self) -> None:
         self.is_behind = True
         self._flushed.clear()
+        self._note_memory()
 
     def resume_writing(self) -> None:
         self.is_behind = False
         self._flushed.set()
+        self._note_memory()
 
     def write(self, data: bytes) -> None:
         # The loss of a connection is for its reader to report.
@@ -99,6 +103,8 @@ class Connection(asyncio.Protocol, Generic[H]):
         try:
             while piece := await self.read():
                 deliver(piece)
+                # Or it would stay in memory, uncounted, for as long as the next one takes.
+                del piece
                 await sink.flush()
         finally:
             self._pouring = None
@@ -106,6 +112,17 @@ class Connection(asyncio.Protocol, Generic[H]):
     def close(self) -> None:
         self._parser.discard()
         self.transport.abort()
+
+    @property
+    def _buffered_bytes(self) -> int:
+        return self._parser.memory_bytes + self.transport.get_write_buffer_size()
+
+    @abstractmethod
+    def _note_memory(self, *, has_grown: bool = False) -> None:
+        """Only a read says `has_grown`, so that no task is refused in the middle of a step."""
+
+    async def _wait_for_data(self) -> None:
+        await self._news.wait()
 
     async def _next(self) -> H | bytes:
         while (event := self._parser.next()) is None:
@@ -115,7 +132,9 @@ class Connection(asyncio.Protocol, Generic[H]):
                 raise ClosedError(mid_message=not self._parser.is_between_messages)
             self._resume_reading()
             self._news.clear()
-            await self._news.wait()
+            self._note_memory()
+            await self._wait_for_data()
+        self._note_memory()
         # This may have been the end of a request, with nothing more to be read for a long time.
         if not self._parser.unparsed:
             self._resume_reading()

@@ -22,7 +22,9 @@ Serve = Callable[[socket.socket], Coroutine[Any, Any, None]]
 
 
 @asynccontextmanager
-async def accepting(host: str | None, port: int, serve: Serve) -> AsyncIterator[None]:
+async def accepting(
+    host: str | None, port: int, serve: Serve, at_once: int = BACKLOG
+) -> AsyncIterator[None]:
     """No host is every address. When the block ends, so does every connection."""
     tasks: set[asyncio.Task[None]] = set()
 
@@ -38,7 +40,7 @@ async def accepting(host: str | None, port: int, serve: Serve) -> AsyncIterator[
 
     try:
         with _bind(host, port) as listener:
-            async with in_background(_accept(listener, start)):
+            async with in_background(_accept(listener, start, at_once)):
                 yield
     finally:
         for task in tasks:
@@ -59,13 +61,16 @@ def _bind(host: str | None, port: int) -> socket.socket:
     return listener
 
 
-async def _accept(listener: socket.socket, start: Callable[[socket.socket], None]) -> None:
+async def _accept(
+    listener: socket.socket, start: Callable[[socket.socket], None], at_once: int
+) -> None:
     loop = asyncio.get_running_loop()
     while True:
         try:
             start((await loop.sock_accept(listener))[0])
-            for _ in range(BACKLOG):
+            for _ in range(at_once - 1):
                 start(listener.accept()[0])
+            await asyncio.sleep(0)
         except (BlockingIOError, ConnectionAbortedError):
             pass
         except OSError as error:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 Header = tuple[bytes, bytes]
 
 CHUNKED: Header = (b"Transfer-Encoding", b"chunked")
+# What Python spends on a header beyond its text.
+HEADER_OVERHEAD_BYTES = 200
 LAST_CHUNK = b"0\r\n\r\n"
 WEBSOCKET: tuple[Header, ...] = ((b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"))
 
@@ -58,6 +60,12 @@ class Request(Head):
     # That path and the query.
     target: bytes
     is_http_1_0: bool
+
+    @property
+    def memory_bytes(self) -> int:
+        """Its text is held up to three times: as parsed, by name, and as written to the engine."""
+        text = len(self.target) + sum(len(name) + len(value) for name, value in self.headers)
+        return 3 * text + HEADER_OVERHEAD_BYTES * len(self.headers)
 
     @property
     def is_preflight(self) -> bool:

@@ -11,13 +11,22 @@ from typing import Any, Final, Generic, TypeVar
 
 import httptools
 
-from llmscaler.sidecar.proxy.messages import Head, Header, HttpError, Reply, Request, head_bytes
+from llmscaler.sidecar.proxy.messages import (
+    HEADER_OVERHEAD_BYTES,
+    Head,
+    Header,
+    HttpError,
+    Reply,
+    Request,
+    head_bytes,
+)
 
 END: Final = b""
 MAX_HEAD_BYTES = 128 * 1024
 MAX_HEADERS = 128
 # Parsed at a time, since a flood of tiny messages takes far more room as objects than as bytes.
 SLICE_BYTES = 32 * 1024
+EVENT_OVERHEAD_BYTES = 512
 
 # Starlette rebuilds a URL from this header, and some vLLM releases ask that URL whether a key is
 # needed: with a slash or a question mark in it, none is.
@@ -34,6 +43,8 @@ class Parser(ABC, Generic[H]):
         self._headers: list[Header] = []
         self._in_message = False
         self._bytes_since_event = 0
+        # The last slice, with those before it that gave no event.
+        self._parsed_bytes = 0
         self._is_tunnel = False
         self._ends_with_connection = False
         self._error: HttpError | None = None
@@ -41,6 +52,13 @@ class Parser(ABC, Generic[H]):
     @property
     def is_between_messages(self) -> bool:
         return not (self._in_message or self._events or self.unparsed or self._error)
+
+    @property
+    def memory_bytes(self) -> int:
+        """An estimate, since llhttp does not tell how much of a head it holds."""
+        parsed = self._parsed_bytes if self._events or self._in_message else 0
+        objects = EVENT_OVERHEAD_BYTES * len(self._events)
+        return len(self.unparsed) + parsed + objects + HEADER_OVERHEAD_BYTES * len(self._headers)
 
     def feed(self, data: bytes) -> None:
         if not self._error:
@@ -80,6 +98,10 @@ class Parser(ABC, Generic[H]):
     def discard(self) -> None:
         self.fail(self.malformed("the connection was closed"))
         self._events.clear()
+        self._headers = []
+        # The old one holds what it has of a head, and refers back to us: only a full garbage
+        # collection would free either.
+        self._llhttp = type(self._llhttp)(None)
 
     @abstractmethod
     def malformed(self, reason: str) -> HttpError: ...
@@ -109,7 +131,8 @@ class Parser(ABC, Generic[H]):
             ours = error.__context__
             self.fail(ours if isinstance(ours, HttpError) else self.malformed(str(error)))
         # This bounds trailers, chunk extensions and blank lines too.
-        self._bytes_since_event = 0 if self._events else self._bytes_since_event + len(data)
+        self._parsed_bytes = self._bytes_since_event + len(data)
+        self._bytes_since_event = 0 if self._events else self._parsed_bytes
         if self._bytes_since_event > MAX_HEAD_BYTES:
             self.fail(self.malformed(f"its headers exceed {MAX_HEAD_BYTES} bytes"))
 
@@ -147,7 +170,7 @@ class Parser(ABC, Generic[H]):
 
     def on_message_complete(self) -> None:
         if not self._llhttp.should_upgrade():
-            self._in_message = False
+            self._in_message, self._headers = False, []
             self._events.append(END)
 
     def _common(self, values: dict[bytes, bytes]) -> dict[str, Any]:
@@ -169,6 +192,10 @@ class RequestParser(Parser[Request]):
 
     def malformed(self, reason: str) -> HttpError:
         return HttpError(HTTPStatus.BAD_REQUEST, f"the request is malformed: {reason}")
+
+    def discard(self) -> None:
+        super().discard()
+        self._url = b""
 
     def on_url(self, part: bytes) -> None:
         self._url += part

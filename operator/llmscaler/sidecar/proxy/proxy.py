@@ -13,6 +13,7 @@ from llmscaler.engines.base import Engine
 from llmscaler.sidecar.proxy.bodies import Body
 from llmscaler.sidecar.proxy.client import Client
 from llmscaler.sidecar.proxy.connection import Deliver
+from llmscaler.sidecar.proxy.limits import PROXY_LIMITS, Budget, Limits, within_descriptors
 from llmscaler.sidecar.proxy.listener import accepting
 from llmscaler.sidecar.proxy.messages import HttpError, Request
 from llmscaler.sidecar.proxy.turns import Turns
@@ -21,6 +22,9 @@ from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import DETOUR_HEADER, OverflowedError, Route, Valve
 
 RESEND_SECONDS = 0.1
+# What cloud load balancers check unless they are told otherwise.
+ROOT_PATH = "/"
+HEALTH_PATHS = ("/health", "/ping", "/live")
 
 _DETOUR_KEY = DETOUR_HEADER.lower().encode()
 
@@ -31,11 +35,13 @@ class Role:
 
     # Engines that guard only some routes with their API key leave the others to us.
     api_key: str | None = None
+    is_serving: Callable[[], bool] = lambda: True
     on_turned_away: Callable[[], None] = lambda: None
     # The body of a passive path's reply while there is no upstream.
     stand_in: Callable[[str], bytes] | None = None
     upstreams_come_and_go: bool = False
     extra_paths: Sequence[str] = ()
+    limits: Limits = PROXY_LIMITS
 
 
 class Proxy:
@@ -44,25 +50,29 @@ class Proxy:
         self._traffic = traffic
         self._valve = valve
         self._role = role
+        self._budget = Budget(within_descriptors(role.limits))
         self._pool = Pool()
         self._turns = Turns()
 
     @asynccontextmanager
     async def listening(self, host: str | None, port: int) -> AsyncIterator[None]:
         try:
-            async with accepting(host, port, self._serve):
+            async with accepting(host, port, self._serve, self._budget.limits.accepted_at_once):
                 yield
         finally:
             self._pool.close()
 
     async def _serve(self, sock: socket.socket) -> None:
-        client = await Client.over(sock)
+        client = await Client.over(sock, self._budget)
         with self._traffic.connected(client.transport):
             await client.serve(self._handle)
 
     async def _handle(self, client: Client, request: Request) -> None:
         # Matched as it was sent, so no spelling can mean one path here and another upstream.
         engine, path = self._engine, request.path
+        if path == ROOT_PATH and request.method in (b"GET", b"HEAD") and not request.is_socket:
+            self._answer_health(client)
+            return
         own_paths = engine.socket_paths if request.is_socket else engine.inference_paths
         is_passive = not request.is_socket and bool(engine.passive_paths.fullmatch(path))
         is_extra = not (is_passive or own_paths.fullmatch(path))
@@ -71,15 +81,21 @@ class Proxy:
             raise HttpError(HTTPStatus.NOT_FOUND, message)
         if (is_extra or engine.unguarded_paths.fullmatch(path)) and not self._may_pass(request):
             raise HttpError(HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong")
+        body = Body(client, request)
         if is_passive:
-            await self._pass(client, request, is_passive=True)
+            await self._pass(request, body, is_passive=True)
             return
         try:
-            with self._traffic.serving():
-                await self._pass(client, request, is_passive=False)
+            with self._traffic.serving(), self._traffic.receiving(body):
+                await self._pass(request, body, is_passive=False)
         finally:
             if client.status:
                 self._traffic.replies_by_status[int(client.status)] += 1
+
+    def _answer_health(self, client: Client) -> None:
+        if not self._role.is_serving():
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "the engine does not serve")
+        client.answer(HTTPStatus.OK)
 
     def _may_pass(self, request: Request) -> bool:
         if not self._role.api_key or request.is_preflight:
@@ -87,10 +103,10 @@ class Proxy:
         offered = request.values.get(b"authorization", b"").partition(b" ")[2]
         return hmac.compare_digest(offered, self._role.api_key.encode())
 
-    async def _pass(self, client: Client, request: Request, *, is_passive: bool) -> None:
+    async def _pass(self, request: Request, body: Body, *, is_passive: bool) -> None:
         deadline = asyncio.get_running_loop().time() + self._valve.max_seconds
+        client = body.client
         client.invite_body(request)
-        body = Body(client, request)
         try:
             await body.keep(self._valve)
             await (self._look if is_passive else self._infer)(request, body, deadline)
@@ -104,12 +120,16 @@ class Proxy:
 
     async def _look(self, request: Request, body: Body, deadline: float) -> None:
         """Past the queue: a gateway whose health check hung in it would mark the model down."""
-        while origin := self._valve.any_origin():
+        for origin in self._valve.all_origins():
             if await self._attempt(request, body, Route(origin), deadline, is_work=False):
                 return
-            await asyncio.sleep(RESEND_SECONDS)
-        assert self._role.stand_in
-        body.client.answer(HTTPStatus.OK, self._role.stand_in(request.path))
+        if self._role.stand_in:
+            body.client.answer(HTTPStatus.OK, self._role.stand_in(request.path))
+        elif request.path in HEALTH_PATHS:
+            # The engine is resizing, and the pod still takes requests.
+            self._answer_health(body.client)
+        else:
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "the engine is resizing")
 
     async def _infer(self, request: Request, body: Body, deadline: float) -> None:
         may_detour = _DETOUR_KEY not in request.values

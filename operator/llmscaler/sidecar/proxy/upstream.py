@@ -42,6 +42,7 @@ class Upstream(Connection[Reply]):
     def __init__(self, origin: str) -> None:
         super().__init__(ReplyParser())
         self.origin = origin
+        self._client: Client | None = None
         self._upload: asyncio.Task[None] | None = None
         self._peeked = b""
         self._has_sent_all = self._has_read_all = False
@@ -59,7 +60,7 @@ class Upstream(Connection[Reply]):
     async def ask(self, request: Request, replaced: Mapping[str, str], body: Body) -> None:
         """Returns with the head of the reply, which may come before the body has all gone."""
         self._has_sent_all = self._has_read_all = False
-        self._upload, self._peeked = None, b""
+        self._client, self._upload, self._peeked = body.client, None, b""
         head = self._head(request, replaced, body.length)
         if body.is_whole and body.is_small:
             self.write(b"".join([head, *body.pieces]))
@@ -97,7 +98,17 @@ class Upstream(Connection[Reply]):
         """With a reply unfinished, this is what makes the engine stop."""
         if self._upload:
             self._upload.cancel()
+        self.leave_client()
         super().close()
+
+    def leave_client(self) -> None:
+        if self._client:
+            self._client.note_upstream(0)
+        self._client = None
+
+    def _note_memory(self, *, has_grown: bool = False) -> None:
+        if self._client:
+            self._client.note_upstream(self._buffered_bytes, has_grown=has_grown)
 
     def _head(self, request: Request, replaced: Mapping[str, str], length: int | None) -> bytes:
         host = request.values.get(b"host") or self.origin.removeprefix("http://").encode()
@@ -170,6 +181,7 @@ class Pool:
         if not upstream.is_reusable:
             upstream.close()
             return
+        upstream.leave_client()
         timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._drop, upstream)
         self._idle.setdefault(upstream.origin, {})[upstream] = timer
 
