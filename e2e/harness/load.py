@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -114,9 +114,18 @@ async def load(
                 if reply.fault:
                     await asyncio.sleep(PAUSE_SECONDS)
 
-    tasks = [asyncio.create_task(client(seed)) for seed in range(clients)]
-    try:
+    async with running(map(client, range(clients)), stop):
         yield tally
+
+
+@asynccontextmanager
+async def running(
+    clients: Iterable[Coroutine[None, None, None]], stop: asyncio.Event
+) -> AsyncIterator[None]:
+    """At the block's end, sets `stop` and waits for the clients. An error cancels them."""
+    tasks = [asyncio.create_task(client) for client in clients]
+    try:
+        yield
         stop.set()
         await asyncio.gather(*tasks)
     finally:

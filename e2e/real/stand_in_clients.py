@@ -16,7 +16,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from e2e.harness.kubectl import Json
-from e2e.harness.load import PAUSE_SECONDS
+from e2e.harness.load import PAUSE_SECONDS, running
 from e2e.real.build import MOE_PATH
 
 MAX_REQUESTS_PER_CLIENT = 2000
@@ -154,12 +154,5 @@ async def load(url: str) -> AsyncIterator[list[Reply]]:
                 if not reply.whole:
                     await asyncio.sleep(PAUSE_SECONDS)
 
-    tasks = [asyncio.create_task(keep_asking(n, *kind)) for n, kind in enumerate(sorted(KINDS))]
-    try:
+    async with running((keep_asking(n, *kind) for n, kind in enumerate(sorted(KINDS))), stop):
         yield replies
-        stop.set()
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)

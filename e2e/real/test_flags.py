@@ -33,8 +33,8 @@ async def parse(space, image, command, *, nixl=False):
         "command": [*launch, "python3", "-c", PARSE_ONLY, *command],
         "env": [env.POD_IP],
         # The image has no NIXL, and an empty folder of that name is found as a package.
-        "workingDir": "/work",
-        "volumeMounts": [{"name": "nixl", "mountPath": "/work/nixl" if nixl else "/work"}],
+        "workingDir": "/packages",
+        "volumeMounts": [{"name": "nixl", "mountPath": "/packages/nixl" if nixl else "/packages"}],
     }
     volumes = [{"name": "nixl", "emptyDir": {}}]
     await space.apply(
