@@ -31,7 +31,11 @@ def build_images() -> dict[str, str]:
     def build_simulator() -> None:
         images["SIM_IMAGE"] = build_image("llmscaler-sim", {".": _SIM})
 
-    concurrently(build_product, build_simulator)
+    def build_haproxy() -> None:
+        # Scenarios load it when they need it, but have no network to build it with.
+        images["HAPROXY_IMAGE"] = build_image("haproxy", {".": PROJECT / "e2e/haproxy"})
+
+    concurrently(build_product, build_simulator, build_haproxy)
     return images
 
 

@@ -98,6 +98,7 @@ async def load(
     tokens: Sequence[int] = (10, 30, 60),
     streamed: float = 0.7,
     seconds: float = MAX_SECONDS,
+    think_seconds: float = 0,
 ) -> AsyncIterator[Tally]:
     """Sends until the block ends, then waits for the open requests, which count too."""
     tally, stop = Tally(), asyncio.Event()
@@ -111,8 +112,7 @@ async def load(
                 stream = dice.random() < streamed
                 reply = await complete(session, url, dice.choice(tokens), stream=stream)
                 tally.replies.append(reply)
-                if reply.fault:
-                    await asyncio.sleep(PAUSE_SECONDS)
+                await asyncio.sleep(max(think_seconds, PAUSE_SECONDS if reply.fault else 0))
 
     async with running(map(client, range(clients)), stop):
         yield tally

@@ -32,6 +32,8 @@ class Namespace:
         self.all_pods: dict[str, Json] = {}
         self.all_events: list[Json] = []
         self._event_uids: set[str] = set()
+        # The name of every pod that there has been.
+        self.pods_seen: set[str] = set()
         self.statuses: list[Json] = []
         self.departures = Departures()
         # Called after each change to a pod, for checks that must hold at every moment.
@@ -187,6 +189,7 @@ class Namespace:
             if kind == "DELETED":
                 del live[body["metadata"]["name"]]
             if plural == "pods":
+                self.pods_seen.add(body["metadata"]["name"])
                 self.departures.see_pod(kind, body)
                 self.on_pod_change()
             else:

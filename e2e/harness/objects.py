@@ -45,6 +45,11 @@ def on_node(node: str) -> Json:
     return {"spec": {"nodeSelector": {"kubernetes.io/hostname": node}}}
 
 
+def gpu_quota(gpus: int) -> Json:
+    spec = {"hard": {"requests.nvidia.com/gpu": str(gpus)}}
+    return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpus"}, "spec": spec}
+
+
 def node_tool(name: str, node: str, *command: str, gpus: int = 0) -> Json:
     """A pod that sees the node's simulated GPUs and its kubelet's records, and may take GPUs."""
     folders = {
