@@ -7,8 +7,29 @@ from typing import Any
 from e2e.harness.departures import condition
 from e2e.harness.kubectl import Json
 from e2e.harness.load import Reply, complete_once
-from e2e.harness.namespace import Namespace
-from e2e.harness.objects import node_tool
+from e2e.harness.namespace import Namespace, identity
+from e2e.harness.objects import gpu_quota, node_tool
+
+# The kubelet then runs the preStop hook and stops the containers, with no deletionTimestamp.
+ENDED_BY_THE_KUBELET = {"spec": {"activeDeadlineSeconds": 1}}
+# An `engine` section that needs new pods.
+CHANGED = {"args": ["--max-model-len=4096"]}
+
+
+class PodCounts:
+    """The extremes over every moment from now on."""
+
+    def __init__(self, space: Namespace, name: str = "llm") -> None:
+        self._space, self._name = space, name
+        # Those that have not ended, and so may hold a GPU.
+        self.most_pods = 0
+        self.fewest_ready = len(ready_pods(space, name))
+        space.on_pod_change = self._note
+
+    def _note(self) -> None:
+        pods = self._space.pods(self._name).values()
+        self.most_pods = max(self.most_pods, sum(p["status"]["phase"] != "Succeeded" for p in pods))
+        self.fewest_ready = min(self.fewest_ready, sum(map(is_ready, pods)))
 
 
 async def serving(space: Namespace, replicas: int = 1, name: str = "llm", **spec: Any) -> str:
@@ -37,6 +58,28 @@ async def faults(requests: list[asyncio.Task[Reply]]) -> list[str]:
     return [reply.fault for reply in await asyncio.gather(*requests) if reply.fault]
 
 
+async def gone(space: Namespace, *pods: str) -> None:
+    await space.until(lambda: not set(pods) & set(space.all_pods), f"{pods} to go")
+
+
+async def limit_gpus(space: Namespace, gpus: int) -> None:
+    """Returns once the quota is enforced."""
+    await space.apply(gpu_quota(gpus))
+    await space.kubectl("wait", "quota/gpus", "--for=jsonpath={.status.used}")
+
+
+async def patch_pods(space: Namespace, patch: Json, *pods_and_options: str) -> None:
+    await space.kubectl("patch", "pods", *pods_and_options, "--patch", json.dumps(patch))
+
+
+def ready_pods(space: Namespace, name: str = "llm") -> set[str]:
+    return {pod_name for pod_name, pod in space.pods(name).items() if is_ready(pod)}
+
+
+def identities(space: Namespace) -> dict[str, tuple[str, list[str]]]:
+    return {name: identity(pod) for name, pod in space.all_pods.items()}
+
+
 def leader_of(space: Namespace, name: str = "llm") -> str:
     [engine] = space.deployments[name]["status"]["engines"]
     return str(engine["name"])
@@ -47,8 +90,12 @@ def failure_of(space: Namespace, pod: str, name: str = "llm") -> str | None:
     return next((each["message"] for each in failures if each["pod"] == pod), None)
 
 
+def address_of(space: Namespace, pod: str) -> str:
+    return str(space.all_pods[pod]["status"]["podIP"])
+
+
 def pod_url(space: Namespace, pod: str) -> str:
-    return f"http://{space.all_pods[pod]['status']['podIP']}:8000"
+    return f"http://{address_of(space, pod)}:8000"
 
 
 def is_ready(pod: Json) -> bool:

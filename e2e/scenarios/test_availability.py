@@ -8,15 +8,10 @@ import pytest
 from e2e.harness import operator
 from e2e.harness.kubectl import KubectlError, kubectl
 from e2e.harness.load import load
-from e2e.harness.namespace import identity
-from e2e.scenarios.steps import serving
+from e2e.scenarios.steps import identities, serving
 
 KEY = "secret/llmscaler-signing-key"
 METRICS = "/apis/custom.metrics.k8s.io/v1beta2/namespaces"
-
-
-def identities(space):
-    return {name: identity(pod) for name, pod in space.pods("llm").items()}
 
 
 async def stored_key():

@@ -118,6 +118,9 @@ async def test_stalled_names_its_cause(space):
     )
     await space.deploy("unplaced", podTemplate=on_node("nowhere"))
     await space.deploy("rejected", podTemplate={"spec": {"priorityClassName": "missing"}})
+    gate = {"name": "example.com/admission"}
+    await space.deploy("gated", podTemplate={"spec": {"schedulingGates": [gate]}})
+    await stalled(space, "SchedulingGated", "gated")
     assert "no PriorityClass with name missing" in await stalled(space, "PodRejected", "rejected")
     assert "didn't match Pod's node affinity" in await stalled(space, "Unschedulable", "unplaced")
     await stalled(space, "StartupTimeout", "failing")

@@ -1,52 +1,25 @@
-"""Every way in which a pod can leave."""
+"""Pods that are deleted or scaled away, and those that the kubelet ends."""
 
 import asyncio
-import json
 import time
 
 import pytest
 
-from e2e.harness import operator
-from e2e.harness.kubectl import KubectlError, kubectl
+from e2e.harness.endpoints import Endpoints
+from e2e.harness.kubectl import kubectl
 from e2e.harness.load import load
 from e2e.harness.objects import ELASTIC, simulating
-from e2e.scenarios.nodes import NODE_1, NODE_2
-from e2e.scenarios.steps import faults, is_ready, open_requests, pod_url, progress_of, serving
-
-SCHEDULABLE = {"unschedulable": None, "taints": None}
-
-
-async def gone(space, *pods):
-    await space.until(lambda: not set(pods) & set(space.all_pods), f"{pods} to go")
-
-
-async def evict_when_allowed(space, pod):
-    """The budget's status lags behind the pods' readiness."""
-    await space.kubectl("wait", "pdb/llm", "--for=jsonpath={.status.disruptionsAllowed}=1")
-    await space.evict(pod)
-
-
-async def drain_node(space, node, *options):
-    ours = f"--pod-selector=scenario={space.name}"
-    await kubectl("drain", node, ours, "--delete-emptydir-data", "--timeout=120s", *options)
-
-
-def labelled(space):
-    return {"metadata": {"labels": {"scenario": space.name}}}
-
-
-def taint(key):
-    return {"taints": [{"key": key, "effect": "NoSchedule"}]}
-
-
-async def set_nodes(spec, *nodes):
-    await kubectl("patch", "nodes", *nodes, "--patch", json.dumps({"spec": spec}))
-
-
-@pytest.fixture
-async def _nodes_restored():
-    yield
-    await set_nodes(SCHEDULABLE, NODE_1, NODE_2)
+from e2e.scenarios.steps import (
+    ENDED_BY_THE_KUBELET,
+    address_of,
+    faults,
+    gone,
+    open_requests,
+    patch_pods,
+    pod_url,
+    progress_of,
+    serving,
+)
 
 
 @pytest.mark.core
@@ -57,31 +30,6 @@ async def test_deleting_the_only_pod_loses_nothing(space):
         await space.kubectl("delete", "pod", pod)
         await space.settled("llm", 1)
     assert (tally.faults, len(space.events("GPUReleased"))) == ([], 1)
-
-
-async def test_an_eviction_finishes_running_and_queued_requests_and_the_next_one_waits(space):
-    url = await serving(
-        space, 2, engine={"args": ["--max-num-seqs=3"], **simulating(load_seconds=4)}
-    )
-    first, second = space.pods("llm")
-    requests = await open_requests(space, first, tokens=60, count=8)
-    async with load(url, clients=2) as tally:
-        await evict_when_allowed(space, first)
-        with pytest.raises(KubectlError, match="disruption budget"):
-            await space.evict(second)
-        await gone(space, first)
-        await space.settled("llm", 2)
-    assert (await faults(requests), tally.faults) == ([], [])
-
-
-async def test_evicting_a_follower_replaces_its_engine_and_loses_nothing(space):
-    url = await serving(space, 2, elastic=ELASTIC)
-    leader, follower = space.deployments["llm"]["status"]["engines"][0]["pods"]
-    async with load(url) as tally:
-        await evict_when_allowed(space, follower)
-        await gone(space, leader, follower)
-        await space.settled("llm", 2)
-    assert (tally.faults, len(space.events("GPUReleased"))) == ([], 2)
 
 
 @pytest.mark.parametrize("what", ["background", "foreground", "namespace"])
@@ -100,8 +48,9 @@ async def test_on_deletion_open_requests_finish_and_everything_goes(space, what)
             await space.kubectl("delete", "llm", "llm", f"--cascade={what}", "--wait=false")
     assert (tally.sent, tally.faults) == (6, [])
     await space.until(lambda: not space.all_pods and not space.deployments)
+    kinds = "services,poddisruptionbudgets,secrets,controllerrevisions"
     async with asyncio.timeout(150):
-        while await space.kubectl("get", "services,poddisruptionbudgets,secrets", "--output=name"):
+        while await space.kubectl("get", kinds, "--output=name"):
             await asyncio.sleep(0.5)
     if what == "namespace":
         await kubectl("wait", "--for=delete", "namespace", space.name, "--timeout=180s")
@@ -182,72 +131,57 @@ async def test_a_pod_goes_at_once_at_whatever_moment_of_its_start_it_is_deleted(
     assert space.events("GPULeaked") == []
 
 
-@pytest.mark.alone
-@pytest.mark.usefixtures("_nodes_restored")
-async def test_when_a_node_is_going_away_the_replacement_starts_first(space):
-    url = await serving(space, podTemplate=labelled(space))
-    ready = []
-    space.on_pod_change = lambda: ready.append(sum(map(is_ready, space.pods("llm").values())))
-    async with load(url) as tally:
-        for spec in (
-            {"unschedulable": True},
-            taint("ToBeDeletedByClusterAutoscaler"),
-            taint("karpenter.sh/disrupted"),
-        ):
-            [(name, pod)] = space.pods("llm").items()
-            await set_nodes(spec, pod["spec"]["nodeName"])
-            await gone(space, name)
-            await space.settled("llm", 1)
-            await set_nodes(SCHEDULABLE, pod["spec"]["nodeName"])
-        assert min(ready) == 1
-        [pod] = space.pods("llm").values()
-        await drain_node(space, pod["spec"]["nodeName"])
-        await space.settled("llm", 1)
-    assert (tally.faults, len(space.events("GPUReleased"))) == ([], 4)
+async def test_a_pod_that_the_kubelet_ends_leaves_the_service_at_once(space, figure):
+    url = await serving(space, 2, engine=simulating(load_seconds=5))
+    victim = min(space.pods("llm"))
+    address = address_of(space, victim)
+    async with Endpoints.follow(space, "llm") as endpoints, load(url, clients=12) as tally:
+        requests = await open_requests(space, victim, tokens=20 * 20)
+        await patch_pods(space, ENDED_BY_THE_KUBELET, victim)
+        await space.until(lambda: space.events("DeadlineExceeded"))
+        began = time.monotonic()
+        await space.until(lambda: address not in endpoints.listed, "it to leave the slice", 5)
+        figure("seconds until it left the EndpointSlice", time.monotonic() - began)
+        assert not any(request.done() for request in requests)
+        await gone(space, victim)
+        await space.settled("llm", 2)
+    figure("requests, none lost", tally.sent)
+    assert (await faults(requests), tally.faults) == ([], [])
 
 
-@pytest.mark.alone
-@pytest.mark.usefixtures("_nodes_restored")
-async def test_the_budget_does_not_block_a_node_for_good(space):
-    await kubectl("cordon", NODE_1)
-    await serving(space, 2, podTemplate=labelled(space), drain={"timeoutSeconds": 10})
+@pytest.mark.parametrize(
+    ("drain", "options"),
+    [({}, ["--grace-period=30"]), ({"noticeSeconds": 30}, [])],
+    ids=["short grace", "spot notice"],
+)
+async def test_a_last_replica_with_30_s_left_refuses_what_it_could_not_finish(
+    space, figure, drain, options
+):
+    source = {"configMapKeyRef": {"name": "timings", "key": "load", "optional": True}}
+    engine = {"env": [{"name": "SIM_LOAD_SECONDS", "valueFrom": source}]}
+    url = await serving(space, engine=engine, drain=drain)
+    [pod] = space.pods("llm")
+    # Its replacement is on its way, and comes too late.
+    await space.kubectl("create", "configmap", "timings", "--from-literal=load=600")
+    async with load(url, tokens=(40, 100)) as tally:
+        await space.kubectl("delete", "pod", pod, "--wait=false", *options)
+        began = time.monotonic()
+        await space.until(lambda: pod not in space.all_pods, "the pod to go", seconds=60)
+    served_for = max(reply.ended for reply in tally.replies if not reply.fault) - began
+    figure("seconds until its last reply", served_for)
+    assert 10 < served_for < 27
+    assert {fault.split()[0] for fault in tally.faults} == {"ClientConnectorError"}
+    assert (space.events("RequestsCut"), len(space.events("GPUReleased"))) == ([], 1)
+
+
+async def test_a_reply_that_outlasts_a_short_grace_is_cut_in_time_and_reported(space):
+    await serving(space, 2)
+    pod = min(space.pods("llm"))
+    too_long = await open_requests(space, pod, tokens=2000)
+    await space.kubectl("delete", "pod", pod, "--wait=false", "--grace-period=30")
     began = time.monotonic()
-    await drain_node(space, NODE_2)
-    assert time.monotonic() - began > 10
-    assert len(space.events("GPUReleased")) == 2
-
-
-@pytest.mark.alone
-@pytest.mark.usefixtures("_nodes_restored")
-async def test_with_the_operator_down_deletion_eviction_and_drain_lose_nothing(space):
-    def spread(name):
-        selector = {"matchLabels": {"llmscaler.dev/deployment": name}}
-        rule = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "labelSelector": selector}
-        return {
-            "spec": {"topologySpreadConstraints": [{**rule, "whenUnsatisfiable": "DoNotSchedule"}]}
-        }
-
-    def one_of(name):
-        return next(n for n, pod in space.pods(name).items() if pod["spec"]["nodeName"] == NODE_2)
-
-    urls = await asyncio.gather(
-        serving(space, 2, "deleted", podTemplate=spread("deleted")),
-        serving(space, 2, "evicted", podTemplate=spread("evicted")),
-        serving(space, 2, "drained", podTemplate=spread("drained") | labelled(space)),
-    )
-    victims = [one_of(name) for name in ("deleted", "evicted", "drained")]
-    async with load(urls[0]) as a, load(urls[1]) as b, load(urls[2]) as c:
-        async with operator.down():
-            requests = [
-                task for pod in victims for task in await open_requests(space, pod, tokens=160)
-            ]
-            await space.kubectl("delete", "pod", victims[0], "--wait=false")
-            await space.evict(victims[1])
-            draining = asyncio.create_task(drain_node(space, NODE_2))
-            await space.until(
-                lambda: all(space.all_pods[p]["status"]["phase"] != "Running" for p in victims)
-            )
-        await draining
-        await gone(space, *victims)
-    assert (await faults(requests), a.faults, b.faults, c.faults) == ([], [], [], [])
-    assert len(space.events("GPUReleased")) == 3
+    assert len(await faults(too_long)) == 2
+    assert 20 < time.monotonic() - began < 35
+    await space.settled("llm", 2)
+    [message] = space.events("RequestsCut")
+    assert "2 requests were cut" in message

@@ -13,9 +13,8 @@ from e2e.cluster.images import build_image, load_image
 from e2e.harness import operator
 from e2e.harness.kubectl import kubectl
 from e2e.harness.load import load
-from e2e.harness.namespace import identity
 from e2e.harness.objects import ELASTIC
-from e2e.scenarios.steps import leader_of, serving
+from e2e.scenarios.steps import identities, leader_of, serving
 
 pytestmark = pytest.mark.alone
 
@@ -68,8 +67,9 @@ def schema_of(crd):
     return crd["spec"]["versions"][0]["schema"]
 
 
-def identities(space):
-    return {name: identity(pod) for name, pod in space.all_pods.items()}
+def stale_settings(space, name):
+    engines = space.deployments[name]["status"]["engines"]
+    return {tuple(engine.get("staleSettings", ())) for engine in engines}
 
 
 async def test_an_upgrade_restarts_nothing_and_older_sidecars_resize_and_leave_as_they_should(
@@ -86,6 +86,11 @@ async def test_an_upgrade_restarts_nothing_and_older_sidecars_resize_and_leave_a
         for name, size in (("llm", 2), ("moe", 3)):
             await space.change(name, rollout={"maxSurge": 2})
             await space.settled(name, size)
+            assert stale_settings(space, name) == {()}
+            await space.change(name, drain={"timeoutSeconds": 600})
+            await space.settled(name, size)
+            assert stale_settings(space, name) == {("drain.timeoutSeconds",)}
+            assert "drain.timeoutSeconds" in space.condition(name, "Ready")["message"]
         assert identities(space) == before
         for name, size in (("llm", 1), ("moe", 2), ("moe", 3)):
             await space.scale(name, size)

@@ -102,7 +102,7 @@ async def test_chaos_loses_nothing_and_leaves_nothing_behind(space, figure):
 async def assert_nothing_is_left(space):
     await space.kubectl("delete", "llm", "--all")
     await space.until(lambda: not space.all_pods, "every pod to go")
-    kinds = "services,poddisruptionbudgets,secrets,networkpolicies"
+    kinds = "services,poddisruptionbudgets,secrets,networkpolicies,controllerrevisions"
     async with asyncio.timeout(60):
         while await space.kubectl("get", kinds, "--output=name"):
             await asyncio.sleep(1)
