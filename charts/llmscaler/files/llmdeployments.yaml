@@ -310,6 +310,19 @@ spec:
                     maximum: 3600
                     minimum: 1
                     type: integer
+                  deregistrationSeconds:
+                    default: 0
+                    description: How long a pod goes on serving after it has left the Service, for load
+                      balancers that lag. `timeoutSeconds` counts from its end.
+                    maximum: 3600
+                    minimum: 0
+                    type: integer
+                  noticeSeconds:
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                    description: 'On spot nodes: how long an evicted pod has before its machine goes,
+                      whatever its grace period says. The last pod stops taking requests in time for that.'
                 type: object
                 x-kubernetes-validations:
                 - message: minSeconds must not exceed timeoutSeconds
@@ -319,6 +332,7 @@ spec:
                   timeoutSeconds: 300
                   minSeconds: 0
                   stopSeconds: 30
+                  deregistrationSeconds: 0
               health:
                 properties:
                   probe:
@@ -445,6 +459,13 @@ spec:
                     type: integer
                     description: 'How many engines may be missing. Unset: none while there is room for
                       a new one; otherwise one, but never the last.'
+                  schedulingTimeoutSeconds:
+                    default: 600
+                    description: How long a new pod may find no room before an old engine makes way for
+                      it. The default leaves a node autoscaler time to add a GPU node.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
                 type: object
                 x-kubernetes-validations:
                 - message: 'maxSurge and maxUnavailable cannot both be 0: raise one of them'
@@ -452,6 +473,7 @@ spec:
                 description: How pods are replaced when the spec changes, counted in engines.
                 default:
                   maxSurge: 1
+                  schedulingTimeoutSeconds: 600
               service:
                 properties:
                   enabled:
@@ -528,8 +550,7 @@ spec:
                   enabled: false
               paused:
                 default: false
-                description: Stops scaling and rollouts. Pods that are deleted still drain and release
-                  their GPUs.
+                description: Stops scaling and rollouts. Pods that are lost are still replaced.
                 type: boolean
             required:
             - model
@@ -568,6 +589,9 @@ spec:
                 default: 0
                 description: Ranks made from the current spec.
                 type: integer
+              pausedReplicas:
+                type: integer
+                description: 'While `spec.paused` is set: the size up to which lost pods are replaced.'
               selector:
                 type: string
                 description: The label selector of the pods, for the scale subresource.
@@ -605,6 +629,12 @@ spec:
                     updated:
                       description: Whether it was made from the current spec.
                       type: boolean
+                    staleSettings:
+                      items:
+                        type: string
+                      type: array
+                      description: Fields whose earlier values it keeps until it is replaced, as its sidecar
+                        is too old to take new ones.
                   required:
                   - name
                   - phase
@@ -648,6 +678,25 @@ spec:
                   type: object
                 type: array
                 description: Why each pod that is leaving is still there.
+              rollout:
+                properties:
+                  placedRanks:
+                    description: The most ranks that have had room since the rollout began.
+                    type: integer
+                  desiredRanks:
+                    description: The size that was asked for, until `rollout.schedulingTimeoutSeconds`
+                      passed.
+                    type: integer
+                  noRoomSince:
+                    format: date-time
+                    type: string
+                    description: Since when a new pod has found no room. Once the timeout has passed,
+                      this stays.
+                required:
+                - placedRanks
+                - desiredRanks
+                type: object
+                description: What a rollout counts its allowance from.
               routers:
                 items:
                   properties:
@@ -833,7 +882,7 @@ spec:
                         failed.
                       type: string
                     revision:
-                      description: A digest of the spec at the time.
+                      description: A digest of the spec that it was made from.
                       type: string
                     message:
                       description: What happened to it.
@@ -842,6 +891,11 @@ spec:
                       description: When it was given up.
                       format: date-time
                       type: string
+                    attempt:
+                      default: 1
+                      description: 1 for a pod that replaced no failed one, 2 for its replacement, and
+                        so on. 0 if its node shut down.
+                      type: integer
                   required:
                   - pod
                   - revision
@@ -849,8 +903,8 @@ spec:
                   - time
                   type: object
                 type: array
-                description: Failures of the last ten minutes. Each one doubles the wait before the next
-                  replacement.
+                description: Failures of the last ten minutes. Each attempt doubles the wait before the
+                  next.
               failedResizes:
                 items:
                   properties:
@@ -858,7 +912,7 @@ spec:
                       description: The leader of the engine that failed to resize.
                       type: string
                     revision:
-                      description: A digest of the spec at the time.
+                      description: A digest of the spec that it was made from.
                       type: string
                     message:
                       description: What happened to it.
@@ -882,8 +936,8 @@ spec:
                   - replicas
                   type: object
                 type: array
-                description: Resizes of the current spec that failed in the last day. A size that is listed
-                  twice is not tried again.
+                description: Resizes that failed in the last day. A size that is listed twice for one
+                  revision is not tried again.
               conditions:
                 description: Follow the kstatus conventions.
                 items:

@@ -31,7 +31,7 @@ def pod(member: Member, settings: PodSettings) -> Json:
             "imagePullSecrets": settings.image_pull_secrets,
             "volumes": [sidecar_container.KEY_VOLUME],
             "readinessGates": [{"conditionType": names.GATE}],
-            "terminationGracePeriodSeconds": revision.drain.timeout_seconds + GRACE_MARGIN_SECONDS,
+            "terminationGracePeriodSeconds": revision.drain.total_seconds + GRACE_MARGIN_SECONDS,
             # As PID 1 it would drop a SIGTERM that came while it was starting.
             "shareProcessNamespace": True,
             "automountServiceAccountToken": False,
@@ -42,9 +42,13 @@ def pod(member: Member, settings: PodSettings) -> Json:
 
 
 def _inherited(template: Json) -> Json:
-    """What policies and registries go by. The rest would tie the activator to a GPU node."""
+    """What policies, registries and taints go by. The rest would tie it to a GPU node."""
+    sections = {
+        "metadata": ("labels",),
+        "spec": ("imagePullSecrets", "tolerations", "priorityClassName"),
+    }
     return {
-        section: {field: template[section][field]}
-        for section, field in (("metadata", "labels"), ("spec", "imagePullSecrets"))
-        if isinstance(template.get(section), dict) and field in template[section]
+        name: {field: section[field] for field in fields if field in section}
+        for name, fields in sections.items()
+        if isinstance(section := template.get(name), dict)
     }
