@@ -25,9 +25,7 @@ class ApiServer:
         raise KubeError(f"{plural} {name} not found", HTTPStatus.NOT_FOUND)
 
     def list(self, plural, selector=""):
-        wanted = {tuple(term.split("=")) for term in selector.split(",") if term}
-        bodies = self.objects[plural].values()
-        return [each for each in bodies if wanted <= each["metadata"].get("labels", {}).items()]
+        return [each for each in self.objects[plural].values() if selects(selector, each)]
 
     def create(self, plural, body):
         if self.find(plural, body["metadata"]["name"]):
@@ -66,11 +64,13 @@ class ApiServer:
         status["conditions"] = [*by_type.values()]
         return self.patch(PODS, name, {"metadata": metadata or {}, "status": status})
 
-    def delete(self, plural, name, force=False):
+    def delete(self, plural, name, grace=None):
         body = self.get(plural, name)
         ended = body.get("status", {}).get("phase") in ("Succeeded", "Failed")
-        graceful = plural == PODS and "nodeName" in body["spec"] and not (ended or force)
-        grace = body["spec"].get("terminationGracePeriodSeconds", 30) if graceful else 0
+        if plural != PODS or "nodeName" not in body["spec"] or ended:
+            grace = 0
+        elif grace is None:
+            grace = body["spec"]["terminationGracePeriodSeconds"]
         if grace >= body["metadata"].get("deletionGracePeriodSeconds", grace + 1):
             return body
         marks = {"deletionTimestamp": self._clock.stamp(grace), "deletionGracePeriodSeconds": grace}
@@ -82,6 +82,12 @@ class ApiServer:
             for name, body in list(bodies.items()):
                 if any(o["uid"] not in owners for o in body["metadata"].get("ownerReferences", [])):
                     self.delete(plural, name)
+
+    def orphan_dependents(self, uid):
+        for plural, bodies in list(self.objects.items()):
+            for name, body in list(bodies.items()):
+                if any(o["uid"] == uid for o in body["metadata"].get("ownerReferences", [])):
+                    self.patch(plural, name, {"metadata": {"ownerReferences": None}})
 
     def _store(self, plural, body, gone=False):
         self.version += 1
@@ -105,6 +111,11 @@ def merged(target, patch):
         else:
             result[key] = merged(result.get(key), value)
     return result
+
+
+def selects(selector, body):
+    wanted = {tuple(term.split("=")) for term in (selector or "").split(",") if term}
+    return wanted <= body["metadata"].get("labels", {}).items()
 
 
 def holds(body, kind):

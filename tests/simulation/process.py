@@ -18,8 +18,9 @@ from llmscaler.controller.sidecars import Sidecars
 from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.manifests.settings import PodSettings
 from llmscaler.routers import process as router_process
+from tests.simulation.api_server import selects
 from tests.simulation.clock import NEVER
-from tests.simulation.cluster import KEY, ROUTER
+from tests.simulation.cluster import KEY
 from tests.simulation.wires import Crash, Kube, PlainSigner, Session, Wire
 
 SIGNER = Signer()
@@ -57,6 +58,7 @@ class Operator:
         self._wire = Wire(cluster, weather)
         self._kube = kube = Kube(self._wire)
         self._tasks, self._events = set(), []
+        self._late = self._missed = False
         self._woken, self._due, self._listed_at = True, NEVER, -NEVER
 
         self.cache = cache = Cache("llmscaler")
@@ -65,6 +67,7 @@ class Operator:
         group = cache.pods.group
         cache.pods.group = lambda key: sorted(group(key), key=lambda pod: pod["metadata"]["name"])
         self._stores = {kind.plural: store for kind, store in cache.stores.items()}
+        self._selectors = {kind.plural: kind.selector for kind in cache.stores}
         self._session = Session(self._wire)
         self.sidecars = sidecars = Sidecars(self._session, self, PlainSigner(), self._wake)
         readings = evidence.Evidence(EVIDENCE, cache, None, None, SIGNER, self)
@@ -84,6 +87,11 @@ class Operator:
     def crashed(self):
         return self._wire.crashed
 
+    @property
+    def is_behind(self):
+        """A watch event is late, or was dropped since the last list."""
+        return bool(self._late or self._missed)
+
     def create_task(self, coroutine):
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
@@ -92,9 +100,11 @@ class Operator:
     def on_event(self, plural, body, gone):
         dropped = self._cluster.clock.seconds < self._weather.watches_drop_until.get(plural, 0)
         if dropped:
+            self._missed = True
             self._cluster.counts["watch events: dropped"] += 1
-        elif plural in self._stores and body["metadata"]["name"] != ROUTER:
-            self._events.append((plural, body, gone))
+        elif plural in self._stores:
+            # To a watch, an object that loses its label is gone.
+            self._events.append((plural, body, gone or not selects(self._selectors[plural], body)))
 
     async def step(self):
         clock = self._cluster.clock
@@ -136,10 +146,11 @@ class Operator:
                 self._stores[plural].remove(body)
             else:
                 self._stores[plural].put(body)
-        if self._events:
+        self._late = bool(self._events)
+        if self._late:
             self._cluster.counts["steps with a stale cache"] += 1
         if now - self._listed_at >= RELIST_SECONDS:
-            self._listed_at = now
+            self._listed_at, self._missed = now, False
             for kind, store in self.cache.stores.items():
                 store.correct(*await self._kube.list(kind))
             self._woken |= KEY in self.cache.known()

@@ -1,6 +1,8 @@
 """Adopts and releases, as a ReplicaSet does, and puts back the labels that we depend on."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
@@ -25,22 +27,35 @@ class Claim:
     kube: Kube
     cache: Cache
     key: Key
+    _must_retry: bool = False
 
     async def settle(self) -> bool:
         """False if it must be tried again first, or a plan would replace pods that we have."""
-        try:
+        with self._noting_errors():
             await self._find_vanished_pods()
-            for pod in self.cache.pods.group(self.key):
+        for pod in self.cache.pods.group(self.key):
+            with self._noting_errors():
                 await self._claim_pod(pod)
-            for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES, kinds.REVISIONS):
-                for body in self.cache.stores[kind].group(self.key):
+        for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES, kinds.REVISIONS):
+            for body in self.cache.stores[kind].group(self.key):
+                with self._noting_errors():
                     if deployment_of(body) == self.key and await self._may_adopt(body):
                         await self._adopt(kind, body)
+        return not self._must_retry
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
         except KubeError as error:
             level = logging.DEBUG if error.stale else logging.WARNING
-            log.log(level, "%s/%s: cannot claim its objects: %s", *self.key, error)
-            return error.status != HTTPStatus.CONFLICT
-        return True
+            log.log(level, "%s/%s: cannot claim an object: %s", *self.key, error)
+            # Waiting for that would hold up every drain and repair.
+            self._must_retry |= not (error.is_refusal or error.status == HTTPStatus.NOT_FOUND)
+
+    async def _publish(self, owner: Owner, event: Event) -> None:
+        with suppress(KubeError):
+            await events.publish(self.kube, owner, event)
 
     @cached_property
     def _owner(self) -> Owner | None:
@@ -51,15 +66,20 @@ class Claim:
 
     async def _find_vanished_pods(self) -> None:
         """The watch selects by a label, so it shows nothing of a pod that has lost that."""
-        namespace = self.key[0]
-        for name in sorted(self.cache.vanished.get(self.key, ())):
-            if self.cache.pods.get((namespace, name)) is None:
+        cache, key = self.cache, self.key
+        deployment = cache.deployments.get(key)
+        if key not in cache.vanished:
+            # One may have left while no operator ran.
+            engines = parse.stored_status(deployment or {}).engines
+            cache.vanished[key] = {name for engine in engines for name in engine.pods}
+        for name in sorted(cache.vanished[key]):
+            if cache.pods.get((key[0], name)) is None:
                 pod = await self._get(kinds.PODS, name)
-                if pod and deployment_of(pod) == self.key and _is_held(pod):
+                if pod and _is_held(pod):
                     await self._patch(kinds.PODS, pod, labels={names.PART_OF_LABEL: names.PART_OF})
-            self.cache.vanished[self.key].discard(name)
-        if not self.cache.vanished.get(self.key):
-            self.cache.vanished.pop(self.key, None)
+            cache.vanished[key].discard(name)
+        if not (deployment or cache.pods.group(key) or cache.vanished[key]):
+            del cache.vanished[key]
 
     async def _claim_pod(self, pod: Json) -> None:
         metadata, owner = pod["metadata"], self._owner
@@ -72,7 +92,7 @@ class Claim:
             if not (matches or stays or parse.revision_of(pod).elastic):
                 await self._release(pod)
                 message = f"{metadata['name']} no longer has its label {selector}, and is replaced"
-                await events.publish(self.kube, owner, Event("PodReleased", message))
+                await self._publish(owner, Event("PodReleased", message))
             elif edits := {k: v for k, v in _labels(pod, owner).items() if labels.get(k) != v}:
                 await self._patch(kinds.PODS, pod, labels=edits)
         elif not (matches or _has_a_controller(pod)):
@@ -80,7 +100,7 @@ class Claim:
         elif owner and parse.revision_of(pod).model and await self._may_adopt(pod):
             await self._claim_pod(await self._adopt(kinds.PODS, pod))
             event = Event("PodAdopted", f"adopted {metadata['name']}")
-            await events.publish(self.kube, owner, event)
+            await self._publish(owner, event)
 
     async def _may_adopt(self, body: Json) -> bool:
         if self._owner is None or _has_a_controller(body):
