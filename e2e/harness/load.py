@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -98,6 +98,7 @@ async def load(
     tokens: Sequence[int] = (10, 30, 60),
     streamed: float = 0.7,
     seconds: float = MAX_SECONDS,
+    think_seconds: float = 0,
 ) -> AsyncIterator[Tally]:
     """Sends until the block ends, then waits for the open requests, which count too."""
     tally, stop = Tally(), asyncio.Event()
@@ -111,12 +112,20 @@ async def load(
                 stream = dice.random() < streamed
                 reply = await complete(session, url, dice.choice(tokens), stream=stream)
                 tally.replies.append(reply)
-                if reply.fault:
-                    await asyncio.sleep(PAUSE_SECONDS)
+                await asyncio.sleep(max(think_seconds, PAUSE_SECONDS if reply.fault else 0))
 
-    tasks = [asyncio.create_task(client(seed)) for seed in range(clients)]
-    try:
+    async with running(map(client, range(clients)), stop):
         yield tally
+
+
+@asynccontextmanager
+async def running(
+    clients: Iterable[Coroutine[None, None, None]], stop: asyncio.Event
+) -> AsyncIterator[None]:
+    """At the block's end, sets `stop` and waits for the clients. An error cancels them."""
+    tasks = [asyncio.create_task(client) for client in clients]
+    try:
+        yield
         stop.set()
         await asyncio.gather(*tasks)
     finally:
