@@ -11,7 +11,16 @@ from llmscaler.api.spec import Spec
 from llmscaler.api.status import Status
 from llmscaler.plan.actions import Record, WriteStatus
 from llmscaler.plan.decide import decide
-from llmscaler.plan.world import Deployment, Node, Pod, Reading, Rejection, Trouble, World, digest
+from llmscaler.state.world import (
+    GpuSample,
+    LLMDeployment,
+    Node,
+    Pod,
+    Problem,
+    Rejection,
+    World,
+    digest,
+)
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 ELASTIC = {"minRanksPerEngine": 2, "maxRanksPerEngine": 4}
@@ -69,7 +78,7 @@ def pending(name, of=None, **fields):
 def reading(used_mib, asked_at=NOW, **report):
     """A node whose GPUs have been read."""
     devices = [Device(id=name, used_mib=mib) for name, mib in used_mib.items()]
-    seen = Reading(GpuReport(devices=devices, **report), asked_at)
+    seen = GpuSample(GpuReport(devices=devices, **report), asked_at)
     return Node("node", has_evidence=True, reading=seen)
 
 
@@ -92,7 +101,7 @@ def changed(one, **progress):
 
 
 def world(of, pods=(), status=None, **fields):
-    deployment = Deployment(1, of, status or Status()) if of else None
+    deployment = LLMDeployment(1, of, status or Status()) if of else None
     budget = max(of.replicas - 1, 0) if of else None
     fields = {"service_port": 8000, "has_service": True, "min_available": budget, **fields}
     if of and any(each.revision == of.revision and each.ready for each in pods):
@@ -102,7 +111,7 @@ def world(of, pods=(), status=None, **fields):
 
 def refused(of, message):
     """The world's `pod_rejections`."""
-    return {digest(of.revision): Rejection(Trouble("PodRejected", message), NOW)}
+    return {digest(of.revision): Rejection(Problem("PodRejected", message), NOW)}
 
 
 def after_the_scheduling_timeout(seen):

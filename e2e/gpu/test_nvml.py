@@ -11,8 +11,8 @@ import pytest
 
 from llmscaler.api.gpus import GpuReport
 from llmscaler.node_agent.devices import read_devices
-from llmscaler.plan.verdict import judge
-from llmscaler.plan.world import Node, Reading
+from llmscaler.plan.gpu.release import judge
+from llmscaler.state.world import GpuSample, Node
 from tests.builders import NOW, pod
 
 TAKEN_MIB = 16 * 1024
@@ -27,7 +27,7 @@ def read():
 
 def outcome(device, seconds_after_the_stop):
     at = NOW + timedelta(seconds=seconds_after_the_stop)
-    node = Node("node", has_evidence=True, reading=Reading(GpuReport(devices=[device]), at))
+    node = Node("node", has_evidence=True, reading=GpuSample(GpuReport(devices=[device]), at))
     verdict = judge(pod("llm", node=node, progress={"devices": [device.id], "stopped_at": NOW}), at)
     print(verdict and verdict.message)
     return verdict and verdict.outcome

@@ -7,7 +7,7 @@ import yaml
 
 from e2e.cluster.cache import PROJECT
 from e2e.cluster.processes import run
-from llmscaler.plan import conditions
+from llmscaler.plan.status import conditions
 
 
 def test_the_workflows_pass_actionlint(programs):

@@ -21,9 +21,9 @@ import yaml
 from e2e.cluster.api_server import LOOPBACK, start_api_server
 from e2e.cluster.processes import Daemons
 from e2e.harness.relay import Relay
-from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import DEPLOYMENTS
+from llmscaler.kube.kubeconfig import Access
 from tests.api_server.rig import CHART, Api, Operator, helm
 from tests.api_server.webhook import slow_webhook
 from tests.prometheus import free_address

@@ -12,7 +12,7 @@ from urllib3 import Retry
 from urllib3.exceptions import HTTPError
 
 from llmscaler.api.base import Model
-from llmscaler.replies import MAX_REPLY_BYTES
+from llmscaler.common.http_client import MAX_REPLY_BYTES
 
 TIMEOUT_SECONDS = 5
 

@@ -5,8 +5,8 @@ import secrets
 import pytest
 
 from e2e.cluster.api_server import api_server
-from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube
+from llmscaler.kube.kubeconfig import Access
 from tests.api_server.rig import CHART, Api, Operator, helm, wait_for
 
 

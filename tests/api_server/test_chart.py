@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from e2e.cluster.tools import helm_3
-from llmscaler.controller.settings import Settings
+from llmscaler.config import Settings
 from llmscaler.engines import ENGINES
 from llmscaler.gpu.settings import Exporter
 from tests.api_server.rig import CHART, ROOT, RefusedError, helm, rendered, settings_of, wait_for

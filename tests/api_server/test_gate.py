@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from llmscaler.controller.apply import Application
-from llmscaler.controller.cache import Cache
+from llmscaler.controller.apply import Applier
+from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube.client import STRATEGIC, Kube
 from llmscaler.kube.kinds import PODS
 from llmscaler.plan.actions import Plan, SetGate
@@ -20,7 +20,7 @@ async def test_only_our_condition_is_written_and_none_is_lost(api, kubeconfig, m
         async def set_gate(body, is_open):
             seen = SimpleNamespace(world=world(None), pods={"a": body})
             plan = Plan((SetGate(pod("a"), is_open, "Why"),), waiting=False)
-            return await Application(means, seen, NOW).run(plan)
+            return await Applier(means, seen, NOW).run(plan)
 
         for turn in range(50):
             before = await kube.get(PODS, api.namespace, "a")

@@ -5,14 +5,13 @@ import time
 
 import pytest
 
+from llmscaler.common.tasks import until
 from llmscaler.kube import client as client_module
-from llmscaler.kube import lease as lease_module
-from llmscaler.kube.access import Access
+from llmscaler.kube import leader_election as lease_module
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import CONFIG_MAPS, LEASES
-from llmscaler.kube.lease import Lease
-from llmscaler.kube.term import Term
-from llmscaler.sidecar.waiting import until
+from llmscaler.kube.kubeconfig import Access
+from llmscaler.kube.leader_election import Lease, Term
 from tests.api_server.webhook import slow_webhook
 
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from llmscaler.controller.parse import revision_of
 from llmscaler.kube.kinds import REVISIONS
-from llmscaler.kube.pods import is_activator
-from llmscaler.manifests.owner import Owner
+from llmscaler.kube.objects import is_activator
+from llmscaler.manifests.params import Owner
 from llmscaler.manifests.revision import controller_revision
+from llmscaler.state.parse import revision_of
 from tests.api_server.rig import wait_for
 from tests.builders import spec
 

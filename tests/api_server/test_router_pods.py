@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llmscaler.api.router import Router
-from llmscaler.controller.router_pods import NoRouterError, find
+from llmscaler.controller.sources.routers import NoRouterError, find
 from llmscaler.kube.client import Kube
 
 SELECTOR = {"app": "router", "tier": "front"}

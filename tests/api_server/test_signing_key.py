@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from llmscaler.api.signing import Signer
-from llmscaler.controller import signing_key
-from llmscaler.controller.signing_key import SigningKey
-from llmscaler.sidecar.waiting import until
+from llmscaler.common.tasks import until
+from llmscaler.controller.cluster import signing_key
+from llmscaler.controller.cluster.signing_key import SigningKey
 
 
 @pytest.fixture

@@ -9,14 +9,13 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from llmscaler.controller import cache as cache_module
-from llmscaler.controller import watches
-from llmscaler.controller.cache import Cache
-from llmscaler.kube.access import Access
+from llmscaler.common.http_server import listening
+from llmscaler.common.tasks import in_background, until
+from llmscaler.controller.cluster import cache as cache_module
+from llmscaler.controller.cluster import watches
+from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube.client import Kube
-from llmscaler.serving import listening
-from llmscaler.sidecar.waiting import until
-from llmscaler.tasks import in_background
+from llmscaler.kube.kubeconfig import Access
 from tests.prometheus import free_address
 
 

@@ -10,9 +10,9 @@ from aiohttp import web
 
 from e2e.cluster.api_server import free_port
 from llmscaler.api.signing import Signer
+from llmscaler.common.http_server import listening
 from llmscaler.kube.kinds import Kind
 from llmscaler.metrics_api import tls
-from llmscaler.serving import listening
 
 WEBHOOKS = Kind("admissionregistration.k8s.io", "v1", "validatingwebhookconfigurations")
 

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from llmscaler.cli.main import app
-from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube
+from llmscaler.kube.kubeconfig import Access
 from tests.api_server.cli import environment
 
 CRASHING = """

@@ -6,9 +6,9 @@ import yaml
 
 from llmscaler.api.gpus import GpuReport
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
-from llmscaler.controller import leak_record, parse
-from llmscaler.plan.world import Node
 from llmscaler.sidecar.journal import Journal
+from llmscaler.state import leak_annotation, parse
+from llmscaler.state.world import Node
 from tests.compatibility.releases import documents, for_each, losses
 
 
@@ -59,7 +59,7 @@ def test_a_pod_is_still_of_its_resources_revision_so_an_upgrade_replaces_none(st
 
 @for_each("nodes")
 def test_a_nodes_leaks(stored):
-    written = leak_record.patch(stored, leak_record.read(stored))
+    written = leak_annotation.patch(stored, leak_annotation.read(stored))
     before, after = (
         json.loads(node["metadata"]["annotations"]["llmscaler.dev/gpu-leaks"])
         for node in (stored, written)

@@ -5,9 +5,9 @@ from functools import partial
 import httpx
 import pytest
 
-from llmscaler.controller import routers
-from llmscaler.replies import PlainTransport
-from tests.routers.rig import AscendProxy, Cluster, Member, Planner
+from llmscaler.common.http_client import PlainTransport
+from llmscaler.controller.sources import routers
+from tests.routers.rig import AscendProxy, Cluster, Planner, PodParams
 
 
 @pytest.fixture
@@ -50,13 +50,13 @@ def start_planner(stack, client, cluster, monkeypatch):
 
 @pytest.fixture
 async def members(stack):
-    return [await Member().start(stack) for _ in range(3)]
+    return [await PodParams().start(stack) for _ in range(3)]
 
 
 @pytest.fixture
 def start_proxy(stack, client, cluster):
     async def start():
-        proxy = AscendProxy(client, await Member().start(stack), await Member().start(stack))
+        proxy = AscendProxy(client, await PodParams().start(stack), await PodParams().start(stack))
         stack.push_async_callback(proxy.stop)
         await proxy.start()
         cluster.ips.append(proxy.ip)

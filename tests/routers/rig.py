@@ -12,7 +12,7 @@ from aiohttp import web
 from e2e.sim.local import SIM_DIR
 from llmscaler.api.router import Router
 from llmscaler.kube.client import KubeError
-from llmscaler.plan.world import Roster
+from llmscaler.state.world import DesiredMembers
 from tests.sidecar.rig import eventually
 
 KEY = ("team", "llm")
@@ -38,7 +38,7 @@ async def serve(stack, handle):
     return f"{ip}:{PORT}"
 
 
-class Member:
+class PodParams:
     """Answers at once, but holds a request whose prompt is "hold"."""
 
     async def start(self, stack):
@@ -158,7 +158,7 @@ class Planner:
         return self.views[-1]
 
     def want(self, *wanted, unwanted=(), isolated=()):
-        roster = Roster(addresses(*wanted), addresses(*unwanted), addresses(*isolated))
+        roster = DesiredMembers(addresses(*wanted), addresses(*unwanted), addresses(*isolated))
         self.routers.set_members(KEY, self.router, roster)
         self.look()
 

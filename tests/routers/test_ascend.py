@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmscaler.plan.world import Roster
 from llmscaler.routers.ascend import Ascend
+from llmscaler.state.world import DesiredMembers
 from tests.routers.rig import addresses
 
 
@@ -28,7 +28,7 @@ async def test_an_address_that_has_passed_to_another_deployment_stays(proxy, pla
     await planner.settled(reused, gone)
     neighbour = ("team", "other")
     planner.routers.follow(neighbour, [planner.router])
-    planner.routers.set_members(neighbour, planner.router, Roster(addresses(reused)))
+    planner.routers.set_members(neighbour, planner.router, DesiredMembers(addresses(reused)))
     finish = await proxy.keep_busy()
     planner.want(unwanted=[reused, gone])
     assert (await planner.settled()).isolated == addresses(gone)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from llmscaler.replies import MAX_REPLY_BYTES
+from llmscaler.common.http_client import MAX_REPLY_BYTES
 from llmscaler.routers import endpoint
 from tests.routers.rig import addresses, serve
 

@@ -11,7 +11,7 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from llmscaler.controller.queries import Queries, answer
+from llmscaler.controller.sources.promql_poller import Queries, answer
 from llmscaler.gpu.prometheus import ExporterInPrometheus
 from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.promql import Prometheus, PrometheusSettings, QueryError

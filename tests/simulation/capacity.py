@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from llmscaler.api import names
 from llmscaler.api.spec import Spec
-from llmscaler.controller.parse import progress_of
+from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import holds, is_deleted
 from tests.simulation.kubelet import BAD_IMAGES
 from tests.simulation.traffic import address_of

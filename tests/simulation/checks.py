@@ -5,7 +5,7 @@ from functools import partial
 
 from llmscaler.api import names
 from llmscaler.api.sidecar import LINGER_SHARE
-from llmscaler.controller.parse import progress_of
+from llmscaler.state.parse import progress_of
 from tests.builders import check_status
 from tests.simulation.api_server import DEPLOYMENTS, PODS, holds, is_deleted
 from tests.simulation.capacity import Capacity, is_in_service

@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 
 from llmscaler.kube.client import KubeError
-from llmscaler.kube.pods import has_ended
+from llmscaler.kube.objects import has_ended
 from tests.simulation.api_server import DEPLOYMENTS, NODES, PODS, ApiServer, is_deleted
 from tests.simulation.clock import NEVER
 from tests.simulation.kubelet import HUGE_IMAGE, Pod, condition

@@ -2,7 +2,7 @@
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
-from llmscaler.controller.parse import progress_of
+from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import PODS, holds, is_deleted
 from tests.simulation.clock import NEVER
 from tests.simulation.engines import RESTART_SECONDS, Engine

@@ -3,8 +3,12 @@
 from dataclasses import dataclass, replace
 from unittest.mock import patch
 
-from llmscaler.plan import conditions, decide, elastic, fates, fleet, teardown, vacancy, verdict
+from llmscaler.plan import decide
 from llmscaler.plan.actions import DeletePod, Event
+from llmscaler.plan.gpu import rank_release, release
+from llmscaler.plan.groups import replicas, resize
+from llmscaler.plan.pods import desired, termination
+from llmscaler.plan.status import conditions
 from tests.simulation.history import History
 
 
@@ -26,10 +30,10 @@ def _delete_at_once(fate, now):
 
 def _each_for_itself(whole, now, relief=None):
     for engine, target in whole.staying.items():
-        yield from fates.fates(fleet.Fleet(staying={engine: target}), now, relief)
+        yield from desired.fates(replicas.Fleet(staying={engine: target}), now, relief)
 
 
-def _rollout_with_no_floor(*arguments, rollout=fleet.rollout, **options):
+def _rollout_with_no_floor(*arguments, rollout=replicas.rollout, **options):
     return replace(rollout(*arguments, **options), floor=0)
 
 
@@ -47,29 +51,29 @@ MUTANTS = {
     "a drain is not waited for": Mutant(
         "no early deletion",
         History(((0, "load", 9, 30), (None, "scale", 1))),
-        *(teardown, "_await_drain", _delete_at_once),
+        *(termination, "_await_drain", _delete_at_once),
     ),
     "a follower is taken to be empty": Mutant(
         "no early deletion",
         History(((0, "load", 9, 30), (None, "scale", 2)), replicas=4, shape=(2, 4, 1)),
-        *(elastic, "is_empty", lambda engine, follower: True),
+        *(resize, "is_empty", lambda engine, follower: True),
     ),
     "a rollout has no floor": Mutant(
         "capacity",
         History(((None, "set_image", "b"),)),
-        *(fleet, "rollout", _rollout_with_no_floor),
+        *(replicas, "rollout", _rollout_with_no_floor),
     ),
     "a leak is waited out": Mutant(
         "true release",
         History(((None, "scale", 1),), memory_lingers=40),
-        *(verdict, "_leak", lambda *_: verdict.Finding("Released", "the time is up")),
+        *(release, "_leak", lambda *_: release.Finding("Released", "the time is up")),
     ),
     "a vacated GPU is not looked at": Mutant(
         "clean growth",
         History(
             ((None, "scale", 3), (None, "scale", 4)), replicas=4, shape=(2, 4, 2), memory_lingers=40
         ),
-        *(vacancy, "obstacle", lambda engine, now: None),
+        *(rank_release, "obstacle", lambda engine, now: None),
     ),
     "engines do not take turns": Mutant(
         "one resize",
@@ -82,7 +86,7 @@ MUTANTS = {
     "the finalizer is forgotten": Mutant(
         "convergence",
         History(((None, "scale", 1),)),
-        *(teardown, "_let_go", lambda *_: teardown.Wait()),
+        *(termination, "_let_go", lambda *_: termination.Wait()),
     ),
     "conditions are stamped anew": Mutant(
         "writes cease", History(replicas=0), *(conditions, "stamped", _restamp)

@@ -7,17 +7,19 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from llmscaler.api.signing import Signer
-from llmscaler.controller import evidence, members, quarantine, routers
-from llmscaler.controller.cache import RELIST_SECONDS, Cache
-from llmscaler.controller.means import Means
-from llmscaler.controller.nodes import Nodes
+from llmscaler.controller import create
+from llmscaler.controller.cluster.cache import RELIST_SECONDS, Cache
+from llmscaler.controller.dependencies import Dependencies
+from llmscaler.controller.gpu import readers, taints
+from llmscaler.controller.gpu.nodes import Nodes
 from llmscaler.controller.observe import Observer
-from llmscaler.controller.queries import Queries
 from llmscaler.controller.reconcile import reconcile
-from llmscaler.controller.sidecars import Sidecars
+from llmscaler.controller.sources import routers
+from llmscaler.controller.sources.promql_poller import Queries
+from llmscaler.controller.sources.sidecars import Sidecars
 from llmscaler.gpu.settings import EvidenceSettings
-from llmscaler.manifests.settings import PodSettings
-from llmscaler.routers import process as router_process
+from llmscaler.manifests.params import PodSettings
+from llmscaler.routers import sync as router_process
 from tests.simulation.api_server import selects
 from tests.simulation.clock import NEVER
 from tests.simulation.cluster import KEY
@@ -35,10 +37,10 @@ def confined_to(cluster):
     secrets = SimpleNamespace(choice=names.choice, token_urlsafe=lambda: "token")
     with ExitStack() as stack:
         for module, name, stand_in in (
-            (evidence, "datetime", cluster.clock),
-            (quarantine, "datetime", cluster.clock),
+            (readers, "datetime", cluster.clock),
+            (taints, "datetime", cluster.clock),
             (router_process, "time", cluster.clock),
-            (members, "secrets", secrets),
+            (create, "secrets", secrets),
             (routers, "ROUTERS", {cluster.history.router: cluster.router}),
         ):
             stack.enter_context(patch.object(module, name, stand_in))
@@ -70,18 +72,18 @@ class Operator:
         self._selectors = {kind.plural: kind.selector for kind in cache.stores}
         self._session = Session(self._wire)
         self.sidecars = sidecars = Sidecars(self._session, self, PlainSigner(), self._wake)
-        readings = evidence.Evidence(EVIDENCE, cache, None, None, SIGNER, self)
+        readings = readers.Evidence(EVIDENCE, cache, None, None, SIGNER, self)
         readings.source = self._source
         nodes = Nodes(cache, readings, max_tainted=1)
-        taints = quarantine.Quarantine(kube, nodes)
+        quarantine = taints.Quarantine(kube, nodes)
         lists = routers.Routers(kube, None, self, self._wake)
         self._observer = Observer(
             *(cache, sidecars, nodes, Queries(None, self, self._wake), lists, CurrentSchema()),
             public_key=SIGNER.public_pem,
             settings=PODS,
         )
-        self._means = Means(kube, cache, sidecars, lists, readings, taints, SIGNER, PODS)
-        self.create_task(taints.keep_lifting())
+        self._means = Dependencies(kube, cache, sidecars, lists, readings, quarantine, SIGNER, PODS)
+        self.create_task(quarantine.keep_lifting())
 
     @property
     def crashed(self):

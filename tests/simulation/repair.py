@@ -1,6 +1,6 @@
 """What has served and is still asked for is brought back in time, if it can be."""
 
-from llmscaler.controller.parse import progress_of
+from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import is_deleted
 from tests.simulation.capacity import desired, is_sound
 from tests.simulation.clock import NEVER

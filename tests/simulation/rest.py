@@ -1,6 +1,6 @@
 """Where a cluster must come to rest once the faults have stopped."""
 
-from llmscaler.controller.parse import progress_of
+from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import NODES, is_deleted
 from tests.simulation.capacity import desired
 from tests.simulation.kubelet import CRASHING_IMAGE, HUGE_IMAGE, MISSING_IMAGE

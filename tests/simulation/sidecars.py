@@ -19,7 +19,8 @@ from llmscaler.api.sidecar import (
     Resize,
     SidecarConfig,
 )
-from llmscaler.sidecar import drain, follower, front, presence, traffic, waiting
+from llmscaler.common import tasks
+from llmscaler.sidecar import drain, follower, front, presence, traffic
 from llmscaler.sidecar.resize import Resizer
 from llmscaler.sidecar.watchdog import SUSPECT_AFTER, UNRESPONSIVE_AFTER
 from llmscaler.sidecar.workers import LOOK_SECONDS
@@ -33,7 +34,7 @@ def confined_to(cluster):
     time = SimpleNamespace(monotonic=clock.time, time=lambda: clock.now().timestamp())
     stand_ins = {"time": time, "datetime": clock, "asyncio": SimpleNamespace(sleep=_sleep)}
     with ExitStack() as stack:
-        for module in (drain, follower, front, presence, traffic, waiting):
+        for module in (drain, follower, front, presence, traffic, tasks):
             for name in stand_ins.keys() & vars(module).keys():
                 stack.enter_context(patch.object(module, name, stand_ins[name]))
         stack.enter_context(patch.object(httpx, "AsyncClient", partial(_client, cluster)))
@@ -59,7 +60,7 @@ class Hook:
             except StopIteration:
                 self.done = True
                 return
-            if seconds <= waiting.POLL_SECONDS:
+            if seconds <= tasks.POLL_SECONDS:
                 self._due = now
                 return
             self._due += seconds

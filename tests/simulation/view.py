@@ -1,7 +1,7 @@
 """What the operator had heard as it planned. It is not blamed for what had not reached it."""
 
 from llmscaler.api import names
-from llmscaler.controller.parse import progress_of
+from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import holds, is_deleted
 from tests.simulation.cluster import KEY
 from tests.simulation.traffic import address_of

@@ -8,12 +8,12 @@ from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.api.status import AutoscalingStatus, Low, Status
 from llmscaler.engines import ENGINES
 from llmscaler.plan.actions import CreateActivator, Scale, SetGate
-from llmscaler.plan.world import Node, Trouble
+from llmscaler.state.world import Node, Problem
 from tests.builders import Planned, ago, pending, pod, spec, starting, world
 
 QUERY = {"queries": [{"query": "q", "target": 10}]}
 SLEEPY = {"minReplicas": 0, "idleSeconds": 60}
-NO_ROOM = Trouble("Unschedulable", "Insufficient nvidia.com/gpu")
+NO_ROOM = Problem("Unschedulable", "Insufficient nvidia.com/gpu")
 WINDOW_OVER = Status(autoscaling=AutoscalingStatus(lows=[Low(replicas=1, since=ago(301))]))
 
 

@@ -1,6 +1,6 @@
 """A write that may have landed is looked up before anything is planned."""
 
-from llmscaler.controller.cache import Cache
+from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube.client import KubeError
 
 KEY = ("ns", "llm")

@@ -7,8 +7,8 @@ import pytest
 
 from llmscaler.api.signing import Signer
 from llmscaler.cli.gpu_nodes import Installation, Sources
-from llmscaler.controller.cache import Cache
-from llmscaler.controller.evidence import Evidence
+from llmscaler.controller.cluster.cache import Cache
+from llmscaler.controller.gpu.readers import Evidence
 from llmscaler.gpu.settings import EvidenceSettings
 
 NVIDIA = "nvidia.com/gpu"

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from llmscaler.api.progress import Progress
 from llmscaler.gpu.exporter import ExporterPod
 from llmscaler.gpu.settings import EvidenceSettings
-from llmscaler.plan.verdict import judge
-from llmscaler.plan.world import Node, Reading
+from llmscaler.plan.gpu.release import judge
+from llmscaler.state.world import GpuSample, Node
 from tests.builders import NOW, ago, pod
 
 OURS = 'namespace="ns",pod="a"'
@@ -29,7 +29,7 @@ async def read(page, name="dcgm", **own):
 
 
 def outcome(report, stopped_ago, device="GPU-1", ended=False, **node):
-    node = Node("node", has_evidence=True, reading=Reading(report, NOW), **node)
+    node = Node("node", has_evidence=True, reading=GpuSample(report, NOW), **node)
     progress = Progress(devices=[device], stopped_at=ago(stopped_ago))
     found = judge(pod("a", node=node, ended=ended, progress=dict(progress)), NOW)
     return found and found.outcome

@@ -6,9 +6,9 @@ from llmscaler.api import extra_paths
 from llmscaler.api.sidecar import CONFIG_ENV
 from llmscaler.api.spec import Revision
 from llmscaler.cli.render.cel import holds
-from llmscaler.controller.members import new_leader
+from llmscaler.controller.create import new_leader
 from llmscaler.manifests import activator
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner
 from tests.builders import spec
 from tests.unit.test_manifests import SETTINGS, build, env
 

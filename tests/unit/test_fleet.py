@@ -3,7 +3,7 @@
 from llmscaler.api.sidecar import Intent
 from llmscaler.api.status import Status
 from llmscaler.plan.actions import ApplyService, CreateLeader, DeletePod, SetGate
-from llmscaler.plan.world import Deployment, Node, Trouble, World
+from llmscaler.state.world import LLMDeployment, Node, Problem, World
 from tests.builders import (
     ELASTIC,
     Planned,
@@ -18,7 +18,7 @@ from tests.builders import (
 )
 
 OLD = spec(engine={"image": "old"})
-NO_GPU = Trouble("Unschedulable", "0/1 nodes are available: 1 Insufficient nvidia.com/gpu.")
+NO_GPU = Problem("Unschedulable", "0/1 nodes are available: 1 Insufficient nvidia.com/gpu.")
 DRAINING = {"leaving_since": ago(5), "intent": Intent(hold=True, draining=True)}
 
 
@@ -156,7 +156,7 @@ def test_an_unreadable_spec_deletes_nothing():
     seen = World(
         "ns",
         "llm",
-        Deployment(1, None, Status(), Trouble("InvalidSpec", "model: missing")),
+        LLMDeployment(1, None, Status(), Problem("InvalidSpec", "model: missing")),
         (pod("a"),),
     )
     planned = Planned(seen)

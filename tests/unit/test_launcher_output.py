@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from llmscaler import launcher
-from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.state.pod_errors import trouble_of
 
 # The launcher, with some of its constants set.
 LAUNCH = """

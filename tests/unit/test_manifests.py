@@ -5,16 +5,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmscaler import logs
 from llmscaler.api import crd
 from llmscaler.api.spec import Spec
-from llmscaler.controller.members import new_leader
-from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.common import logs
+from llmscaler.controller.create import new_leader
 from llmscaler.manifests import activator
 from llmscaler.manifests.host_access import host_access
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner, PodSettings
 from llmscaler.manifests.pod import pod
-from llmscaler.manifests.settings import PodSettings
+from llmscaler.state.pod_errors import trouble_of
 from tests.builders import ELASTIC, spec
 
 ROOT = Path(__file__).parents[2]

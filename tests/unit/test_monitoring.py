@@ -17,9 +17,9 @@ from e2e.cluster.tools import promtool
 from llmscaler.api import names
 from llmscaler.api.progress import Progress
 from llmscaler.api.status import Condition, Leak, Status, Verdict
-from llmscaler.controller import monitoring, queue
-from llmscaler.controller.cache import Cache
-from llmscaler.serving import listening
+from llmscaler.common.http_server import listening
+from llmscaler.controller import metrics, queue
+from llmscaler.controller.cluster.cache import Cache
 from llmscaler.sidecar import metrics as sidecar_metrics
 from tests.api_server.rig import ROOT, rendered
 from tests.prometheus import free_address, prometheus_server
@@ -63,7 +63,7 @@ def port_of(address):
 async def operator():
     """Its cache and its address. One deployment has all that can be wrong with it."""
     cache, address = Cache("llmscaler"), free_address()
-    async with monitoring.serving(cache, port_of(address)):
+    async with metrics.serving(cache, port_of(address)):
         cache.deployments.put(in_trouble())
         cache.pods.put(pod("staying"))
         cache.pods.put(pod("leaving"))

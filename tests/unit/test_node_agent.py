@@ -9,9 +9,9 @@ from aiohttp.test_utils import TestClient, TestServer
 from e2e.sim import local
 from e2e.sim.gpu.memory import create_devices
 from llmscaler.api.signing import Signer, Verifier
+from llmscaler.common.tasks import until
 from llmscaler.node_agent.devices import NvmlError, pod_uid_in, read_devices
 from llmscaler.node_agent.main import application
-from llmscaler.sidecar.waiting import until
 
 UID = "0a1b2c3d-1111-2222-3333-444455556666"
 

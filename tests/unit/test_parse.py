@@ -4,7 +4,7 @@ import pytest
 
 from llmscaler.api import names
 from llmscaler.api.progress import Progress
-from llmscaler.controller import parse
+from llmscaler.state import parse
 
 
 @pytest.mark.parametrize(

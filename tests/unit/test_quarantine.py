@@ -2,9 +2,9 @@
 
 from llmscaler.api.gpus import Allocation, Device, GpuProcess, GpuReport
 from llmscaler.api.status import Leak
-from llmscaler.controller.leak_record import Entry
-from llmscaler.controller.quarantine import is_over
-from llmscaler.plan.world import Node, Reading
+from llmscaler.controller.gpu.taints import is_over
+from llmscaler.state.leak_annotation import Entry
+from llmscaler.state.world import GpuSample, Node
 from tests.builders import NOW, ago
 
 LEAK = Leak(device="GPU-0", resource="gpu", used_mib=900, holder="pid 7", pids=[7], pod_uid="uid")
@@ -17,7 +17,7 @@ def node(owner, pids, asked_at=NOW):
         devices=[Device(id="GPU-0", used_mib=900 * len(pids), processes=processes)],
         allocations=[Allocation(namespace="ns", pod=owner, devices=["GPU-0"])],
     )
-    return Node("node", has_evidence=True, reading=Reading(report, asked_at))
+    return Node("node", has_evidence=True, reading=GpuSample(report, asked_at))
 
 
 def test_a_clean_reading_lifts_it():

@@ -1,9 +1,8 @@
 import asyncio
 
+from llmscaler.common.tasks import in_background, until
 from llmscaler.controller import queue as queue_module
 from llmscaler.controller.queue import WORKERS, WorkQueue
-from llmscaler.sidecar.waiting import until
-from llmscaler.tasks import in_background
 
 
 async def test_resources_that_crash_or_hang_stall_no_other_and_never_run_twice_at_once(monkeypatch):

@@ -1,9 +1,9 @@
 import pytest
 
 from llmscaler.api.redaction import redacted
-from llmscaler.controller.cache import Cache
-from llmscaler.controller.pod_trouble import trouble_of
+from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube.store import key_of
+from llmscaler.state.pod_errors import trouble_of
 from tests.builders import ELASTIC, spec
 from tests.unit.test_manifests import build
 

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from llmscaler.replies import PlainTransport, TooLongError
+from llmscaler.common.http_client import PlainTransport, TooLongError
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from llmscaler.api.router import Router
 from llmscaler.api.status import RouterStatus, Status
 from llmscaler.plan.actions import CreateLeader, RemoveFinalizer, SetMembers
-from llmscaler.plan.world import Roster, RouterView
+from llmscaler.state.world import DesiredMembers, RouterView
 from tests.builders import Planned, ago, changed, pod, spec, world
 
 ROUTER = Router(type="ascend", service="proxy", role="decode")
@@ -23,7 +23,7 @@ def unrouted(seconds=5):
 
 
 def view(wanted=(), unwanted=(), **sets):
-    roster = Roster(frozenset(wanted), frozenset(unwanted))
+    roster = DesiredMembers(frozenset(wanted), frozenset(unwanted))
     return RouterView(roster, known=True, **{name: frozenset(each) for name, each in sets.items()})
 
 
@@ -71,7 +71,7 @@ def test_an_isolated_pod_is_not_taken_back():
 def test_the_address_of_a_vanished_pod_is_ours_until_the_router_has_dropped_it():
     status = Status(routers=[RouterStatus(router=ROUTER, members=[A, B])])
     planned = plan(1, [member()], RouterView(), status=status)
-    assert planned.all(SetMembers)[0].roster == Roster(frozenset([A]), frozenset([B]))
+    assert planned.all(SetMembers)[0].roster == DesiredMembers(frozenset([A]), frozenset([B]))
     assert planned.status.routers[0].members == [A, B]
     dropped = plan(1, [member()], view([A], [B], listed=[A]), status=status)
     assert dropped.status.routers[0].members == [A]

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from llmscaler.api.spec import Autoscaling
 from llmscaler.api.status import AutoscalingStatus
-from llmscaler.plan.demand import Signal
-from llmscaler.plan.scaling_rule import MAX_NOTE_INTERVAL, choose
+from llmscaler.plan.autoscaling.signals import Signal
+from llmscaler.plan.autoscaling.stabilization import MAX_NOTE_INTERVAL, choose
 from tests.builders import NOW
 
 sizes = st.integers(0, 12)

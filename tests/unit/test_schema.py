@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmscaler.controller.schema import OURS, Schema
+from llmscaler.controller.cluster.crd_check import OURS, Schema
 from llmscaler.kube.client import KubeError
 
 KEY = ("ns", "llm")

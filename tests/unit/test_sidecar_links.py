@@ -10,9 +10,9 @@ from aiohttp.test_utils import TestServer
 from llmscaler.api import names, sidecar
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.api.signing import Signer
-from llmscaler.controller import sidecars as links
-from llmscaler.controller.sidecars import SidecarError, Sidecars
-from llmscaler.sidecar.waiting import until
+from llmscaler.common.tasks import until
+from llmscaler.controller.sources import sidecars as links
+from llmscaler.controller.sources.sidecars import SidecarError, Sidecars
 
 KEY, PODS = ("ns", "llm"), {"uid": "127.0.0.1"}
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmscaler.plan import sizing
+from llmscaler.plan.groups import sizing
 from tests.builders import spec
 
 

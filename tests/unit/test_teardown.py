@@ -13,7 +13,7 @@ from llmscaler.plan.actions import (
     SendIntent,
     TaintNode,
 )
-from llmscaler.plan.world import Node, Reading
+from llmscaler.state.world import GpuSample, Node
 from tests.builders import NOW, Planned, ago, pending, pod, spec, world
 
 EMPTY = spec(replicas=0)
@@ -45,7 +45,7 @@ def plan(leaving, status=None):
 
 
 def stopped(report=None, *, stopped_ago=2, read_ago=1, node=None, **progress):
-    reading = report and Reading(report, ago(read_ago))
+    reading = report and GpuSample(report, ago(read_ago))
     fields = draining(engine_stopped=True)
     fields["progress"] |= {"stopped_at": ago(stopped_ago), **progress}
     node = node or Node("node", has_evidence=True, reading=reading)
@@ -222,7 +222,7 @@ def test_a_taint_that_is_not_allowed_holds_nothing_up():
 
 @pytest.mark.parametrize(("read_ago", "released"), [(1, "False"), (-1, "True")])
 def test_a_leak_clears_only_on_a_later_clean_reading(read_ago, released):
-    reading = Reading(GpuReport(devices=[CLEAN]), ago(read_ago))
+    reading = GpuSample(GpuReport(devices=[CLEAN]), ago(read_ago))
     assert leaked(reading=reading).condition("GPUsReleased").status == released
 
 
@@ -237,7 +237,7 @@ def test_a_shared_gpu_whose_users_cannot_be_traced_is_not_released():
 @pytest.mark.parametrize(("device", "released"), [(OURS, "False"), (MOVED, "Unknown")])
 def test_a_successors_memory_does_not_keep_a_leak_standing(device, released):
     successor = Allocation(namespace="ns", pod="next", devices=["GPU-a"])
-    reading = Reading(GpuReport(devices=[device], allocations=[successor]), ago(-1))
+    reading = GpuSample(GpuReport(devices=[device], allocations=[successor]), ago(-1))
     assert leaked(reading=reading).condition("GPUsReleased").status == released
 
 

@@ -17,7 +17,7 @@ from llmscaler.plan.actions import (
     SendIntent,
     SetGate,
 )
-from llmscaler.plan.world import Node, Trouble
+from llmscaler.state.world import Node, Problem
 from tests.builders import NOW, Planned, ago, pending, pod, refused, spec, starting, world
 
 RAISED = spec(drain={"timeoutSeconds": 900}, health={"probe": "http"})
@@ -128,14 +128,14 @@ def test_the_budget_holds_while_a_replacement_waits_for_quota_but_not_for_good()
 
 
 def test_a_new_pod_that_crashes_does_not_weaken_the_budget():
-    old, crashing = spec(model="old"), Trouble("CrashLoop", "")
+    old, crashing = spec(model="old"), Problem("CrashLoop", "")
     pods = [pod("a", old), pod("b", old), starting("c", created=ago(900), trouble=crashing)]
     assert budget(spec(replicas=2), pods) == 1
 
 
 def test_the_only_engine_cannot_be_evicted_while_its_replacement_is_on_its_way():
     def waiting(of, seconds):
-        unplaced = pending("b", of, created=ago(seconds), trouble=Trouble("Unschedulable", ""))
+        unplaced = pending("b", of, created=ago(seconds), trouble=Problem("Unschedulable", ""))
         return budget(of, [pod("a", of, node=DEPARTING), unplaced])
 
     on_spot = spec(drain={"noticeSeconds": 120})
@@ -180,7 +180,7 @@ def test_while_paused_a_crashing_engine_makes_way_for_a_repair():
     old, paused = spec(model="old"), spec(replicas=2, paused=True)
     pods = [
         pod("a", old),
-        pending("b", old, trouble=Trouble("Unschedulable", "")),
-        starting("new", trouble=Trouble("CrashLoop", "it exited")),
+        pending("b", old, trouble=Problem("Unschedulable", "")),
+        starting("new", trouble=Problem("CrashLoop", "it exited")),
     ]
     assert Planned(world(paused, pods, Status(desired_replicas=2))).victims == ["new"]

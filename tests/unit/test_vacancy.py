@@ -7,7 +7,7 @@ import pytest
 from llmscaler.api.gpus import Allocation
 from llmscaler.api.sidecar import Intent, Placement, SidecarState
 from llmscaler.plan.actions import CreateFollower, ReadGpus, Record
-from llmscaler.plan.world import Node
+from llmscaler.state.world import Node
 from tests.builders import (
     ELASTIC,
     NOW,

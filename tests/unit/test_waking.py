@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.plan.actions import Scale
-from llmscaler.plan.demand import LoadDigest, signals
+from llmscaler.plan.autoscaling.signals import LoadDigest, read
 from tests.builders import NOW, Planned, ago, pod, spec, world
 
 loads = st.builds(
@@ -36,7 +36,7 @@ def test_the_digest_moves_exactly_when_a_target_asks_for_something_else(old, new
         return world(of, pods, activators=(reporting("act", activator),))
 
     def asked(three):
-        return [(each.ranks, bool(each.missing)) for each in signals(seen(*three), of.autoscaling)]
+        return [(each.ranks, bool(each.missing)) for each in read(seen(*three), of.autoscaling)]
 
     def reading(three):
         return digest(dict(zip(("uid-a", "uid-b", "uid-act"), three, strict=True)))

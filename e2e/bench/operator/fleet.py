@@ -11,13 +11,13 @@ from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.signing import Signer
 from llmscaler.api.spec import Spec
-from llmscaler.controller import members
-from llmscaler.controller.settings import Settings
-from llmscaler.controller.signing_key import SigningKey
+from llmscaler.config import Settings
+from llmscaler.controller import create
+from llmscaler.controller.cluster.signing_key import SigningKey
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube
 from llmscaler.manifests import pod
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner
 
 PODS_EACH = 4
 RESOURCES_PER_NODE = 2
@@ -72,7 +72,7 @@ async def populate(kube: Kube, fleet: Fleet) -> None:
         owner = Owner(fleet.namespace, fleet.name(number), body["metadata"]["uid"])
         revision = Spec.model_validate(body["spec"]).revision
         for ip in ips[number * PODS_EACH : (number + 1) * PODS_EACH]:
-            member = members.new_leader(owner, revision, settings.pods, signer.public_pem)
+            member = create.new_leader(owner, revision, settings.pods, signer.public_pem)
             manifest = pod.pod(member, settings.pods)
             manifest["spec"]["nodeName"] = fleet.node(number)
             created = await kube.create(kinds.PODS, manifest)

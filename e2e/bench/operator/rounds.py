@@ -25,7 +25,7 @@ from e2e.bench.operator.process import PATIENCE_SECONDS, Process, running
 from e2e.bench.operator.sidecars import StandIns
 from e2e.bench.operator.stage import Stage
 from llmscaler.api.base import Json
-from llmscaler.controller.cache import RELIST_SECONDS, WAKE_STEP_SECONDS
+from llmscaler.controller.cluster.cache import RELIST_SECONDS, WAKE_STEP_SECONDS
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube
 

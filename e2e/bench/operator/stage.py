@@ -16,8 +16,8 @@ from e2e.cluster.api_server import LOOPBACK, start_api_server
 from e2e.cluster.cache import PROJECT
 from e2e.cluster.processes import Daemons, run
 from e2e.cluster.tools import tools
-from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube
+from llmscaler.kube.kubeconfig import Access
 
 FIRST_POD_IP = IPv4Address("127.81.0.1")
 

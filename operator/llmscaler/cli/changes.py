@@ -15,11 +15,11 @@ from llmscaler.cli import lookup, screen
 from llmscaler.cli.errors import CommandError
 from llmscaler.cli.options import Format
 from llmscaler.cli.survey import standing
-from llmscaler.controller.parse import stored_status
 from llmscaler.kube.client import Kube, KubeError
-from llmscaler.kube.hpas import target_of
 from llmscaler.kube.kinds import DEPLOYMENTS, HPAS
+from llmscaler.kube.objects import target_of
 from llmscaler.kube.store import key_of
+from llmscaler.state.parse import stored_status
 
 LOOK_EVERY_SECONDS = 0.5
 # Any other stall may pass by itself, as when a node is added.

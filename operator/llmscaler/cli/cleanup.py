@@ -10,11 +10,11 @@ import typer
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.cli.errors import CommandError
-from llmscaler.controller import leak_record
-from llmscaler.controller.parse import progress_of
 from llmscaler.kube.client import STRATEGIC, Kube, KubeError
 from llmscaler.kube.kinds import ANY_PODS, NODES, PODS
-from llmscaler.kube.pods import has_ended
+from llmscaler.kube.objects import has_ended
+from llmscaler.state import leak_annotation
+from llmscaler.state.parse import progress_of
 
 LOOK_EVERY_SECONDS = 0.5
 ATTEMPTS = 5
@@ -112,11 +112,11 @@ async def _free_nodes(kube: Kube, namespace: str | None) -> list[str]:
 
 
 async def _free_node(kube: Kube, node: Json, namespace: str | None) -> str | None:
-    entries = leak_record.read(node)
+    entries = leak_annotation.read(node)
     kept = [each for each in entries if namespace and each.namespace != namespace]
     annotated = names.LEAKS_ANNOTATION in node["metadata"].get("annotations", {})
-    marked = annotated or leak_record.is_tainted(node)
+    marked = annotated or leak_annotation.is_tainted(node)
     if not marked or (namespace and kept == entries):
         return None
-    await kube.patch(NODES, node, leak_record.patch(node, kept))
+    await kube.patch(NODES, node, leak_annotation.patch(node, kept))
     return "taint kept for leaks of other namespaces" if kept else "taint removed"

@@ -19,7 +19,7 @@ from llmscaler.cli.finding import Finding
 from llmscaler.cli.gpu_nodes import Installation, gpu_findings
 from llmscaler.cli.options import Format
 from llmscaler.cli.spec_warnings import spec_warnings
-from llmscaler.kube import kinds, lease
+from llmscaler.kube import kinds, leader_election
 from llmscaler.kube.client import Kube, KubeError
 
 # Native sidecars are on by default from here.
@@ -110,7 +110,7 @@ class Examination:
         if holder := spec.get("holderIdentity"):
             age = datetime.now(UTC) - datetime.fromisoformat(spec["renewTime"])
             # Generous, since this clock is not the cluster's.
-            if age.total_seconds() < 4 * lease.DURATION_SECONDS:
+            if age.total_seconds() < 4 * leader_election.DURATION_SECONDS:
                 leader = holder.rpartition("_")[0]
                 return Finding("ok", "operator", f"{leader} leads, in namespace {namespace}")
         advice = f"see `kubectl get pods -n {namespace}`"

@@ -14,10 +14,10 @@ from llmscaler.cli.board import coloured
 from llmscaler.cli.errors import CommandError
 from llmscaler.cli.options import Format
 from llmscaler.cli.survey import PodView, pod_view
-from llmscaler.controller.parse import stored_status
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import ANY_PODS
-from llmscaler.kube.pods import deployment_of, has_ended
+from llmscaler.kube.objects import deployment_of, has_ended
+from llmscaler.state.parse import stored_status
 
 OVERDUE = timedelta(seconds=30)
 

@@ -9,13 +9,13 @@ from pydantic import Field
 from llmscaler.api import names
 from llmscaler.api.base import Json, Model
 from llmscaler.cli.finding import Finding
-from llmscaler.controller import leak_record
 from llmscaler.gpu import node_agent
-from llmscaler.gpu.choice import ExporterPods, choose_exporter, find_exporters
+from llmscaler.gpu.discovery import ExporterPods, choose_exporter, find_exporters
 from llmscaler.gpu.settings import PRESETS, EvidenceSettings
 from llmscaler.kube.client import Kube
 from llmscaler.kube.kinds import ANY_PODS, NODES, PODS
-from llmscaler.kube.pods import is_ready
+from llmscaler.kube.objects import is_ready
+from llmscaler.state import leak_annotation
 
 
 class Installation(Model):
@@ -43,8 +43,8 @@ async def gpu_findings(
             yield sources.finding(node, resource)
         if not found:
             yield Finding("warn", "GPU evidence", "no node offers a GPU now")
-    for node in filter(leak_record.is_tainted, nodes):
-        leaks = (f"{each.leak.device} by {each.leak.holder}" for each in leak_record.read(node))
+    for node in filter(leak_annotation.is_tainted, nodes):
+        leaks = (f"{each.leak.device} by {each.leak.holder}" for each in leak_annotation.read(node))
         message = f"is tainted until these are freed: {'; '.join(leaks) or 'not on record'}"
         yield Finding("warn", f"node {node['metadata']['name']}", message)
 

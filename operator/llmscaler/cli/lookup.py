@@ -13,7 +13,7 @@ from llmscaler.api.sidecar import STATE_PATH, SidecarState
 from llmscaler.cli.errors import CommandError
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import DEPLOYMENTS, PODS
-from llmscaler.kube.pods import has_ended
+from llmscaler.kube.objects import has_ended
 
 STATE_TIMEOUT_SECONDS = 3
 

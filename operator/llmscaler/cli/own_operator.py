@@ -6,10 +6,10 @@ from pathlib import Path
 
 from llmscaler.api import names
 from llmscaler.cli.errors import CommandError
-from llmscaler.controller.settings import Settings, SettingsError
-from llmscaler.kube.access import Access
+from llmscaler.config import Settings, SettingsError
 from llmscaler.kube.client import Kube, KubeError
-from llmscaler.manifests.settings import PodSettings
+from llmscaler.kube.kubeconfig import Access
+from llmscaler.manifests.params import PodSettings
 
 # The chart's usual one, so that this operator and an installed one contend for the same Lease.
 NAMESPACE = "llmscaler"

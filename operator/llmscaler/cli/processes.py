@@ -33,8 +33,8 @@ def operator(
     """Reconcile LLMDeployments. It must be able to reach pods by their addresses."""
     from llmscaler.cli import own_operator
     from llmscaler.controller.main import main
-    from llmscaler.kube.access import Access
     from llmscaler.kube.client import KubeError
+    from llmscaler.kube.kubeconfig import Access
 
     access = Access(kubeconfig, context)
 

@@ -31,8 +31,8 @@ def on_cluster(
 ) -> None:
     import asyncio
 
-    from llmscaler.kube.access import Access
     from llmscaler.kube.client import Kube, KubeError
+    from llmscaler.kube.kubeconfig import Access
 
     async def connected() -> None:
         async with Kube.connect(Access(kubeconfig, context, namespace)) as kube:
@@ -45,7 +45,7 @@ def on_cluster(
 def as_service(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     import uvloop
 
-    from llmscaler import logs
+    from llmscaler.common import logs
 
     name = os.environ.get(logs.FORMAT_ENV) or "text"
     if name not in logs.FORMATS:

@@ -10,12 +10,12 @@ from llmscaler.api.explanation import Explanation
 from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.status import Condition, Status
 from llmscaler.cli import lookup
-from llmscaler.controller import parse
-from llmscaler.controller.pod_trouble import trouble_of
 from llmscaler.kube.client import Kube
 from llmscaler.kube.kinds import PODS
-from llmscaler.kube.pods import deployment_of, is_ready
-from llmscaler.plan.world import Node, Pod
+from llmscaler.kube.objects import deployment_of, is_ready
+from llmscaler.state import parse
+from llmscaler.state.pod_errors import trouble_of
+from llmscaler.state.world import Node, Pod
 
 SIDECARS_AT_ONCE = 32
 

@@ -12,26 +12,26 @@ from llmscaler.api.base import Json
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.redaction import redacted
 from llmscaler.controller import events
-from llmscaler.controller.creation import Creator
-from llmscaler.controller.means import Means
+from llmscaler.controller.create import Creator
+from llmscaler.controller.dependencies import Dependencies
 from llmscaler.controller.observe import Snapshot
-from llmscaler.controller.sidecars import SidecarError
+from llmscaler.controller.sources.sidecars import SidecarError
 from llmscaler.kube import kinds
 from llmscaler.kube.client import MERGE, STRATEGIC, KubeError
 from llmscaler.kube.store import key_of
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner
 from llmscaler.manifests.pod import grace_seconds
 from llmscaler.plan import actions as do
-from llmscaler.plan.world import Pod
+from llmscaler.state.world import Pod
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Application:
+class Applier:
     """One plan being applied to the snapshot that it was made from."""
 
-    means: Means
+    means: Dependencies
     seen: Snapshot
     now: datetime
 

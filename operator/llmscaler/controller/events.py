@@ -6,8 +6,8 @@ from http import HTTPStatus
 
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import EVENTS
-from llmscaler.kube.times import timestamp
-from llmscaler.manifests.owner import Owner
+from llmscaler.kube.objects import timestamp
+from llmscaler.manifests.params import Owner
 from llmscaler.plan.actions import Event
 
 log = logging.getLogger(__name__)

@@ -10,16 +10,17 @@ import sys
 from contextlib import suppress
 
 from llmscaler.api.signing import Signer
-from llmscaler.controller import monitoring, watches
-from llmscaler.controller.cache import Cache
+from llmscaler.common.tasks import in_background
+from llmscaler.config import Settings
+from llmscaler.controller import metrics
+from llmscaler.controller.cluster import watches
+from llmscaler.controller.cluster.cache import Cache
+from llmscaler.controller.cluster.signing_key import SigningKey, keep_agents_current
 from llmscaler.controller.reconcile import reconcile_forever
-from llmscaler.controller.settings import Settings
-from llmscaler.controller.signing_key import SigningKey, keep_agents_current
-from llmscaler.kube.access import Access
 from llmscaler.kube.client import Kube
-from llmscaler.kube.lease import Lease
+from llmscaler.kube.kubeconfig import Access
+from llmscaler.kube.leader_election import Lease
 from llmscaler.metrics_api import server as metrics_api
-from llmscaler.tasks import in_background
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ async def main(settings: Settings, access: Access | None = None) -> None:
         Kube.connect(access) as kube,
         # Connections of its own, or a renewal could queue behind other requests that hang.
         Kube.connect(access) as for_lease,
-        monitoring.serving(cache, settings.health_port),
+        metrics.serving(cache, settings.health_port),
         in_background(
             watches.keep_feeding(kube, cache, take_signals),
             cache.outage.keep_watching(kube),
@@ -76,7 +77,7 @@ async def _lead(lease: Lease, kube: Kube, cache: Cache, signer: Signer, settings
             async with lease.held(kube) as term:
                 # A standby's watches may lag, and a pod missing from them would be made twice.
                 await cache.relist(term)
-                with monitoring.LEADER.track_inprogress():
+                with metrics.LEADER.track_inprogress():
                     async with in_background(keep_agents_current(term, cache, signer)):
                         await reconcile_forever(term, cache, signer, settings)
         log.warning("lost the Lease: standing by")

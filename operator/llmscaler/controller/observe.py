@@ -5,27 +5,26 @@ from typing import Self
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
-from llmscaler.controller import parse
-from llmscaler.controller.cache import Cache
-from llmscaler.controller.nodes import Nodes
-from llmscaler.controller.queries import Queries
-from llmscaler.controller.routers import Routers
-from llmscaler.controller.schema import Schema
-from llmscaler.controller.sidecars import Sidecars
+from llmscaler.controller.cluster.cache import Cache
+from llmscaler.controller.cluster.crd_check import Schema
+from llmscaler.controller.gpu.nodes import Nodes
+from llmscaler.controller.sources.promql_poller import Queries
+from llmscaler.controller.sources.routers import Routers
+from llmscaler.controller.sources.sidecars import Sidecars
 from llmscaler.kube import kinds
 from llmscaler.kube.kinds import Kind
-from llmscaler.kube.pods import has_ended, is_activator
+from llmscaler.kube.objects import has_ended, is_activator
 from llmscaler.kube.store import Key, key_of
 from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import is_current, network_policy
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner, PodSettings
 from llmscaler.manifests.pod import engine_image
 from llmscaler.manifests.revision import makes_the_same_pod
 from llmscaler.manifests.service import working_port
-from llmscaler.manifests.settings import PodSettings
-from llmscaler.plan.demand import LoadDigest
-from llmscaler.plan.routing import routers_of
-from llmscaler.plan.world import Deployment, Node, Pod, PolicyState, Rejection, Trouble, World
+from llmscaler.plan.autoscaling.signals import LoadDigest
+from llmscaler.plan.routers import routers_of
+from llmscaler.state import parse
+from llmscaler.state.world import LLMDeployment, Node, Pod, PolicyState, Problem, Rejection, World
 
 # Pods are keyed by the digest of their revision.
 Rejections = dict[Kind | str, Rejection]
@@ -45,7 +44,7 @@ class Snapshot:
     # What the API server has refused of this spec. Forgetting it is harmless.
     rejections: Rejections
 
-    def without_spec(self, trouble: Trouble) -> Self:
+    def without_spec(self, trouble: Problem) -> Self:
         """Pods that are being deleted are still seen out."""
         assert self.world.deployment
         deployment = replace(self.world.deployment, spec=None, invalid=trouble)
@@ -141,15 +140,15 @@ class Observer:
         same = (each for each in known if makes_the_same_pod(each, revision, image, defaults))
         return next(same, revision)
 
-    def _deployment(self, body: Json) -> Deployment:
+    def _deployment(self, body: Json) -> LLMDeployment:
         deployment = parse.deployment(body)
         trouble = self.schema.trouble
         template = deployment.spec.pod_template if deployment.spec else None
         if message := refusal(template, self.settings):
-            trouble = Trouble("HostAccessRefused", message)
+            trouble = Problem("HostAccessRefused", message)
         return replace(deployment, spec=None, invalid=trouble) if trouble else deployment
 
-    def _leak_nodes(self, deployment: Deployment | None) -> dict[tuple[str, str], Node]:
+    def _leak_nodes(self, deployment: LLMDeployment | None) -> dict[tuple[str, str], Node]:
         return {
             (verdict.node, leak.resource): self.nodes.view(verdict.node, leak.resource)
             for verdict in (deployment.status.gpu_verdicts if deployment else [])
@@ -167,7 +166,9 @@ class Observer:
         return self._rejections[key][1]
 
 
-def _policy_state(body: Json | None, deployment: Deployment | None, uid: str | None) -> PolicyState:
+def _policy_state(
+    body: Json | None, deployment: LLMDeployment | None, uid: str | None
+) -> PolicyState:
     if not (body and deployment and deployment.spec and uid):
         return "Absent"
     wanted = network_policy(Owner(*key_of(body), uid), deployment.spec.network_policy)

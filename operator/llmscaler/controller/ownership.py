@@ -9,15 +9,16 @@ from http import HTTPStatus
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.controller import events, parse
-from llmscaler.controller.cache import Cache
+from llmscaler.controller import events
+from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import Kind
-from llmscaler.kube.pods import deployment_of, is_activator
+from llmscaler.kube.objects import deployment_of, is_activator
 from llmscaler.kube.store import Key
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner
 from llmscaler.plan.actions import Event
+from llmscaler.state import parse
 
 log = logging.getLogger(__name__)
 

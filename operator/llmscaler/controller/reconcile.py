@@ -7,25 +7,25 @@ import aiohttp
 import httpx
 
 from llmscaler.api.signing import Signer
-from llmscaler.controller.apply import Application
-from llmscaler.controller.cache import Cache
-from llmscaler.controller.evidence import Evidence
-from llmscaler.controller.means import Means
-from llmscaler.controller.nodes import Nodes
+from llmscaler.common.http_client import PlainTransport
+from llmscaler.config import Settings
+from llmscaler.controller.apply import Applier
+from llmscaler.controller.cluster.cache import Cache
+from llmscaler.controller.cluster.crd_check import Schema
+from llmscaler.controller.dependencies import Dependencies
+from llmscaler.controller.gpu.nodes import Nodes
+from llmscaler.controller.gpu.readers import Evidence
+from llmscaler.controller.gpu.taints import Quarantine
 from llmscaler.controller.observe import Observer
 from llmscaler.controller.ownership import Claim
-from llmscaler.controller.quarantine import Quarantine
-from llmscaler.controller.queries import Queries
 from llmscaler.controller.queue import WorkQueue
-from llmscaler.controller.routers import Routers
-from llmscaler.controller.schema import Schema
-from llmscaler.controller.settings import Settings
-from llmscaler.controller.sidecars import Sidecars
+from llmscaler.controller.sources.promql_poller import Queries
+from llmscaler.controller.sources.routers import Routers
+from llmscaler.controller.sources.sidecars import Sidecars
 from llmscaler.kube.client import Kube
 from llmscaler.kube.store import Key
 from llmscaler.plan.decide import decide
 from llmscaler.promql import Prometheus
-from llmscaler.replies import PlainTransport
 
 LOOK_AGAIN_SECONDS = 1.0
 
@@ -55,7 +55,9 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
             public_key=signer.public_pem,
             settings=settings.pods,
         )
-        means = Means(kube, cache, sidecars, routers, evidence, quarantine, signer, settings.pods)
+        means = Dependencies(
+            kube, cache, sidecars, routers, evidence, quarantine, signer, settings.pods
+        )
 
         # Before any pod is judged, or its GPUs would be Unverified for want of a source.
         await evidence.discover(kube)
@@ -68,7 +70,9 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
         await queue.run(lambda key: reconcile(key, observer, means, datetime.now(UTC)))
 
 
-async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -> float | None:
+async def reconcile(
+    key: Key, observer: Observer, means: Dependencies, now: datetime
+) -> float | None:
     """Returns after how many seconds to look again."""
     if not await means.cache.settle_doubt(means.kube, key):
         return LOOK_AGAIN_SECONDS
@@ -78,7 +82,7 @@ async def reconcile(key: Key, observer: Observer, means: Means, now: datetime) -
     if doubt := await observer.schema.doubt_about(key, snapshot.deployment):
         snapshot = snapshot.without_spec(doubt)
     plan = decide(snapshot.world, now)
-    succeeded = await Application(means, snapshot, now).run(plan)
+    succeeded = await Applier(means, snapshot, now).run(plan)
     if plan.waiting or not succeeded:
         return LOOK_AGAIN_SECONDS
     return (plan.due - now).total_seconds() if plan.due else None

@@ -8,6 +8,7 @@ import httpx
 
 from llmscaler.api import names
 from llmscaler.api.spec import DAY, Elastic, Revision
+from llmscaler.common.prometheus_text import samples
 from llmscaler.engines.base import (
     POD_IP,
     EngineError,
@@ -18,7 +19,6 @@ from llmscaler.engines.base import (
     Steering,
 )
 from llmscaler.engines.flags import flag_value
-from llmscaler.exposition import samples
 
 _RANK_HEADER = "X-data-parallel-rank"
 _OWN_DRAIN_ENV = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"

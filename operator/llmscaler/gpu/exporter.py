@@ -7,7 +7,7 @@ import httpx
 
 from llmscaler.api import names
 from llmscaler.api.gpus import GpuReport
-from llmscaler.exposition import samples
+from llmscaler.common.prometheus_text import samples
 from llmscaler.gpu import series
 from llmscaler.gpu.settings import Exporter
 

@@ -15,8 +15,8 @@ from kubernetes.aio import client, config
 from pydantic_core import from_json
 
 from llmscaler.api.base import Json
-from llmscaler.kube.access import Access
 from llmscaler.kube.kinds import Kind
+from llmscaler.kube.kubeconfig import Access
 
 TIMEOUT_SECONDS = 10
 # A page of pods takes a tenth of a MiB for each while it is parsed, and holds up the loop.

@@ -4,13 +4,12 @@ from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.engines import ENGINES
 from llmscaler.manifests import sidecar_container
-from llmscaler.manifests.member import Member
 from llmscaler.manifests.merge import merge
+from llmscaler.manifests.params import PodParams, PodSettings
 from llmscaler.manifests.pod import GRACE_MARGIN_SECONDS
-from llmscaler.manifests.settings import PodSettings
 
 
-def pod(member: Member, settings: PodSettings) -> Json:
+def pod(member: PodParams, settings: PodSettings) -> Json:
     revision = member.revision
     served_model = ENGINES[revision.engine.type].served_model(revision)
     config = sidecar_container.config(member).model_copy(update={"served_model": served_model})

@@ -7,13 +7,13 @@ from llmscaler.api.base import Json
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES, ray
 from llmscaler.engines.base import POD_IP, Fronted
 from llmscaler.manifests import env, ray_token, sidecar_container
-from llmscaler.manifests.member import Member
 from llmscaler.manifests.merge import merge
+from llmscaler.manifests.params import PodParams
 
 CACHE_PATH = "/cache"
 
 
-def defaults(member: Member) -> Json:
+def defaults(member: PodParams) -> Json:
     """What a podTemplate may change."""
     revision = member.revision
     resources = revision.engine.resources.to_dict() if revision.engine.resources else {}
@@ -33,7 +33,7 @@ def defaults(member: Member) -> Json:
     return merge(container, {"env": [each.to_dict() for each in revision.engine.env or []]})
 
 
-def essentials(member: Member) -> Json:
+def essentials(member: PodParams) -> Json:
     """What a podTemplate may not."""
     # A follower runs Ray alone: it takes no engine's flags, and answers no engine's probes.
     meant_for_the_engine = ("args", "livenessProbe", "readinessProbe", "startupProbe")
@@ -46,7 +46,7 @@ def essentials(member: Member) -> Json:
     }
 
 
-def _start(member: Member) -> Json:
+def _start(member: PodParams) -> Json:
     engine = member.revision.engine
     if command := ENGINES[engine.type].command(member.revision):
         arguments = _launcher_arguments(member, command)
@@ -54,7 +54,7 @@ def _start(member: Member) -> Json:
     return engine.model_dump(include={"command", "args"}, exclude_none=True)
 
 
-def _launcher_arguments(member: Member, command: list[str]) -> list[str]:
+def _launcher_arguments(member: PodParams, command: list[str]) -> list[str]:
     revision = member.revision
     options = [f"--stop-seconds={revision.drain.stop_seconds}"]
     if member.leader_ip:
@@ -74,7 +74,7 @@ def _launcher_arguments(member: Member, command: list[str]) -> list[str]:
     return [*options, "--", *command]
 
 
-def _env(member: Member) -> list[Json]:
+def _env(member: PodParams) -> list[Json]:
     revision = member.revision
     engine = ENGINES[revision.engine.type]
     values = engine.env(revision)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmscaler.api.base import Json
-from llmscaler.manifests.settings import PodSettings
+from llmscaler.manifests.params import PodSettings
 
 # Those of Pod Security's baseline, and IPC_LOCK, which RDMA needs to pin its own memory.
 _HARMLESS_CAPABILITIES = (

@@ -5,7 +5,7 @@ from typing import Any
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.spec import NetworkPolicy
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner
 
 
 def network_policy(owner: Owner, wanted: NetworkPolicy) -> Json:

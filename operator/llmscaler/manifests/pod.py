@@ -6,14 +6,13 @@ from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS
 from llmscaler.api.spec import LiveSettings, Revision
 from llmscaler.engines import ENGINES
 from llmscaler.manifests import engine_container, sidecar_container
-from llmscaler.manifests.member import Member
 from llmscaler.manifests.merge import merge
-from llmscaler.manifests.settings import PodSettings
+from llmscaler.manifests.params import PodParams, PodSettings
 
 GRACE_MARGIN_SECONDS = HOLD_MARGIN_SECONDS + 5
 
 
-def pod(member: Member, settings: PodSettings) -> Json:
+def pod(member: PodParams, settings: PodSettings) -> Json:
     defaults = merge(_defaults(member, settings), settings.template)
     customised = merge(defaults, member.revision.pod_template or {})
     return merge(customised, _essentials(member, _engine_env(customised)))
@@ -32,7 +31,7 @@ def grace_seconds(settings: LiveSettings) -> int:
     )
 
 
-def _defaults(member: Member, settings: PodSettings) -> Json:
+def _defaults(member: PodParams, settings: PodSettings) -> Json:
     revision = member.revision
     # The runtime's 64 MiB of shared memory is too little for PyTorch, NCCL and Ray.
     volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
@@ -69,7 +68,7 @@ def _engine_env(body: Json) -> list[Json]:
         return []
 
 
-def _essentials(member: Member, engine_env: list[Json]) -> Json:
+def _essentials(member: PodParams, engine_env: list[Json]) -> Json:
     owner, revision = member.owner, member.revision
     labels = {
         names.DEPLOYMENT_LABEL: owner.name,

@@ -2,7 +2,7 @@
 
 from llmscaler.api.base import Json
 from llmscaler.api.engine import SecretKeyRef
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner
 
 
 def reference(owner: Owner) -> SecretKeyRef:

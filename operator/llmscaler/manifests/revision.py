@@ -8,9 +8,7 @@ from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Drain, Health, Release, Revision
 from llmscaler.manifests import pod
-from llmscaler.manifests.member import Member
-from llmscaler.manifests.owner import Owner
-from llmscaler.manifests.settings import PodSettings
+from llmscaler.manifests.params import Owner, PodParams, PodSettings
 
 # An empty label selector selects everything, and a missing one nothing.
 _MEANINGFUL_IF_EMPTY = ("labelSelector", "namespaceSelector")
@@ -51,7 +49,7 @@ def _rendered(document: str, pod_defaults: str) -> object:
     revision = Revision.model_validate_json(document)
     gpu = revision.gpu.model_copy(update={"release": Release()})
     revision = revision.model_copy(update={"drain": Drain(), "health": Health(), "gpu": gpu})
-    member = Member(Owner("", "", ""), revision, "", "", revision.engine.image or "", "", "")
+    member = PodParams(Owner("", "", ""), revision, "", "", revision.engine.image or "", "", "")
     body = pod.pod(member, PodSettings(sidecar_image="", template=json.loads(pod_defaults)))
     del body["metadata"]["annotations"][names.REVISION_ANNOTATION]
     return _without_empties(body)

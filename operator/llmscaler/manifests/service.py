@@ -2,7 +2,7 @@
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.manifests.owner import Owner
+from llmscaler.manifests.params import Owner
 
 
 def service(owner: Owner, port: int) -> Json:

@@ -1,13 +1,12 @@
 """The native sidecar: it starts before the engine and is stopped after it."""
 
-from llmscaler import logs
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS, SidecarConfig
+from llmscaler.common import logs
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES, ray
 from llmscaler.manifests import env, ray_token
-from llmscaler.manifests.member import Member
-from llmscaler.manifests.settings import PodSettings
+from llmscaler.manifests.params import PodParams, PodSettings
 
 SHARED_MOUNT = {"name": "llmscaler", "mountPath": "/llmscaler"}
 LAUNCHER_PATH = "/llmscaler/launcher.py"
@@ -52,7 +51,7 @@ def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json
     }
 
 
-def essentials(member: Member, engine_env: list[Json]) -> Json:
+def essentials(member: PodParams, engine_env: list[Json]) -> Json:
     """What a podTemplate may not."""
     return {
         "name": names.SIDECAR_CONTAINER,
@@ -87,7 +86,7 @@ def log_env(settings: PodSettings) -> list[Json]:
     return env.plain({logs.FORMAT_ENV: settings.log_format})
 
 
-def pre_stop_hook(member: Member) -> Json:
+def pre_stop_hook(member: PodParams) -> Json:
     return {
         "httpGet": {
             "port": names.CONTROL_PORT,
@@ -97,7 +96,7 @@ def pre_stop_hook(member: Member) -> Json:
     }
 
 
-def config(member: Member) -> SidecarConfig:
+def config(member: PodParams) -> SidecarConfig:
     revision = member.revision
     return SidecarConfig(
         deployment=member.owner.name,
@@ -114,7 +113,7 @@ def config(member: Member) -> SidecarConfig:
     )
 
 
-def _own_config(member: Member, engine_env: list[Json]) -> SidecarConfig:
+def _own_config(member: PodParams, engine_env: list[Json]) -> SidecarConfig:
     revision = member.revision
     if not (revision.elastic and member.leads):
         return config(member)
@@ -139,7 +138,7 @@ def _probe(path: str, failures: int) -> Json:
     }
 
 
-def _secrets_env(member: Member, engine_env: list[Json]) -> list[Json]:
+def _secrets_env(member: PodParams, engine_env: list[Json]) -> list[Json]:
     if not member.leads:
         return []
     # The probe needs the API key, whichever way the engine was given it.

@@ -13,7 +13,7 @@ from llmscaler.api.base import Json
 from llmscaler.api.sidecar import SidecarState
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import PODS
-from llmscaler.kube.times import timestamp
+from llmscaler.kube.objects import timestamp
 from llmscaler.metrics_api import values
 from llmscaler.metrics_api.values import METRICS, Leader, Metric, MissingError
 

@@ -10,10 +10,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from llmscaler.common.http_server import listening
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.metrics_api import routes, tls
-from llmscaler.serving import listening
 
 log = logging.getLogger(__name__)
 

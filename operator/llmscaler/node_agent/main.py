@@ -9,9 +9,9 @@ from aiohttp import hdrs, web
 from llmscaler.api import gpus, names
 from llmscaler.api.gpus import GpuReport
 from llmscaler.api.signing import RefusedError, Verifier
+from llmscaler.common.http_server import listening
 from llmscaler.node_agent.devices import NvmlError, read_devices
 from llmscaler.node_agent.pod_resources import KubeletError, read_allocations
-from llmscaler.serving import listening
 
 
 async def report(kubelet_socket: str) -> GpuReport:

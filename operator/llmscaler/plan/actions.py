@@ -8,7 +8,7 @@ from llmscaler.api.progress import Progress
 from llmscaler.api.router import Router
 from llmscaler.api.spec import Revision
 from llmscaler.api.status import AutoscalingStatus, Decision, Leak, Status
-from llmscaler.plan.world import Pod, Roster
+from llmscaler.state.world import DesiredMembers, Pod
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Explain:
 @dataclass(frozen=True)
 class SetMembers:
     router: Router
-    roster: Roster
+    roster: DesiredMembers
 
 
 @dataclass(frozen=True)
@@ -188,3 +188,15 @@ class Plan:
     waiting: bool
     # If not, the one moment at which something does.
     due: datetime | None = None
+
+
+def record(pod: Pod, event: Event | None = None, **changes: object) -> Record:
+    return Record(pod, pod.progress.model_copy(update=changes), event)
+
+
+def intend(pod: Pod, event: Event | None = None, **changes: object) -> Record:
+    """The intent goes on the pod first and to the sidecar later, since either may restart."""
+    intent = pod.progress.intent
+    return record(
+        pod, event, intent=intent.model_copy(update={**changes, "serial": intent.serial + 1})
+    )

@@ -5,16 +5,19 @@ from dataclasses import replace
 from datetime import datetime
 
 from llmscaler.api.status import Status
-from llmscaler.plan import budget, explaining, failures, leaks, routing, teardown, upkeep, vacancy
+from llmscaler.plan import disruption, routers
 from llmscaler.plan.actions import Action, Plan, ReadGpus, Record, SendIntent, Wait, WriteStatus
-from llmscaler.plan.activation import activation
-from llmscaler.plan.autoscaler import autoscale
-from llmscaler.plan.belongings import belongings
-from llmscaler.plan.engine import Engine, engines_of
-from llmscaler.plan.fates import Fate, Leave, Stay, fates
-from llmscaler.plan.fleet import Fleet, arrange, leave_as_it_is, repair_only
-from llmscaler.plan.status import Outlook, status_of
-from llmscaler.plan.world import Pod, World
+from llmscaler.plan.autoscaling.autoscaler import autoscale
+from llmscaler.plan.children import belongings
+from llmscaler.plan.gpu import leaks, rank_release
+from llmscaler.plan.groups import health
+from llmscaler.plan.groups.replicas import Fleet, arrange, leave_as_it_is, repair_only
+from llmscaler.plan.pods import explanation, sync, termination
+from llmscaler.plan.pods.activator import activation
+from llmscaler.plan.pods.desired import Fate, Leave, Stay, fates
+from llmscaler.plan.status.build import Decisions, status_of
+from llmscaler.state.group import Group, groups_of
+from llmscaler.state.world import Pod, World
 
 
 def decide(world: World, now: datetime) -> Plan:
@@ -23,7 +26,7 @@ def decide(world: World, now: datetime) -> Plan:
     spec = deployment.spec if deployment else None
     status = deployment.status if deployment else None
 
-    engines = engines_of(pod for pod in world.pods if pod.owned)
+    engines = groups_of(pod for pod in world.pods if pod.owned)
     if spec and not spec.paused:
         fleet = arrange(world, spec, engines, now)
     else:
@@ -31,21 +34,23 @@ def decide(world: World, now: datetime) -> Plan:
     activator = activation(world, fleet, now)
     activator.fates = _wary(activator.fates, world)
     ours = _wary(_without_paused(fates(fleet, now, activator.relief), fleet, world), world)
-    orphans = list(fates(leave_as_it_is(engines_of(p for p in world.pods if not p.owned)), now))
+    orphans = list(fates(leave_as_it_is(groups_of(p for p in world.pods if not p.owned)), now))
     actions = [
         *_tend(world, ours, now, lambda pod: _peers(pod, activator.upstreams), status, engines),
         *_tend(world, activator.fates, now, lambda _: activator.upstreams),
         *_tend(world, orphans, now, lambda _: None),
-        *routing.changes(world),
+        *routers.changes(world),
     ]
     waiting = any(isinstance(fate, Leave) for fate in [*ours, *activator.fates, *orphans])
-    waiting |= any(upkeep.lacks_devices(pod) or vacancy.is_unconfirmed(pod) for pod in world.pods)
+    waiting |= any(
+        sync.lacks_devices(pod) or rank_release.is_unconfirmed(pod) for pod in world.pods
+    )
     if deployment is None:
         return Plan(tuple(actions), waiting)
 
     scaling = autoscale(world, spec, deployment.status, now) if spec else None
-    leaving = [explaining.explanation(fate) for fate in ours if isinstance(fate, Leave)]
-    outlook = Outlook(fleet, activator, scaling, sorted(leaving, key=lambda each: each.pod))
+    leaving = [explanation.explanation(fate) for fate in ours if isinstance(fate, Leave)]
+    outlook = Decisions(fleet, activator, scaling, sorted(leaving, key=lambda each: each.pod))
     new_status = status_of(world, deployment, outlook, now)
     if scaling and scaling.action:
         actions.insert(0, scaling.action)
@@ -54,7 +59,7 @@ def decide(world: World, now: datetime) -> Plan:
     actions += belongings(world, spec, outlook, ours, now)
     actions += leaks.readings_due(world, now)
     for engine in fleet.kept:
-        actions += vacancy.readings_due(engine, fleet.staying.get(engine, 0), now)
+        actions += rank_release.readings_due(engine, fleet.staying.get(engine, 0), now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
     waiting |= not ready or bool(world.leak_nodes) or bool(scaling and scaling.lacks_data)
     return Plan(tuple(_unless_withdrawn(actions)), waiting, scaling.due if scaling else None)
@@ -72,14 +77,14 @@ def _unless_withdrawn(actions: list[Action]) -> list[Action]:
 
 def _what_matters(world: World, now: datetime) -> World:
     def present(pods: Iterable[Pod]) -> list[Pod]:
-        return [pod for pod in pods if not teardown.is_done_with(pod, now)]
+        return [pod for pod in pods if not termination.is_done_with(pod, now)]
 
-    pods = tuple(routing.marked(world, failures.timed_out(pod, now)) for pod in present(world.pods))
+    pods = tuple(routers.marked(world, health.timed_out(pod, now)) for pod in present(world.pods))
     return replace(world, pods=pods, activators=tuple(present(world.activators)))
 
 
 def _without_paused(pod_fates: Iterable[Fate], fleet: Fleet, world: World) -> Iterator[Fate]:
-    paused = failures.out_of_rotation(world, fleet.kept)
+    paused = health.out_of_rotation(world, fleet.kept)
     for fate in pod_fates:
         yield (
             replace(fate, serves=False)
@@ -113,15 +118,15 @@ def _tend(
     now: datetime,
     upstreams: Callable[[Pod], list[str] | None],
     status: Status | None = None,
-    engines: Iterable[Engine] = (),
+    engines: Iterable[Group] = (),
 ) -> Iterator[Action]:
     """One write per pod at most: the next plan starts from what that write returned."""
     by_name = {engine.name: engine for engine in engines}
     for fate in pod_fates:
         if not isinstance(fate, Stay | Leave):
             continue
-        yield from upkeep.errands(fate.pod, now)
-        if step := upkeep.bookkeeping(fate.pod, world, upstreams(fate.pod)):
+        yield from sync.errands(fate.pod, now)
+        if step := sync.bookkeeping(fate.pod, world, upstreams(fate.pod)):
             yield step
         elif isinstance(fate, Leave):
             yield from _leave(fate, status, now)
@@ -129,15 +134,15 @@ def _tend(
             yield step
 
 
-def _stay(fate: Stay, engine: Engine | None, now: datetime) -> Action | None:
+def _stay(fate: Stay, engine: Group | None, now: datetime) -> Action | None:
     # The count of ranks goes first: once the next resize is asked for, a loss could go unseen.
-    step = (engine and vacancy.bookkeeping(engine, fate.pod, now)) or upkeep.stay(fate)
-    return step or (budget.protection(engine, fate.pod, now) if engine else None)
+    step = (engine and rank_release.bookkeeping(engine, fate.pod, now)) or sync.stay(fate)
+    return step or (disruption.protection(engine, fate.pod, now) if engine else None)
 
 
 def _leave(fate: Leave, status: Status | None, now: datetime) -> Iterator[Action]:
-    step = teardown.leave(fate, status, now)
+    step = termination.leave(fate, status, now)
     if not isinstance(step, Wait):
         yield step
-    if isinstance(step, Wait | ReadGpus) and (note := explaining.note(fate, now)):
+    if isinstance(step, Wait | ReadGpus) and (note := explanation.note(fate, now)):
         yield note

@@ -9,7 +9,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from llmscaler.api.base import Json
-from llmscaler.replies import TooLongError
+from llmscaler.common.http_client import TooLongError
 
 # For the whole exchange: httpx's own timeouts start anew with each byte.
 DEADLINE_SECONDS = 5

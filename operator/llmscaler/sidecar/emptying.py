@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from llmscaler.common.tasks import until
 from llmscaler.engines.base import Manner
 from llmscaler.sidecar.traffic import Traffic
 from llmscaler.sidecar.valve import UNSTEERABLE, Narrowing, Valve
-from llmscaler.sidecar.waiting import until
 
 # The requests that were still in the way when the time ran out.
 InTheWay = list[asyncio.Task[object]]

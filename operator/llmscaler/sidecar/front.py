@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from llmscaler.api.sidecar import LINGER_SHARE, Intent, SidecarState
 from llmscaler.api.spec import Drain as DrainSpec
+from llmscaler.common.tasks import until
 from llmscaler.sidecar.drain import Drain
 from llmscaler.sidecar.duty import LAUNCHER_START_SECONDS
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.traffic import Traffic
-from llmscaler.sidecar.waiting import until
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,9 @@ from llmscaler.api import names
 from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.spec import LiveSettings
+from llmscaler.common.http_client import PlainTransport
+from llmscaler.common.tasks import POLL_SECONDS, in_background
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES
-from llmscaler.replies import PlainTransport
 from llmscaler.sidecar.front import Front
 from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
@@ -25,10 +26,8 @@ from llmscaler.sidecar.proxy import Proxy, Role
 from llmscaler.sidecar.resize import Resizer, commit_seconds
 from llmscaler.sidecar.surroundings import Surroundings
 from llmscaler.sidecar.valve import Valve
-from llmscaler.sidecar.waiting import POLL_SECONDS
 from llmscaler.sidecar.watchdog import Watchdog
 from llmscaler.sidecar.workers import watch_workers
-from llmscaler.tasks import in_background
 
 # A probe queues behind real requests, so it gets as long as a slow one of those.
 PROBE_TIMEOUT_SECONDS = 120

@@ -12,6 +12,7 @@ from pathlib import Path
 from llmscaler.api import sidecar
 from llmscaler.api.sidecar import Intent, SidecarConfig
 from llmscaler.api.signing import Verifier
+from llmscaler.common.tasks import until
 from llmscaler.engines import ray
 from llmscaler.sidecar import settings_file
 from llmscaler.sidecar.activator import Activator
@@ -21,7 +22,6 @@ from llmscaler.sidecar.follower import Follower
 from llmscaler.sidecar.leader import Leader
 from llmscaler.sidecar.presence import OperatorPresence
 from llmscaler.sidecar.surroundings import Surroundings
-from llmscaler.sidecar.waiting import until
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
+from llmscaler.common.tasks import in_background
 from llmscaler.engines.base import EngineError, ProbeRefusedError
 from llmscaler.sidecar.gauges import GaugeReader
 from llmscaler.sidecar.health import EngineHealth
 from llmscaler.sidecar.traffic import Traffic
-from llmscaler.tasks import in_background
 
 TICK_SECONDS = 1.0
 # In ticks with work to do and no progress. Engines that stop together are all suspects before the

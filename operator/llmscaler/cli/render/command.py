@@ -19,7 +19,7 @@ from llmscaler.cli.render.documents import Document, Location
 from llmscaler.cli.render.objects import objects
 from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.manifests.host_access import host_access
-from llmscaler.manifests.settings import PodSettings
+from llmscaler.manifests.params import PodSettings
 
 HOST_ACCESS = "the chart's allowHostAccess: pass that installation's settings as --config"
 LEFT_TO_THE_CLUSTER = (

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision, Spec
-from llmscaler.manifests import activator, budget, network_policy, pod, ray_token, service
-from llmscaler.manifests.member import Member
-from llmscaler.manifests.owner import Owner
-from llmscaler.manifests.settings import PodSettings
-from llmscaler.plan import sizing
+from llmscaler.manifests import activator, network_policy, pdb, pod, ray_token, service
+from llmscaler.manifests.params import Owner, PodParams, PodSettings
+from llmscaler.plan.groups import sizing
 
 UID = "00000000-0000-0000-0000-000000000000"
 # Reserved for documentation.
@@ -20,14 +18,14 @@ SECRET = "made-by-the-operator"
 def objects(namespace: str, name: str, spec: Spec, settings: PodSettings) -> Iterator[Json]:
     owner = Owner(namespace, name, UID)
 
-    def leader(revision: Revision, name: str) -> Member:
+    def leader(revision: Revision, name: str) -> PodParams:
         image = pod.engine_image(revision, settings)
-        return Member(owner, revision, name, name, image, SECRET, SECRET)
+        return PodParams(owner, revision, name, name, image, SECRET, SECRET)
 
     ranks = sizing.reachable(spec, spec.replicas)
     if spec.service.enabled:
         yield service.service(owner, spec.service.port)
-    yield budget.budget(owner, max(spec.pods_for(ranks) - 1, 0))
+    yield pdb.budget(owner, max(spec.pods_for(ranks) - 1, 0))
     if spec.network_policy.enabled:
         yield network_policy.network_policy(owner, spec.network_policy)
     if spec.elastic and ranks:

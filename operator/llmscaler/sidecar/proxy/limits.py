@@ -58,7 +58,7 @@ def within_descriptors(limits: Limits) -> Limits:
     return Limits(min(limits.connections, fitting), limits.memory_bytes)
 
 
-class Member(Protocol):
+class PodParams(Protocol):
     @property
     def is_stalled(self) -> bool: ...
 
@@ -76,16 +76,16 @@ class Budget:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self._used_bytes = 0
-        self._buffered: dict[Member, int] = {}
+        self._buffered: dict[PodParams, int] = {}
         # Those that owe us a request or the rest of one, and since when each is silent.
-        self._unfinished: OrderedDict[Member, float] = OrderedDict()
+        self._unfinished: OrderedDict[PodParams, float] = OrderedDict()
         # The part of them that buffers more than a few bytes, the longest silent first.
-        self._heavy: OrderedDict[Member, None] = OrderedDict()
+        self._heavy: OrderedDict[PodParams, None] = OrderedDict()
         # Since when each has had no room for more of its reply.
-        self._behind: OrderedDict[Member, float] = OrderedDict()
-        self._lingering: OrderedDict[Member, None] = OrderedDict()
+        self._behind: OrderedDict[PodParams, float] = OrderedDict()
+        self._lingering: OrderedDict[PodParams, None] = OrderedDict()
 
-    def admit(self, client: Member) -> None:
+    def admit(self, client: PodParams) -> None:
         self._buffered[client] = 0
         self._used_bytes += CONNECTION_BYTES
         self.expect_request(client)
@@ -95,28 +95,28 @@ class Budget:
             )
         self.enforce(client)
 
-    def expect_request(self, client: Member) -> None:
+    def expect_request(self, client: PodParams) -> None:
         if client in self._buffered:
             self._unfinished[client] = time.monotonic()
 
-    def note_progress(self, client: Member) -> None:
+    def note_progress(self, client: PodParams) -> None:
         if self._unfinished.pop(client, None) is not None:
             self.expect_request(client)
         if client in self._heavy:
             self._heavy.move_to_end(client)
 
-    def note_behind(self, client: Member, *, is_behind: bool) -> None:
+    def note_behind(self, client: PodParams, *, is_behind: bool) -> None:
         if is_behind and client in self._buffered:
             self._behind[client] = time.monotonic()
         else:
             self._behind.pop(client, None)
 
-    def protect(self, client: Member) -> None:
+    def protect(self, client: PodParams) -> None:
         """Its request is whole, or its reply has begun."""
         self._unfinished.pop(client, None)
         self._heavy.pop(client, None)
 
-    def charge(self, client: Member, size: int) -> None:
+    def charge(self, client: PodParams, size: int) -> None:
         """`size` is all that it buffers now."""
         if client not in self._buffered:
             return
@@ -127,7 +127,7 @@ class Budget:
         else:
             self._heavy.pop(client, None)
 
-    def enforce(self, grown: Member) -> None:
+    def enforce(self, grown: PodParams) -> None:
         reason, limits = "its memory for requests is full", self.limits
         while self._used_bytes > limits.memory_bytes and (
             client := self._not_reading() or self._longest_silent()
@@ -144,25 +144,25 @@ class Budget:
             client.refuse("the queue is full, and this upload has stalled")
         return bool(stalled)
 
-    def linger(self, client: Member) -> None:
+    def linger(self, client: PodParams) -> None:
         self.release(client)
         self._lingering[client] = None
         if len(self._lingering) > self.limits.lingering:
             self._lingering.popitem(last=False)[0].close()
 
-    def release(self, client: Member) -> None:
+    def release(self, client: PodParams) -> None:
         self.protect(client)
         self._behind.pop(client, None)
         self._lingering.pop(client, None)
         if client in self._buffered:
             self._used_bytes -= CONNECTION_BYTES + self._buffered.pop(client)
 
-    def _longest_silent(self) -> Member | None:
+    def _longest_silent(self) -> PodParams | None:
         client = next(iter(self._unfinished), None)
         is_spared = client and time.monotonic() - self._unfinished[client] < SPARED_SECONDS
         return next(iter(self._heavy), client) if is_spared else client
 
-    def _not_reading(self) -> Member | None:
+    def _not_reading(self) -> PodParams | None:
         client = next(iter(self._behind), None)
         is_overdue = client and time.monotonic() - self._behind[client] >= UNREAD_SECONDS
         return client if is_overdue else None

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
-from llmscaler.tasks import in_background
+from llmscaler.common.tasks import in_background
 
 log = logging.getLogger(__name__)
 

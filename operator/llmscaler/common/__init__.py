@@ -1,0 +1,1 @@
+"""Logging, tasks and HTTP, for every process."""

@@ -1,0 +1,1 @@
+"""What is read from the API server, and kept current."""

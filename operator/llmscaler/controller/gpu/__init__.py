@@ -1,0 +1,1 @@
+"""Reads GPUs, and taints nodes for leaks."""

@@ -1,0 +1,1 @@
+"""What is polled beside the loop: sidecars, Prometheus and routers."""

@@ -1,0 +1,46 @@
+"""Small questions about API objects."""
+
+from datetime import UTC, datetime
+
+from llmscaler.api import names
+from llmscaler.api.base import Json
+from llmscaler.kube.store import Key
+
+
+def is_ready(pod: Json) -> bool:
+    conditions = pod.get("status", {}).get("conditions", [])
+    ready = any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
+    return ready and "deletionTimestamp" not in pod["metadata"]
+
+
+def has_ended(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def is_activator(pod: Json) -> bool:
+    """By what cannot be edited. A mesh may put a container of its own first."""
+    containers = {each["name"] for each in pod["spec"]["containers"]}
+    return names.ACTIVATOR_CONTAINER in containers and names.ENGINE_CONTAINER not in containers
+
+
+def deployment_of(body: Json) -> Key | None:
+    """By its owner first, since anyone can edit a label."""
+    metadata = body["metadata"]
+    labels = metadata.get("labels", {})
+    owners = (each for each in metadata.get("ownerReferences", []) if each["kind"] == names.KIND)
+    name = next((owner["name"] for owner in owners), None)
+    name = name or labels.get(names.DEPLOYMENT_LABEL) or labels.get(names.ACTIVATOR_LABEL)
+    # A pod with neither still needs a turn, to lose our finalizer.
+    if not name and names.FINALIZER in metadata.get("finalizers", []):
+        name = metadata["name"]
+    return (metadata["namespace"], name) if name else None
+
+
+def target_of(hpa: Json) -> Key | None:
+    target = hpa["spec"]["scaleTargetRef"]
+    ours = target["kind"] == names.KIND and target.get("apiVersion", "").startswith(names.GROUP)
+    return (hpa["metadata"]["namespace"], target["name"]) if ours else None
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,84 @@
+"""What objects are built from: their owner, the administrator's settings, a pod's parameters."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from llmscaler.api import names
+from llmscaler.api.base import Json, Model
+from llmscaler.api.engine import EngineType
+from llmscaler.api.spec import Revision
+
+
+@dataclass(frozen=True)
+class Owner:
+    namespace: str
+    name: str
+    uid: str
+
+    @property
+    def reference(self) -> Json:
+        return {
+            "apiVersion": names.API_VERSION,
+            "kind": names.KIND,
+            "name": self.name,
+            "uid": self.uid,
+        }
+
+    @property
+    def controller(self) -> Json:
+        return {**self.reference, "controller": True}
+
+    def metadata(self, name: str, labels: dict[str, str] | None = None) -> Json:
+        return {
+            "namespace": self.namespace,
+            "name": name,
+            "labels": {names.PART_OF_LABEL: names.PART_OF, **(labels or {})},
+            "ownerReferences": [self.controller],
+        }
+
+
+class PodSettings(Model):
+    sidecar_image: str
+    sidecar_pull_policy: str = "IfNotPresent"
+    sidecar_resources: Json = Field(default_factory=dict)
+    log_format: Literal["json", "text"] = "text"
+    engine_images: dict[EngineType, str] = Field(default_factory=dict)
+    image_pull_secrets: list[Json] = Field(default_factory=list)
+    # Merged over our defaults, and under each resource's podTemplate.
+    template: Json = Field(default_factory=dict)
+    allow_host_access: bool = False
+    # False where admission assigns the group itself, as OpenShift does.
+    set_fs_group: bool = True
+
+
+@dataclass(frozen=True)
+class PodParams:
+    owner: Owner
+    revision: Revision
+    name: str
+    # The name of the engine's leader pod. A replicated pod, or an activator, leads its own.
+    engine: str
+    image: str
+    hook_token: str
+    public_key: str
+    leader_ip: str | None = None
+
+    @property
+    def leads(self) -> bool:
+        return self.leader_ip is None
+
+    def metadata(self, labels: dict[str, str]) -> Json:
+        annotations: Json = {
+            names.REVISION_ANNOTATION: self.revision.to_json(),
+            names.PUBLIC_KEY_ANNOTATION: self.public_key,
+            # A null removes what a podTemplate has put there.
+            names.PROGRESS_ANNOTATION: None,
+            names.LEADER_IP_ANNOTATION: self.leader_ip,
+        }
+        labels = {**labels, names.MEMBER_LABEL: self.owner.name}
+        # An activator gets it when its gate opens.
+        if self.leads and names.ACTIVATOR_LABEL not in labels:
+            labels[names.SERVICE_LABEL] = self.owner.name
+        return {**self.owner.metadata(self.name, labels), "annotations": annotations}

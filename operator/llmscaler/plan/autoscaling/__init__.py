@@ -1,0 +1,1 @@
+"""Chooses `spec.replicas` from the load."""

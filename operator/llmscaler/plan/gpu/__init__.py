@@ -1,0 +1,1 @@
+"""Judges whether a GPU is free."""

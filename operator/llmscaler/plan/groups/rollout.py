@@ -1,0 +1,86 @@
+"""How many ranks must serve while engines are replaced, and what repairs are made from."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.api.status import RolloutStatus
+from llmscaler.state.group import Group
+from llmscaler.state.world import World
+
+
+@dataclass(frozen=True)
+class Rollout:
+    status: RolloutStatus
+    # New pods have found no room for long enough.
+    timed_out: bool
+    # The fewest ranks that must serve.
+    floor: int
+    # The size that repair and growth aim for while the new revision has yet to serve.
+    repair_size: int
+
+
+def last_served(world: World, spec: Spec | None, engines: list[Group]) -> Revision | None:
+    serving = [engine.revision for engine in engines if engine.routable]
+    if spec and spec.revision in serving:
+        return spec.revision
+    # None is stored yet just after an upgrade.
+    return world.served or next(reversed(serving), None)
+
+
+def rollout(
+    world: World,
+    spec: Spec,
+    engines: list[Group],
+    shares: list[int],
+    *,
+    finds_room: bool,
+    has_served: bool,
+    now: datetime,
+) -> Rollout:
+    """`shares` are the sizes of the new engines.
+
+    The floor is counted from a high-water mark that the status keeps. Counted from what runs now,
+    it would sink with each engine that makes way in vain.
+    """
+    assert world.deployment
+    total, status = sum(shares), world.deployment.status
+    before = status.rollout or RolloutStatus(
+        placed_ranks=status.ready_replicas, desired_ranks=total
+    )
+    timeout = timedelta(seconds=spec.rollout.scheduling_timeout_seconds)
+    timed_out = now - (before.no_room_since or now) >= timeout
+    placed = max(before.placed_ranks, sum(_placed_ranks(engine, spec) for engine in engines))
+    after = RolloutStatus(
+        placed_ranks=placed,
+        desired_ranks=before.desired_ranks if timed_out else total,
+        no_room_since=None if finds_room and not timed_out else before.no_room_since or now,
+    )
+    size, one_engine = total, max(shares, default=0)
+    if timed_out:
+        # The cluster may be too small for the size. Growth since then must still be tried.
+        if has_served or total <= before.desired_ranks:
+            size = min(total, placed)
+        # An old engine can make room only as a whole, and may be larger than any new one.
+        old = (engine.size for engine in engines if engine.revision != spec.revision)
+        one_engine = max(one_engine, min(old, default=0))
+    if (unavailable := spec.rollout.max_unavailable) is not None:
+        floor = size - unavailable * one_engine
+        return Rollout(after, timed_out, floor, floor)
+    if total and (spec.rollout.max_surge == 0 or timed_out):
+        floor = size - one_engine
+        # The last engine makes way for nothing, so it may as well have its whole size.
+        return Rollout(after, timed_out, max(floor, 1), floor if floor > 0 else total)
+    return Rollout(after, timed_out, total, total)
+
+
+def _placed_ranks(engine: Group, spec: Spec) -> int:
+    """An old engine may not grow into its pods, and one with too few pods will not start."""
+    pods = sum(pod.node is not None and not pod.ended for pod in engine.pods)
+    placed = pods * engine.revision.ranks_per_pod
+    if placed < engine.revision.min_ranks or (engine.displaced and not engine.works):
+        return 0
+    # While its sidecar is silent, its size is read from gates, which close as it leaves.
+    size_is_known = engine.works and (engine.placement or not engine.leaving)
+    is_old = engine.revision != spec.revision
+    return min(placed, engine.size) if is_old and size_is_known else placed

@@ -1,0 +1,1 @@
+"""Takes each pod to the state that is wanted for it."""

@@ -1,0 +1,206 @@
+"""Turns the decisions about engines into one decision for each pod."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+
+from llmscaler.api.sidecar import LINGER_SHARE
+from llmscaler.api.spec import DAY
+from llmscaler.plan.groups import resize
+from llmscaler.plan.groups.replicas import Fleet
+from llmscaler.state.group import Group
+from llmscaler.state.world import Pod
+
+# The end of a grace period is kept for the engine's exit and the GPU check.
+RESERVED_SHARE, MOST_RESERVED = 0.1, timedelta(seconds=60)
+
+
+@dataclass(frozen=True)
+class Stay:
+    pod: Pod
+    # None leaves the gate as it is: nothing is known.
+    serves: bool | None
+    ranks: int | None = None
+
+
+@dataclass(frozen=True)
+class Leave:
+    pod: Pod
+    why: str
+    # Stopping it would lose nothing.
+    empty: bool
+    # It keeps taking requests, as nothing else can yet.
+    lingers: bool = False
+    # False where an end by force would take a serving engine with it.
+    may_force: bool = True
+    # Its silence does not prove that no client is sent to it.
+    may_be_routed: bool = False
+
+
+@dataclass(frozen=True)
+class Recruit:
+    """A follower that does not exist yet."""
+
+    leader: Pod
+
+
+Fate = Stay | Leave | Recruit
+# How far an activator is from taking requests in the engines' place.
+Relief = Literal["Coming", "There"]
+
+
+def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator[Fate]:
+    busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
+    still_in_service = [*fleet.standing_in, *(each for each in fleet.leaving if each.routable)]
+    busy += [engine for engine in still_in_service if engine.resizing or _is_due(engine)]
+    for engine in fleet.staying:
+        # vLLM cannot be resized again once a resize has failed.
+        if not engine.revision.elastic or engine.resize_failed:
+            yield from _as_it_is(engine)
+            continue
+        target = fleet.attainable_size(engine)
+        if target < engine.size and fleet.keeps_spare_ranks:
+            target = engine.size
+        # One engine pauses at a time, so that the others can serve.
+        its_turn = not busy or engine in busy
+        members = list(_resized(engine, target, its_turn, fleet.unreachable_sizes(engine), now))
+        if any(isinstance(f, Stay) and f.ranks not in (None, engine.size) for f in members):
+            busy.append(engine)
+        yield from members
+    for engine in fleet.standing_in:
+        yield from _as_it_is(engine)
+    uncovered = not fleet.routable and relief != "There"
+    cover_is_coming = fleet.capacity_is_coming or relief == "Coming"
+    for engine, why in fleet.leaving.items():
+        # Its GPUs would be no help to a replacement that waits for a new node.
+        nothing_to_gain = engine.displaced and bool(fleet.staying)
+        worth_waiting = uncovered and (cover_is_coming or nothing_to_gain)
+        yield from retired(engine, why, lingers=worth_waiting and may_linger(engine, now))
+
+
+def _has_resize_to_do(engine: Group) -> bool:
+    if engine.resize:
+        return engine.resize.running
+    if engine.state is None:
+        # As after a restart of the operator. Its pods tell whether it was in the middle of one.
+        sheds_a_pod = any(pod.leaving and not pod.going for pod in engine.followers)
+        return engine.works and (sheds_a_pod or engine.asked not in (None, engine.size))
+    # The sidecar acts on the size that it last heard, also if that has been taken back since.
+    heard = engine.state.intent.ranks
+    return engine.placement is not None and not {engine.asked, heard} <= {None, engine.size}
+
+
+def _is_due(engine: Group) -> bool:
+    """Its sidecar is about to begin. A size that it has no GPUs for must hold up no other."""
+    placement, asked = engine.placement, engine.asked
+    if engine.resize or not placement or asked in (None, placement.size):
+        return False
+    has_gpus = placement.gpus >= (asked or 0) * engine.revision.gpus_per_rank
+    return has_gpus and not placement.lingering_ips
+
+
+def _as_it_is(engine: Group) -> Iterator[Fate]:
+    yield _leader_stays(engine, engine.asked)
+    for pod in engine.followers:
+        # A shrink that has begun is finished; the drain of a whole engine is taken back.
+        is_spare = pod.leaving or engine.resize_failed
+        leaves = pod.going or (is_spare and not _needed(engine, pod))
+        yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
+
+
+def _needed(engine: Group, pod: Pod) -> bool:
+    if engine.resize_failed:
+        # Nothing is known of where its ranks are, but it will place no more.
+        return pod.node is not None
+    return any(rank < (engine.asked or engine.size) for rank in engine.ranks_on(pod))
+
+
+def _resized(
+    engine: Group, target: int, its_turn: bool, unreachable: Container[int], now: datetime
+) -> Iterator[Fate]:
+    assert engine.leader
+    members = resize.membership(engine, target, now)
+    ranks = members.ranks if its_turn else engine.asked
+    # With too few pods for its target, it grows as far as it can.
+    yield _leader_stays(
+        engine, engine.size if ranks in unreachable and not engine.resizing else ranks
+    )
+    for pod in engine.followers:
+        leaves = pod.going or pod in members.surplus
+        yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
+    yield from [Recruit(engine.leader)] * members.to_create
+
+
+def _leader_stays(engine: Group, ranks: int | None) -> Stay:
+    assert engine.leader
+    return Stay(engine.leader, serves=engine.state.serving if engine.state else None, ranks=ranks)
+
+
+def _follower_stays(engine: Group, pod: Pod) -> Stay:
+    if engine.placement:
+        return Stay(pod, serves=bool(engine.ranks_on(pod)))
+    return Stay(pod, serves=False if engine.state and not engine.state.serving else None)
+
+
+def _follower_leaves(engine: Group, pod: Pod) -> Leave:
+    empty = pod.going or resize.is_empty(engine, pod)
+    return Leave(pod, "its engine is shrinking", empty, may_force=False)
+
+
+def retired(engine: Group, why: str, lingers: bool) -> Iterator[Leave]:
+    leader, state = engine.leader, engine.state
+    if leader is None or leader.ended:
+        empty = True
+    elif state:
+        empty = state.engine_stopped or (state.drained and state.intent == leader.progress.intent)
+    else:
+        # Behind a gate that never opened there is no request, whatever a silent sidecar knows.
+        empty = leader.gate is None
+    if leader:
+        yield Leave(leader, why, empty, lingers)
+    for pod in engine.followers:
+        # Until the leader is deleted its drain can be taken back, and then it needs its ranks.
+        gone = leader is None or leader.going
+        yield Leave(pod, why, empty and gone, lingers, may_force=gone)
+
+
+def may_linger(engine: Group, now: datetime) -> bool:
+    leader = engine.leader
+    # After a failed resize or a lost worker, its sidecar holds requests for the replacement.
+    if leader is None or not engine.works or engine.dead or leader.progress.intent.draining:
+        return False
+    if _is_ended_by_the_kubelet(engine):
+        return False
+    lose_the_engine = (pod for pod in engine.pods if pod.leads or engine.ranks_on(pod))
+    return all(now < patience_ends(pod, now) for pod in lose_the_engine)
+
+
+def _is_ended_by_the_kubelet(engine: Group) -> bool:
+    """As in a node's shutdown, which may leave it seconds."""
+    # A hook can be heard of before the deletion that ran it, but a write since has ruled that out.
+    not_deleted = all(pod.progress.leaving_since and not pod.deleted for pod in engine.pods)
+    return not_deleted and engine.state is not None and engine.state.terminating
+
+
+def patience_ends(pod: Pod, now: datetime) -> datetime:
+    """When a leaving pod stops waiting for others, so that it has time to finish its requests."""
+    drain = pod.settings.drain
+    timeout = timedelta(seconds=drain.timeout_seconds)
+    usual = (pod.progress.leaving_since or now) + timeout * LINGER_SHARE
+    if pod.deadline is None or pod.ended:
+        return usual
+    left = min(_usable_grace(pod), timedelta(seconds=drain.notice_seconds or DAY))
+    return min(usual, pod.deadline - pod.grace + left - min(timeout * (1 - LINGER_SHARE), left / 2))
+
+
+def drain_cutoff(pod: Pod) -> datetime | None:
+    """When its drain must end, if its grace period leaves it less than the timeout."""
+    left = _usable_grace(pod)
+    if pod.deadline is None or left.total_seconds() >= pod.settings.drain.total_seconds:
+        return None
+    return pod.deadline - pod.grace + left
+
+
+def _usable_grace(pod: Pod) -> timedelta:
+    return pod.grace - min(pod.grace * RESERVED_SHARE, MOST_RESERVED)

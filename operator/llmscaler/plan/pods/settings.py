@@ -1,0 +1,53 @@
+"""Times and probes. They reach a running pod in its intent, and replace none."""
+
+from llmscaler.api.spec import LiveSettings, Revision, Spec
+from llmscaler.plan.pods.desired import drain_cutoff
+from llmscaler.state.world import Pod, World
+
+FIRST_PROTOCOL_WITH_SETTINGS = 2
+
+
+def changes(pod: Pod, world: World) -> dict[str, object]:
+    """What its intent lacks."""
+    if pod.state is None or pod.state.protocol < FIRST_PROTOCOL_WITH_SETTINGS:
+        return {}
+    if (wanted := _wanted(pod, world)) != pod.settings:
+        return {"settings": wanted}
+    cutoff = drain_cutoff(pod)
+    return {"deadline": cutoff} if cutoff and cutoff != pod.progress.intent.deadline else {}
+
+
+def stale(pod: Pod, world: World) -> set[str]:
+    """The fields of the spec whose new values its sidecar is too old to take."""
+    if pod.state is None or pod.state.protocol >= FIRST_PROTOCOL_WITH_SETTINGS:
+        return set()
+    has, wanted = _fields(pod.settings), _fields(_wanted(pod, world))
+    return {name for name, _ in has.items() ^ wanted.items()}
+
+
+def with_proven_probe(revision: Revision, world: World) -> Revision:
+    """Pods are made with the last probe that passed, and try a new one as those that run do."""
+    probe = revision.health.probe
+    states = (pod.state for pod in world.pods if pod.state and pod.revision == revision)
+    if revision != world.served or any(each.serving and each.probe == probe for each in states):
+        return revision
+    health = revision.health.model_copy(update={"probe": world.revisions[-1].health.probe})
+    return revision.model_copy(update={"health": health})
+
+
+def _wanted(pod: Pod, world: World) -> LiveSettings:
+    spec: Spec | None = world.deployment.spec if world.deployment and pod.owned else None
+    if spec is None or spec.paused or pod in world.activators:
+        return pod.settings
+    if pod.revision == spec.revision:
+        return spec.settings
+    # The new probe may be for another model.
+    return spec.settings.model_copy(update={"health": pod.settings.health})
+
+
+def _fields(settings: LiveSettings) -> dict[str, object]:
+    return {
+        **{f"drain.{name}": value for name, value in settings.drain.to_dict().items()},
+        **{f"health.{name}": value for name, value in settings.health.to_dict().items()},
+        "gpu.release.timeoutSeconds": settings.release_seconds,
+    }

@@ -1,0 +1,1 @@
+"""Builds the status and its conditions."""

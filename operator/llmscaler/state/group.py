@@ -1,0 +1,172 @@
+"""An engine: a leader pod and, if it is elastic, the followers that hold its other ranks."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from llmscaler.api.sidecar import Placement, Resize, SidecarState
+from llmscaler.api.spec import Revision
+from llmscaler.state.world import Pod
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    name: str
+    leader: Pod | None
+    followers: tuple[Pod, ...]
+
+    @cached_property
+    def pods(self) -> tuple[Pod, ...]:
+        return (self.leader, *self.followers) if self.leader else self.followers
+
+    @property
+    def revision(self) -> Revision:
+        return self.pods[0].revision
+
+    @property
+    def state(self) -> SidecarState | None:
+        return self.leader.state if self.leader else None
+
+    @cached_property
+    def placement(self) -> Placement | None:
+        return self.state.placement if self.state and self.state.serving else None
+
+    @property
+    def resize(self) -> Resize | None:
+        return self.state.resize if self.state else None
+
+    @property
+    def resizing(self) -> bool:
+        return self.resize is not None and self.resize.running
+
+    @cached_property
+    def works(self) -> bool:
+        if self.state:
+            return self.state.serving
+        if self.leader is None or self.leader.ended:
+            return False
+        # On an unreachable node the containers go on reading as ready, but the pod does not.
+        return self.leader.ready if self.leader.gate else self.leader.containers_ready
+
+    @property
+    def troubled(self) -> bool:
+        return any(pod.trouble for pod in self.pods)
+
+    @property
+    def asked(self) -> int | None:
+        """The size in its leader's intent."""
+        return self.leader.progress.intent.ranks if self.leader else None
+
+    @cached_property
+    def routable(self) -> bool:
+        """New requests reach it."""
+        leader = self.leader
+        in_service = leader and leader.ready and leader.gate and not leader.going
+        return bool(self.works and leader and in_service and not leader.unlisted)
+
+    @property
+    def leaving(self) -> bool:
+        return self.leader is None or self.leader.leaving
+
+    @cached_property
+    def size(self) -> int:
+        if self.placement:
+            before = self.resize.from_ranks if self.resize and self.resize_failed else None
+            return min(self.placement.size, before or self.placement.size)
+        # Gates remember which followers held ranks when the sidecar last spoke.
+        pods = 1 + sum(bool(follower.gate) for follower in self.followers)
+        if self.revision.ranks_per_pod == 1:
+            return pods
+        counted = sum(pod.progress.ranks or 0 for pod in self.pods if pod.leads or pod.gate)
+        return counted or min(self.revision.min_ranks, pods * self.revision.ranks_per_pod)
+
+    @property
+    def lasting_size(self) -> int:
+        """Without the ranks that it has been asked to give up."""
+        keeps_them = self.resize is not None and not self.resize.running
+        return self.size if keeps_them else min(self.size, self.asked or self.size)
+
+    @cached_property
+    def room(self) -> int:
+        """How many ranks the pods that stay have GPUs for."""
+        return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod
+
+    @cached_property
+    def planned_size(self) -> int:
+        """The size it is on its way to, as far as its pods and its intent tell."""
+        revision = self.revision
+        size = min(self.asked or self.size, self.room)
+        if any(not pod.leaving and not self._holds_ranks(pod) for pod in self.followers):
+            return max(size, self.room - revision.ranks_per_pod + 1)
+        return self.room if revision.ranks_per_pod == 1 else size
+
+    def _holds_ranks(self, follower: Pod) -> bool:
+        return bool(self.ranks_on(follower) if self.placement else follower.gate)
+
+    @property
+    def unresponsive(self) -> bool:
+        return self.state is not None and self.state.unresponsive
+
+    @property
+    def dead(self) -> bool:
+        return self.state is not None and self.state.dead
+
+    @property
+    def lost_worker(self) -> str | None:
+        return self.state.lost_worker if self.state else None
+
+    @property
+    def failure(self) -> str | None:
+        """What is wrong with it, as opposed to its being unwanted."""
+        if self.leader and self.leader.failure:
+            return self.leader.failure
+        if self.resize and self.resize_failed:
+            return f"a resize failed: {self.resize.message}"
+        if self.state and self.dead:
+            return f"its engine is unresponsive: {self.state.problem}"
+        return self.lost_worker
+
+    @property
+    def resize_failed(self) -> bool:
+        return self.resize is not None and self.resize.phase == "Failed"
+
+    @property
+    def doom(self) -> str | None:
+        """Why it cannot be kept. Losing one rank kills a whole engine."""
+        wedged = self.resize and self.resize_failed and not self.resize.still_serves
+        if self.leader is None or self.leader.going or wedged or self.lost_worker:
+            return self.failure or "its engine is being stopped"
+        if self.leader.isolated:
+            return "a router has isolated it, and cannot take that back"
+        for follower in self.followers:
+            if follower.going and self.ranks_on(follower):
+                return f"{follower.name}, which holds a rank, is being stopped"
+            if self.leader.ip and follower.leader_ip not in (None, self.leader.ip):
+                return "its leader has a new address, which the followers do not know"
+        return None
+
+    @property
+    def displaced(self) -> bool:
+        return any(
+            pod.node and pod.node.departing for pod in self.pods if pod.leads or not pod.leaving
+        )
+
+    def ranks_on(self, pod: Pod) -> list[int]:
+        holders = self.placement.rank_ips if self.placement else []
+        # An ended pod's address may have passed to another.
+        return [rank for rank, ip in enumerate(holders) if ip == pod.ip and not pod.ended]
+
+
+def groups_of(pods: Iterable[Pod]) -> list[Group]:
+    members: dict[str, list[Pod]] = defaultdict(list)
+    for pod in sorted(pods, key=lambda pod: (pod.created, pod.name)):
+        members[pod.engine].append(pod)
+    return [
+        Group(
+            name=name,
+            leader=next((pod for pod in group if pod.leads), None),
+            followers=tuple(pod for pod in group if not pod.leads),
+        )
+        for name, group in members.items()
+    ]
