@@ -105,7 +105,7 @@ podMonitor:
   # Must match the Prometheus's podMonitorSelector.
   labels: {}
 
-# A PrometheusRule: see docs/monitoring.md.
+# A PrometheusRule: see docs/runbook.md.
 alerts:
   enabled: false
   # Must match the Prometheus's ruleSelector.

@@ -19,7 +19,7 @@ def parse_arguments() -> argparse.Namespace:
         "--repeats", type=int, default=3, metavar="N", help="0 only reports (default: 3)"
     )
     parser.add_argument(
-        "--publish", action="store_true", help="copy the report into docs/performance.md"
+        "--publish", action="store_true", help="copy the report into docs/development/benchmarks.md"
     )
     arguments = parser.parse_args()
     if unknown := [row for row in arguments.rows if row not in GOALS]:
@@ -44,9 +44,9 @@ def main() -> int:
     arguments = parse_arguments()
     rows = list(dict.fromkeys(arguments.rows or GOALS))
     status = measure(rows, arguments.repeats) if arguments.repeats else 0
-    print(text := report.write())
+    print(report.write())
     if arguments.publish:
-        report.publish(text)
+        report.publish()
     return status
 
 

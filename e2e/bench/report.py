@@ -1,7 +1,9 @@
 """The saved figures as Markdown and pictures, and their copy in the manual."""
 
+import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from statistics import median
 
 from e2e.bench import plots, results
@@ -10,7 +12,7 @@ from e2e.bench.results import FOLDER, Row, number
 from e2e.cluster.cache import PROJECT
 from e2e.cluster.errors import ClusterError
 
-PAGE = PROJECT / "docs/performance.md"
+PAGE = PROJECT / "docs/development/benchmarks.md"
 BEGIN, END = "<!-- figures: begin -->\n", "<!-- figures: end -->\n"
 TITLES = {
     "leaving": "Scaling down",
@@ -21,6 +23,27 @@ TITLES = {
     "sidecar": "The sidecar's cost",
     "operator": "The operator's cost",
 }
+# The other rows' measures are saved under readable names already.
+LABELS = {
+    "chunks_per_s": "chunks per second",
+    "first_byte_p50_ms": "ms to first byte, median",
+    "first_byte_p99_ms": "ms to first byte, p99",
+    "new_connection_p50_ms": "ms to first byte, new connection",
+    "added_p50_ms": "ms added to first byte",
+    "broken": "broken responses",
+    "cpu_us_per_chunk": "CPU µs per chunk",
+    "memory_mib": "peak MiB",
+    "start_s": "seconds to start",
+    "cold_start_s": "seconds to start",
+    "cold_start_cpu_s": "CPU seconds to start",
+    "steady_cores": "cores at rest",
+    "writes_at_rest": "writes at rest",
+    "reports_per_s": "load reports per second",
+    "reaction_p50_s": "seconds to react, median",
+    "reaction_p99_s": "seconds to react, p99",
+    "peak_rss_mib": "peak MiB",
+}
+_KEY = re.compile(rf"^({'|'.join(LABELS)})(?:_(\d+))?\b")
 
 
 def write() -> str:
@@ -28,16 +51,15 @@ def write() -> str:
     if not rows:
         raise ClusterError(f"{FOLDER} holds no results: measure a row first")
     (FOLDER / "images").mkdir(exist_ok=True)
-    pictures = [
-        f"![The {path.stem} figures of the tables below](images/{path.name})"
-        for path in plots.draw(rows, FOLDER / "images")
-    ]
-    text = "\n\n".join([*pictures, tables(rows)]) + "\n"
+    text = _report(plots.draw(rows, FOLDER / "images"), tables(rows))
     (FOLDER / "results.md").write_text(text)
     return text
 
 
-def publish(text: str) -> None:
+def publish() -> None:
+    """Goals that are met only repeat their figures, so the manual leaves them out."""
+    pictures = sorted((FOLDER / "images").glob("*.png"), reverse=True)
+    text = _report(pictures, tables(results.load(), only_missed=True))
     before, _, rest = PAGE.read_text().partition(BEGIN)
     _, found, after = rest.partition(END)
     if not found:
@@ -46,23 +68,33 @@ def publish(text: str) -> None:
     shutil.copytree(FOLDER / "images", PAGE.parent / "images", dirs_exist_ok=True)
 
 
-def tables(rows: Mapping[str, Row]) -> str:
-    return "\n\n".join(_section(name, rows[name]) for name in GOALS if name in rows)
+def tables(rows: Mapping[str, Row], *, only_missed: bool = False) -> str:
+    return "\n\n".join(_section(name, rows[name], only_missed) for name in GOALS if name in rows)
 
 
-def _section(name: str, row: Row) -> str:
+def _report(pictures: Iterable[Path], body: str) -> str:
+    links = (f"![The {p.stem} figures of the tables below](images/{p.name})" for p in pictures)
+    return "\n\n".join([*links, body]) + "\n"
+
+
+def _section(name: str, row: Row, only_missed: bool) -> str:
     figures = (
-        (measure, *(_cell(row.values(contender, measure)) for contender in row.contenders))
+        (_label(measure), *(_cell(row.values(contender, measure)) for contender in row.contenders))
         for measure in row.measures
     )
-    return "\n\n".join(
-        (
-            f"### {TITLES[name]}",
-            f"Repeats: {len(row.repeats)}, on {row.cores} cores, {row.measured:%Y-%m-%d}.",
-            _table(("", *row.contenders), figures),
-            _table(("Goal", "Measured", "Bound", "Met"), map(_verdict, GOALS[name](row))),
-        )
-    )
+    parts = [
+        f"### {TITLES[name]}",
+        f"Repeats: {len(row.repeats)}, on {row.cores} cores, {row.measured:%Y-%m-%d}.",
+        _table(("", *row.contenders), figures),
+    ]
+    if goals := [goal for goal in GOALS[name](row) if not (only_missed and goal.met)]:
+        parts.append(_table(("Goal", "Measured", "Bound", "Met"), map(_verdict, goals)))
+    return "\n\n".join(parts)
+
+
+def _label(measure: str) -> str:
+    """The sidecar's keys end in their number of streams."""
+    return _KEY.sub(lambda m: LABELS[m[1]] + (f", {m[2]} streams" if m[2] else ""), measure)
 
 
 def _cell(values: Sequence[float]) -> str:
@@ -74,7 +106,7 @@ def _cell(values: Sequence[float]) -> str:
 
 def _verdict(goal: Goal) -> tuple[str, ...]:
     bound = f"{goal.relation} {number(goal.bound)}" + (f" ({goal.basis})" if goal.basis else "")
-    return goal.what, number(goal.value), bound, "yes" if goal.met else "**no**"
+    return _label(goal.what), number(goal.value), bound, "yes" if goal.met else "**no**"
 
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -1,1 +1,1 @@
-"""Real Kubernetes clusters for tests and demos. See docs/test-bed.md."""
+"""Real Kubernetes clusters for tests and demos. See docs/development/testing.md."""

@@ -1,1 +1,1 @@
-"""`make e2e-real`: real vLLM on CPU in the pods. See docs/real-engines.md."""
+"""`make e2e-real`: real vLLM on CPU in the pods. See docs/development/testing.md."""

@@ -1,4 +1,4 @@
-# Simulated GPUs with stand-in `vllm` and `ray` commands. See docs/simulator.md.
+# Simulated GPUs with stand-in `vllm` and `ray` commands. See docs/development/testing.md.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS driver

@@ -1,1 +1,1 @@
-"""Simulated GPUs, vLLM and Ray. See docs/simulator.md."""
+"""Simulated GPUs, vLLM and Ray. See docs/development/testing.md."""

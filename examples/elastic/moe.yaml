@@ -1,6 +1,6 @@
 # One engine of 2 to 8 pods, resized in place. Build the image from the Dockerfile beside this file.
 # Hardware: one GPU of 80 GB for each pod, and an RDMA network (InfiniBand or RoCE) between them.
-# See docs/elastic-requirements.md, and moe-one-pod.yaml for a cluster with no RDMA.
+# See docs/resizing.md, and moe-one-pod.yaml for a cluster with no RDMA.
 apiVersion: llmscaler.dev/v1alpha1
 kind: LLMDeployment
 metadata:
