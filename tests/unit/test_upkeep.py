@@ -184,3 +184,11 @@ def test_while_paused_a_crashing_engine_makes_way_for_a_repair():
         starting("new", trouble=Trouble("CrashLoop", "it exited")),
     ]
     assert Planned(world(paused, pods, Status(desired_replicas=2))).victims == ["new"]
+
+
+def test_the_last_pod_serves_on_until_its_repair_is_in_the_service():
+    old, status = spec(model="old"), Status(desired_replicas=1)
+    pods = [deleted(old, 450, 5), pod("repair", old, ready=False)]
+    for wanted in (spec(), spec(paused=True)):
+        seen = world(wanted, pods, status, revisions=(old.revision,), served=old.revision)
+        assert Planned(seen).names(SetGate) == []

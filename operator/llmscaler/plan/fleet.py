@@ -310,7 +310,7 @@ def _roll(
 
 def _restore(fleet: Fleet, supply: Supply, size: int, engines: list[Engine]) -> None:
     """Brings these engines, of the last revision that served, up to `size`. It shrinks none."""
-    if sum(engine.size for engine in engines if engine.works) >= size:
+    if sum(engine.size for engine in engines if engine.routable) >= size:
         return
     kept, missing = _share_out(supply.revision, sizing.reachable(supply.revision, size), engines)
     for engine, share in kept.items():
