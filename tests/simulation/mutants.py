@@ -25,7 +25,8 @@ class Mutant:
 
 
 def _delete_at_once(fate, now):
-    return None if fate.pod.deleted else DeletePod(fate.pod, Event("Drained", fate.pod.name))
+    delete = DeletePod(fate.pod, Event("Drained", fate.pod.name))
+    return None if fate.pod.deleted else termination.Wait("draining", None, "", delete)
 
 
 def _each_for_itself(whole, now, relief=None):
@@ -86,7 +87,7 @@ MUTANTS = {
     "the finalizer is forgotten": Mutant(
         "convergence",
         History(((None, "scale", 1),)),
-        *(termination, "_let_go", lambda *_: termination.Wait()),
+        *(termination, "_remove_finalizer", lambda *_: termination.Wait("ending", None, "")),
     ),
     "conditions are stamped anew": Mutant(
         "writes cease", History(replicas=0), *(conditions, "stamped", _restamp)

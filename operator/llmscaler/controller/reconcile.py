@@ -83,6 +83,6 @@ async def reconcile(
         snapshot = snapshot.without_spec(doubt)
     plan = decide(snapshot.world, now)
     succeeded = await Applier(means, snapshot, now).run(plan)
-    if plan.waiting or not succeeded:
-        return LOOK_AGAIN_SECONDS
-    return (plan.due - now).total_seconds() if plan.due else None
+    delays = [(plan.due - now).total_seconds()] if plan.due else []
+    delays += [LOOK_AGAIN_SECONDS] if plan.waiting or not succeeded else []
+    return min(delays, default=None)

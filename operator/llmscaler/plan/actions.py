@@ -1,13 +1,15 @@
 """What the planner can ask for. Each action is safe alone, whichever of the others fail."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.progress import Progress
 from llmscaler.api.router import Router
+from llmscaler.api.sidecar import Intent
 from llmscaler.api.spec import Revision
 from llmscaler.api.status import AutoscalingStatus, Decision, Leak, Status
+from llmscaler.common.models import merged
 from llmscaler.state.world import DesiredMembers, Pod
 
 
@@ -178,25 +180,33 @@ Action = (
 
 @dataclass(frozen=True)
 class Wait:
-    """A step that has nothing to do yet, but is not done."""
+    """Why a pod that is leaving is still there."""
+
+    # Follows "<pod> is".
+    reason: str
+    deadline: datetime | None
+    remedy: str
+    # What is done about it now, if anything can be.
+    action: Action | None = None
+
+    def doing(self, action: Action | None) -> "Wait":
+        return replace(self, action=action)
 
 
 @dataclass(frozen=True)
 class Plan:
     actions: tuple[Action, ...]
-    # Something depends on time passing, so look again even if nothing changes.
+    # Something is under way that no event would tell of, so look again soon.
     waiting: bool
-    # If not, the one moment at which something does.
+    # The next deadline.
     due: datetime | None = None
 
 
-def record(pod: Pod, event: Event | None = None, **changes: object) -> Record:
-    return Record(pod, pod.progress.model_copy(update=changes), event)
+def record(pod: Pod, changes: Progress, event: Event | None = None) -> Record:
+    return Record(pod, merged(pod.progress, changes), event)
 
 
-def intend(pod: Pod, event: Event | None = None, **changes: object) -> Record:
+def record_intent(pod: Pod, changes: Intent, event: Event | None = None) -> Record:
     """The intent goes on the pod first and to the sidecar later, since either may restart."""
-    intent = pod.progress.intent
-    return record(
-        pod, event, intent=intent.model_copy(update={**changes, "serial": intent.serial + 1})
-    )
+    intent = merged(pod.progress.intent, changes)
+    return record(pod, Progress(intent=merged(intent, Intent(serial=intent.serial + 1))), event)

@@ -1,18 +1,17 @@
 """The planner's entry point."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
 
-from llmscaler.api.status import Status
 from llmscaler.plan import disruption, routers
-from llmscaler.plan.actions import Action, Plan, ReadGpus, Record, SendIntent, Wait, WriteStatus
+from llmscaler.plan.actions import Action, Plan, Record, SendIntent, Wait, WriteStatus
 from llmscaler.plan.autoscaling.autoscaler import autoscale
 from llmscaler.plan.children import belongings
 from llmscaler.plan.gpu import leaks, rank_release
 from llmscaler.plan.groups import health
 from llmscaler.plan.groups.replicas import Fleet, arrange, leave_as_it_is, repair_only
-from llmscaler.plan.pods import explanation, sync, termination
+from llmscaler.plan.pods import sync, termination
 from llmscaler.plan.pods.activator import activation
 from llmscaler.plan.pods.desired import Fate, Leave, Stay, fates
 from llmscaler.plan.status.build import Decisions, status_of
@@ -35,21 +34,30 @@ def decide(world: World, now: datetime) -> Plan:
     activator.fates = _wary(activator.fates, world)
     ours = _wary(_without_paused(fates(fleet, now, activator.relief), fleet, world), world)
     orphans = list(fates(leave_as_it_is(groups_of(p for p in world.pods if not p.owned)), now))
+    waits = {
+        fate.pod.name: termination.next_step(fate, recorded_in, now)
+        for recorded_in, pod_fates in ((status, ours), (None, [*activator.fates, *orphans]))
+        for fate in pod_fates
+        if isinstance(fate, Leave)
+    }
     actions = [
-        *_tend(world, ours, now, lambda pod: _peers(pod, activator.upstreams), status, engines),
-        *_tend(world, activator.fates, now, lambda _: activator.upstreams),
-        *_tend(world, orphans, now, lambda _: None),
+        *_tend(world, ours, waits, now, lambda pod: _peers(pod, activator.upstreams), engines),
+        *_tend(world, activator.fates, waits, now, lambda _: activator.upstreams),
+        *_tend(world, orphans, waits, now, lambda _: None),
         *routers.changes(world),
     ]
-    waiting = any(isinstance(fate, Leave) for fate in [*ours, *activator.fates, *orphans])
+    deadlines = [wait.deadline for wait in waits.values() if wait.deadline and wait.deadline > now]
+    waiting = bool(waits)
     waiting |= any(
         sync.lacks_devices(pod) or rank_release.is_unconfirmed(pod) for pod in world.pods
     )
     if deployment is None:
-        return Plan(tuple(actions), waiting)
+        return Plan(tuple(actions), waiting, min(deadlines, default=None))
 
     scaling = autoscale(world, spec, deployment.status, now) if spec else None
-    leaving = [explanation.explanation(fate) for fate in ours if isinstance(fate, Leave)]
+    leaving = [
+        termination.explanation(f.pod, waits[f.pod.name]) for f in ours if isinstance(f, Leave)
+    ]
     outlook = Decisions(fleet, activator, scaling, sorted(leaving, key=lambda each: each.pod))
     new_status = status_of(world, deployment, outlook, now)
     if scaling and scaling.action:
@@ -62,7 +70,8 @@ def decide(world: World, now: datetime) -> Plan:
         actions += rank_release.readings_due(engine, fleet.staying.get(engine, 0), now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
     waiting |= not ready or bool(world.leak_nodes) or bool(scaling and scaling.lacks_data)
-    return Plan(tuple(_unless_withdrawn(actions)), waiting, scaling.due if scaling else None)
+    deadlines += [scaling.due] if scaling and scaling.due else []
+    return Plan(tuple(_unless_withdrawn(actions)), waiting, min(deadlines, default=None))
 
 
 def _unless_withdrawn(actions: list[Action]) -> list[Action]:
@@ -115,9 +124,9 @@ def _peers(pod: Pod, serving: list[str]) -> list[str] | None:
 def _tend(
     world: World,
     pod_fates: Iterable[Fate],
+    waits: Mapping[str, Wait],
     now: datetime,
     upstreams: Callable[[Pod], list[str] | None],
-    status: Status | None = None,
     engines: Iterable[Group] = (),
 ) -> Iterator[Action]:
     """One write per pod at most: the next plan starts from what that write returned."""
@@ -129,7 +138,7 @@ def _tend(
         if step := sync.bookkeeping(fate.pod, world, upstreams(fate.pod)):
             yield step
         elif isinstance(fate, Leave):
-            yield from _leave(fate, status, now)
+            yield from termination.actions(fate.pod, waits[fate.pod.name], now)
         elif step := _stay(fate, by_name.get(fate.pod.engine), now):
             yield step
 
@@ -138,11 +147,3 @@ def _stay(fate: Stay, engine: Group | None, now: datetime) -> Action | None:
     # The count of ranks goes first: once the next resize is asked for, a loss could go unseen.
     step = (engine and rank_release.bookkeeping(engine, fate.pod, now)) or sync.stay(fate)
     return step or (disruption.protection(engine, fate.pod, now) if engine else None)
-
-
-def _leave(fate: Leave, status: Status | None, now: datetime) -> Iterator[Action]:
-    step = termination.leave(fate, status, now)
-    if not isinstance(step, Wait):
-        yield step
-    if isinstance(step, Wait | ReadGpus) and (note := explanation.note(fate, now)):
-        yield note

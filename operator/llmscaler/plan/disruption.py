@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+from llmscaler.api.progress import Progress
 from llmscaler.api.spec import Drain
 from llmscaler.plan.actions import Record, record
 from llmscaler.plan.groups.replicas import Fleet
@@ -59,4 +60,4 @@ def protection(engine: Group, pod: Pod, now: datetime) -> Record | None:
     is_the_users = pod.do_not_disrupt and not pod.progress.do_not_disrupt
     if wanted == pod.progress.do_not_disrupt or is_the_users:
         return None
-    return record(pod, do_not_disrupt=wanted)
+    return record(pod, Progress(do_not_disrupt=wanted))

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Autoscaling, Spec
 from llmscaler.api.status import AutoscalingStatus, Decision, Status
+from llmscaler.common.models import merged
 from llmscaler.plan.actions import Scale
 from llmscaler.plan.autoscaling import signals
 from llmscaler.plan.autoscaling.stabilization import Choice, choose, deadlines
@@ -37,7 +38,7 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
     if spec.autoscaling is None:
         return None
     memory = status.autoscaling or AutoscalingStatus()
-    forgetful = memory.model_copy(update={"lows": []})
+    forgetful = merged(memory, AutoscalingStatus(lows=[]))
     if world.hpa:
         message = f"HorizontalPodAutoscaler {world.hpa} sets the size; delete it to autoscale here"
         claim = Claim(CONDITION, "False", "HPAInCharge", message)
@@ -64,7 +65,7 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
         return _scaled(claim, memory, spec, choice, now)
     memory = choice.memory
     if memory.lows and now - (memory.lows_checked or now) >= CHECK_IN_EVERY:
-        memory = memory.model_copy(update={"lows_checked": now})
+        memory = merged(memory, AutoscalingStatus(lows_checked=now))
     return Scaling(claim, memory, due=_due(spec.autoscaling, memory, idle_since, now))
 
 
@@ -85,7 +86,9 @@ def _scaled(
     )
     decisions = [*memory.decisions, decision][-KEPT_DECISIONS:]
     return Scaling(
-        claim, memory, Scale(decision, choice.memory.model_copy(update={"decisions": decisions}))
+        claim,
+        memory,
+        Scale(decision, merged(choice.memory, AutoscalingStatus(decisions=decisions))),
     )
 
 

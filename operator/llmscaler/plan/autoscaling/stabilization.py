@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Autoscaling
 from llmscaler.api.status import AutoscalingStatus, Low
+from llmscaler.common.models import merged
 from llmscaler.plan.autoscaling.signals import Signal
 
 # A need that flickers between two sizes would otherwise rewrite the status twice a second.
@@ -90,4 +91,4 @@ def _noted(
 def _with(memory: AutoscalingStatus, lows: list[Low], now: datetime) -> AutoscalingStatus:
     if lows == memory.lows:
         return memory
-    return memory.model_copy(update={"lows": lows, "lows_checked": now})
+    return merged(memory, AutoscalingStatus(lows=lows, lows_checked=now))

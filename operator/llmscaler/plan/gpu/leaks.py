@@ -32,15 +32,21 @@ def _updated(verdict: Verdict, world: World) -> Verdict:
     if not verdict.leaks:
         return verdict
     nodes = [(leak, world.leak_nodes[verdict.node, leak.resource]) for leak in verdict.leaks]
-    if not all(node.exists for _, node in nodes):
-        message = f"the node no longer exists; before that, {verdict.message}"
-        return verdict.model_copy(update={"leaks": None, "outcome": "NodeGone", "message": message})
     standing = [(leak, node) for leak, node in nodes if not is_freed(leak, node, verdict.time)]
     visible = [leak for leak, node in standing if not is_covered(leak, verdict.pod, node)]
-    if standing and not visible:
+    outcome, message = verdict.outcome, verdict.message
+    if not all(node.exists for _, node in nodes):
+        outcome, message = "NodeGone", f"the node no longer exists; before that, {message}"
+        visible = []
+    elif standing and not visible:
         # What is in use there now may all be the successor's, which is no leak.
-        message = f"another pod has the GPU now; before that, {verdict.message}"
-        return verdict.model_copy(
-            update={"leaks": None, "outcome": "Unverified", "message": message}
-        )
-    return verdict.model_copy(update={"leaks": visible or None})
+        outcome, message = "Unverified", f"another pod has the GPU now; before that, {message}"
+    return Verdict(
+        pod=verdict.pod,
+        node=verdict.node,
+        devices=verdict.devices,
+        time=verdict.time,
+        outcome=outcome,
+        message=message,
+        leaks=visible or None,
+    )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from llmscaler.api.progress import Progress
 from llmscaler.api.status import Outcome, Verdict
 from llmscaler.plan.actions import Event, ReadGpus, Record, record
 from llmscaler.plan.gpu import release
@@ -58,10 +59,10 @@ def bookkeeping(engine: Group, pod: Pod, now: datetime) -> Record | None:
         return None
     progress, ranks = pod.progress, len(engine.ranks_on(pod))
     if ranks < (progress.ranks or 0):
-        return record(pod, ranks=ranks, vacated_at=now, vacancy=None)
+        return record(pod, Progress(ranks=ranks, vacated_at=now, vacancy=None))
     if ranks > (progress.ranks or 0):
         settled = None if is_unconfirmed(pod) else progress.vacancy
-        return record(pod, ranks=ranks, vacated_at=None, vacancy=settled)
+        return record(pod, Progress(ranks=ranks, vacated_at=None, vacancy=settled))
     if not is_unconfirmed(pod):
         return None
     sight = _look(engine, pod, now)
@@ -78,7 +79,7 @@ def bookkeeping(engine: Group, pod: Pod, now: datetime) -> Record | None:
     )
     message = f"{pod.name} on {found.node}: {found.message}"
     event = Event(f"RankGPU{found.outcome}", message, warning=found.outcome != "Released")
-    return record(pod, event, vacancy=found)
+    return record(pod, Progress(vacancy=found), event)
 
 
 def _with_room(engine: Group) -> list[Pod]:

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.spec import Revision
 from llmscaler.api.status import RecentFailure
+from llmscaler.common.models import merged
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, Problem, World, digest
 
@@ -27,7 +29,7 @@ def timed_out(pod: Pod, now: datetime) -> Pod:
         return pod
     if now - state.stalled_since < timedelta(seconds=pod.settings.health.unresponsive_seconds):
         return pod
-    return replace(pod, state=state.model_copy(update={"dead": True}))
+    return replace(pod, state=merged(state, SidecarState(dead=True)))
 
 
 def out_of_rotation(world: World, kept: list[Group]) -> set[str]:

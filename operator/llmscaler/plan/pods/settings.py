@@ -1,20 +1,22 @@
 """Times and probes. They reach a running pod in its intent, and replace none."""
 
-from llmscaler.api.spec import LiveSettings, Revision, Spec
+from llmscaler.api.sidecar import Intent
+from llmscaler.api.spec import Health, LiveSettings, Revision, Spec
+from llmscaler.common.models import merged
 from llmscaler.plan.pods.desired import drain_cutoff
 from llmscaler.state.world import Pod, World
 
 FIRST_PROTOCOL_WITH_SETTINGS = 2
 
 
-def changes(pod: Pod, world: World) -> dict[str, object]:
+def changes(pod: Pod, world: World) -> Intent | None:
     """What its intent lacks."""
     if pod.state is None or pod.state.protocol < FIRST_PROTOCOL_WITH_SETTINGS:
-        return {}
+        return None
     if (wanted := _wanted(pod, world)) != pod.settings:
-        return {"settings": wanted}
+        return Intent(settings=wanted)
     cutoff = drain_cutoff(pod)
-    return {"deadline": cutoff} if cutoff and cutoff != pod.progress.intent.deadline else {}
+    return Intent(deadline=cutoff) if cutoff and cutoff != pod.progress.intent.deadline else None
 
 
 def stale(pod: Pod, world: World) -> set[str]:
@@ -31,8 +33,8 @@ def with_proven_probe(revision: Revision, world: World) -> Revision:
     states = (pod.state for pod in world.pods if pod.state and pod.revision == revision)
     if revision != world.served or any(each.serving and each.probe == probe for each in states):
         return revision
-    health = revision.health.model_copy(update={"probe": world.revisions[-1].health.probe})
-    return revision.model_copy(update={"health": health})
+    health = merged(revision.health, Health(probe=world.revisions[-1].health.probe))
+    return merged(revision, Revision(model=revision.model, health=health))
 
 
 def _wanted(pod: Pod, world: World) -> LiveSettings:
@@ -42,7 +44,7 @@ def _wanted(pod: Pod, world: World) -> LiveSettings:
     if pod.revision == spec.revision:
         return spec.settings
     # The new probe may be for another model.
-    return spec.settings.model_copy(update={"health": pod.settings.health})
+    return merged(spec, Spec(model=spec.model, health=pod.settings.health)).settings
 
 
 def _fields(settings: LiveSettings) -> dict[str, object]:

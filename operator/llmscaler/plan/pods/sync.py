@@ -2,6 +2,8 @@
 
 from datetime import datetime, timedelta
 
+from llmscaler.api.progress import Progress
+from llmscaler.api.sidecar import Intent
 from llmscaler.plan import routers
 from llmscaler.plan.actions import (
     Action,
@@ -12,8 +14,8 @@ from llmscaler.plan.actions import (
     SendIntent,
     SetGate,
     TrustKey,
-    intend,
     record,
+    record_intent,
 )
 from llmscaler.plan.pods import settings
 from llmscaler.plan.pods.desired import Stay
@@ -44,22 +46,22 @@ def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action |
     if not pod.trusts_our_key and not pod.ended:
         return TrustKey(pod)
     if pod.state and _is_ahead(pod):
-        return record(pod, intent=pod.state.intent)
+        return record(pod, Progress(intent=pod.state.intent))
     # Uninstalling removes it, and leaves the pod serving.
     if pod.owned and pod.revision.gpus_per_pod and not (pod.finalizer or pod.deleted or pod.ended):
         return AddFinalizer(pod)
     intent, hold = pod.progress.intent, _can_be_checked(pod)
     if (intent.hold, intent.upstreams) != (hold, upstreams) and not pod.ended:
-        return intend(pod, hold=hold, upstreams=upstreams)
+        return record_intent(pod, Intent(hold=hold, upstreams=upstreams))
     if changes := settings.changes(pod, world):
-        return intend(pod, None, **changes)
+        return record_intent(pod, changes)
     if pod.progress.devices is None and (devices := _allocated_devices(pod, world.namespace)):
-        return record(pod, devices=devices)
+        return record(pod, Progress(devices=devices))
     spec = world.deployment.spec if world.deployment and pod.owned else None
     if spec and pod.finalizer and pod.progress.on_leak != spec.gpu.release.on_leak:
-        return record(pod, on_leak=spec.gpu.release.on_leak)
+        return record(pod, Progress(on_leak=spec.gpu.release.on_leak))
     if (noted := routers.to_note(pod, world)) != pod.progress.routers:
-        return record(pod, routers=noted)
+        return record(pod, Progress(routers=noted))
     return _report_cuts(pod)
 
 
@@ -75,7 +77,7 @@ def _report_cuts(pod: Pod) -> Action | None:
         return None
     if state.cut < pod.progress.cut:
         # A restarted sidecar counts from 0.
-        return record(pod, cut=state.cut)
+        return record(pod, Progress(cut=state.cut))
     if state.lost_worker:
         cause = state.lost_worker
     elif state.dead or (state.resize and state.resize.phase == "Failed"):
@@ -85,20 +87,20 @@ def _report_cuts(pod: Pod) -> Action | None:
     else:
         cause = "a resize had waited for drain.timeoutSeconds"
     message = f"{pod.name}: {cause}; {state.cut - pod.progress.cut} requests were cut"
-    return record(pod, Event("RequestsCut", message, warning=True), cut=state.cut)
+    return record(pod, Progress(cut=state.cut), Event("RequestsCut", message, warning=True))
 
 
 def stay(fate: Stay) -> Action | None:
     pod = fate.pod
     if pod.progress.intent.draining:
-        return intend(pod, draining=False)
+        return record_intent(pod, Intent(draining=False))
     if pod.progress.leaving_since:
         event = Event("DrainTakenBack", f"{pod.name} is needed again")
-        return record(pod, event, leaving_since=None, draining_since=None)
+        return record(pod, Progress(leaving_since=None, draining_since=None), event)
     if fate.serves is not None and fate.serves != bool(pod.gate):
         return SetGate(pod, fate.serves, "Serving" if fate.serves else "NotServing")
     if fate.ranks != pod.progress.intent.ranks:
-        return intend(pod, _resize_event(pod, fate.ranks), ranks=fate.ranks)
+        return record_intent(pod, Intent(ranks=fate.ranks), _resize_event(pod, fate.ranks))
     return Explain(pod, None) if pod.explanation else None
 
 

@@ -1,23 +1,31 @@
 """The one path by which every pod leaves. A step checks and returns; it never blocks."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from llmscaler.api import names
+from llmscaler.api.explanation import Explanation
+from llmscaler.api.progress import Progress
+from llmscaler.api.sidecar import Intent
 from llmscaler.api.status import Outcome, Status
 from llmscaler.plan.actions import (
     Action,
     DeletePod,
     Event,
+    Explain,
     ReadGpus,
+    Record,
     RemoveFinalizer,
     SetGate,
     TaintNode,
     Wait,
-    intend,
     record,
+    record_intent,
 )
 from llmscaler.plan.gpu import release
 from llmscaler.plan.pods.desired import Leave, drain_cutoff, patience_ends
+from llmscaler.state.phase import phase_of
 from llmscaler.state.world import Pod
 
 # How long each of these gets before we go on without it.
@@ -34,23 +42,51 @@ VERDICT_REASONS: dict[Outcome, str] = {
     "NodeGone": "NodeGone",
 }
 
-Step = Action | Wait | None
+# Most pods are gone by then, and are spared the writes.
+WORTH_EXPLAINING_AFTER = timedelta(seconds=3)
+
+_NO_REMEDY = "Nothing needs doing."
 
 
-def leave(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
-    for step in (
-        _begin,
-        _stop_routing,
-        _await_drain,
-        _await_engine_stop,
+def next_step(fate: Leave, status: Status | None, now: datetime) -> Wait:
+    steps: tuple[Callable[[Leave, datetime], Wait | None], ...] = (
         _await_gpu_release,
-        _quarantine,
+        _taint_node,
         # Again, for a pod that ended unseen: it may be the only record of a router's member.
         _await_routers,
-    ):
-        if outcome := step(fate, now):
-            return outcome
-    return _let_go(fate, status, now)
+    )
+    match phase_of(fate.pod):
+        case "Releasing":
+            pass
+        case "Stopping":
+            steps = (_await_engine_stop, *steps)
+        case _:
+            steps = (_stop_routing, _await_drain, _await_engine_stop, *steps)
+    waits = (wait for step in steps if (wait := step(fate, now)))
+    wait = next(waits, None) or _remove_finalizer(fate, status, now)
+    return wait.doing(_begin(fate, now) or wait.action)
+
+
+def explanation(pod: Pod, wait: Wait) -> Explanation:
+    phase = phase_of(pod)
+    return Explanation(
+        pod=pod.name,
+        phase=phase if pod.leaving else "Draining",
+        blocked_by=wait.reason,
+        deadline=wait.deadline.replace(microsecond=0) if wait.deadline else None,
+        remedy=wait.remedy,
+    )
+
+
+def actions(pod: Pod, wait: Wait, now: datetime) -> Iterator[Action]:
+    if wait.action:
+        yield wait.action
+    writes_nothing = wait.action is None or isinstance(wait.action, ReadGpus)
+    lasts = now - (pod.progress.leaving_since or now) >= WORTH_EXPLAINING_AFTER
+    about_to_vanish = pod.deleted and not pod.finalizer and pod.progress.stopped_at
+    current = explanation(pod, wait)
+    if writes_nothing and lasts and current != pod.explanation and not about_to_vanish:
+        yield Explain(pod, current)
 
 
 def is_done_with(pod: Pod, now: datetime) -> bool:
@@ -67,83 +103,113 @@ def drain_deadline(pod: Pod) -> datetime | None:
     return min(filter(None, (usual, drain_cutoff(pod))), default=None)
 
 
-def _begin(fate: Leave, now: datetime) -> Step:
+def _begin(fate: Leave, now: datetime) -> Record | None:
     pod = fate.pod
     if pod.progress.leaving_since:
-        return record(pod, do_not_disrupt=False) if pod.progress.do_not_disrupt else None
+        return record(pod, Progress(do_not_disrupt=False)) if pod.progress.do_not_disrupt else None
     why = "it was deleted" if pod.deleted else fate.why
-    begun = record(pod, Event("Draining", f"{pod.name} is leaving: {why}"), leaving_since=now)
+    begun = record(
+        pod, Progress(leaving_since=now), Event("Draining", f"{pod.name} is leaving: {why}")
+    )
     # In one write: the kubelet takes up one change to a pod each second, and no more.
     return replace(begun, closes_gate=bool(pod.gate) and not (fate.lingers or pod.ended))
 
 
-def _stop_routing(fate: Leave, now: datetime) -> Step:
+def _stop_routing(fate: Leave, now: datetime) -> Wait | None:
     pod = fate.pod
     if pod.ended or pod.progress.intent.draining:
         return None
     if fate.lingers:
-        return Wait()
+        remedy = "If the replacement does not start, its pod's events say why."
+        return Wait("serving until its replacement does", patience_ends(pod, now), remedy)
+    for_routers = _await_routers(fate, now)
+    wait = for_routers or _draining(fate)
     if pod.gate:
-        return SetGate(pod, open=False, reason="Draining")
+        return wait.doing(SetGate(pod, open=False, reason="Draining"))
     # The sidecar's quiet time means little while the pod is still in the Service.
-    if pod.ready and not pod.going and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE:
-        return Wait()
-    if wait := _await_routers(fate, now):
+    is_ready = (
+        pod.ready and not pod.going and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE
+    )
+    if is_ready or for_routers:
         return wait
-    told = intend(pod, draining=True)
-    return replace(told, progress=told.progress.model_copy(update={"draining_since": now}))
+    intent = record_intent(pod, Intent(draining=True)).progress.intent
+    return wait.doing(record(pod, Progress(intent=intent, draining_since=now)))
 
 
-def _await_routers(fate: Leave, now: datetime) -> Step:
-    pod = fate.pod
-    waits = pod.used_by and not pod.progress.intent.draining and now < patience_ends(pod, now)
-    return Wait() if waits else None
+def _await_routers(fate: Leave, now: datetime) -> Wait | None:
+    pod, deadline = fate.pod, patience_ends(fate.pod, now)
+    if not pod.used_by or pod.progress.intent.draining or now >= deadline:
+        return None
+    remedy = "If this lasts, status.routers says what is wrong with the router."
+    return Wait(f"waiting for router {pod.used_by} to let it go", deadline, remedy)
 
 
-def _await_drain(fate: Leave, now: datetime) -> Step:
-    pod = fate.pod
+def _await_drain(fate: Leave, now: datetime) -> Wait | None:
+    pod, wait = fate.pod, _draining(fate)
     if pod.deleted:
         return None
-    if fate.may_be_routed and now < patience_ends(pod, now):
-        return Wait()
+    if fate.may_be_routed and now < (deadline := patience_ends(pod, now)):
+        remedy = f"{_NO_REMEDY} The API server was away, and this takes a minute at most."
+        return Wait("waiting for kube-proxy to catch up", deadline, remedy) if fate.empty else wait
     if fate.empty or pod.ended:
         cut = pod.state.load.requests if pod.state else 0
         found = f"{cut} open requests cannot be waited for" if cut else "nothing is left on it"
         if pod.state and pod.state.still_called:
             found += "; at its deadline traffic was still arriving, past the Service"
-        return DeletePod(pod, Event("Drained", f"{pod.name}: {found}", warning=bool(cut)))
-    if fate.may_force and now - (drain_deadline(pod) or now) > SIDECAR_REPORTS_DEADLINE:
+        return wait.doing(
+            DeletePod(pod, Event("Drained", f"{pod.name}: {found}", warning=bool(cut)))
+        )
+    if now - (wait.deadline or now) > SIDECAR_REPORTS_DEADLINE:
         message = f"{pod.name}: no word of the drain by its deadline"
-        return DeletePod(pod, Event("DrainTimedOut", message, warning=True))
-    return Wait()
+        return wait.doing(DeletePod(pod, Event("DrainTimedOut", message, warning=True)))
+    return wait
 
 
-def _await_engine_stop(fate: Leave, now: datetime) -> Step:
+def _draining(fate: Leave) -> Wait:
     pod = fate.pod
-    if pod.progress.stopped_at or pod.node is None:
+    deadline = drain_deadline(pod) if fate.may_force else None
+    if not pod.leads:
+        remedy = (
+            f"It goes once {pod.engine} has shrunk or stopped. Deleting it stops the whole engine."
+        )
+        return Wait("waiting to give up its ranks", deadline, remedy)
+    remedy = f"{_NO_REMEDY} Requests that are open at the deadline are cut."
+    if seconds := pod.settings.drain.deregistration_seconds:
+        remedy += f" It serves on for {seconds} s, for load balancers."
+    return Wait("finishing its requests", deadline, remedy)
+
+
+def _await_engine_stop(fate: Leave, now: datetime) -> Wait | None:
+    pod, stopped = fate.pod, Progress(stopped_at=now)
+    if pod.node is None:
         return None
+    remedy = f"{_NO_REMEDY} It is killed {pod.settings.drain.stop_seconds} s after SIGTERM."
+    wait = Wait("stopping", pod.deadline, remedy) if fate.empty else _draining(fate)
     # Container statuses freeze while a pod terminates. The sidecar's SIGTERM is the only sign.
     if pod.ended or (pod.state and pod.state.engine_stopped):
-        return record(
-            pod, Event("EngineStopped", f"{pod.name}: the engine has exited"), stopped_at=now
-        )
-    if not pod.node.exists or now - (pod.deadline or now) > KUBELET_ENDS_POD:
-        return record(pod, stopped_at=now)
-    return Wait()
+        event = Event("EngineStopped", f"{pod.name}: the engine has exited")
+        return wait.doing(record(pod, stopped, event))
+    is_lost = not pod.node.exists or now - (pod.deadline or now) > KUBELET_ENDS_POD
+    return wait.doing(record(pod, stopped) if is_lost else None)
 
 
-def _await_gpu_release(fate: Leave, now: datetime) -> Step:
+def _await_gpu_release(fate: Leave, now: datetime) -> Wait | None:
     pod = fate.pod
-    never_touched_a_gpu = pod.node is None or (pod.ended and not pod.engine_started)
-    if pod.progress.verdict or not pod.finalizer or never_touched_a_gpu:
+    never_touched_a_gpu = pod.ended and not pod.engine_started
+    if pod.node is None or pod.progress.verdict or not pod.finalizer or never_touched_a_gpu:
         return None
-    assert pod.node
     if found := release.judge(pod, now):
-        return record(pod, verdict=found)
-    return ReadGpus(pod.node.name, pod.revision.gpu.resource)
+        return _releasing(pod).doing(record(pod, Progress(verdict=found)))
+    return _releasing(pod).doing(ReadGpus(pod.node.name, pod.revision.gpu.resource))
 
 
-def _quarantine(fate: Leave, now: datetime) -> Step:
+def _releasing(pod: Pod) -> Wait:
+    since = pod.progress.stopped_at
+    remedy = f"To let it go unchecked, annotate it with {names.SKIP_HOLD_ANNOTATION}=true."
+    return Wait("releasing its GPUs", since and since + release.release_patience(pod), remedy)
+
+
+def _taint_node(fate: Leave, now: datetime) -> Wait | None:
     """Before the hold ends: afterwards a taint would race with the scheduler."""
     pod, found = fate.pod, fate.pod.progress.verdict
     if not (
@@ -152,7 +218,7 @@ def _quarantine(fate: Leave, now: datetime) -> Step:
         return None
     if _is_quarantined(pod) or pod.node.taint_refusal or now - found.time > VERDICT_IS_RECORDED:
         return None
-    return TaintNode(pod.node.name, tuple(found.leaks), pod.name)
+    return _releasing(pod).doing(TaintNode(pod.node.name, tuple(found.leaks), pod.name))
 
 
 def _is_quarantined(pod: Pod) -> bool:
@@ -160,18 +226,19 @@ def _is_quarantined(pod: Pod) -> bool:
     return bool(pod.node and leaks and {leak.device for leak in leaks} <= pod.node.quarantined)
 
 
-def _let_go(fate: Leave, status: Status | None, now: datetime) -> Action | Wait:
+def _remove_finalizer(fate: Leave, status: Status | None, now: datetime) -> Wait:
     pod, found = fate.pod, fate.pod.progress.verdict
     if not pod.finalizer:
-        return Wait()
+        return Wait("ending", pod.deadline, "If it stays, look at its node's kubelet.")
     if found is None:
-        return RemoveFinalizer(pod, None)
+        return _releasing(pod).doing(RemoveFinalizer(pod, None))
     in_status = status is None or any(each.pod == pod.name for each in status.gpu_verdicts)
     if not in_status and now - found.time < VERDICT_IS_RECORDED:
-        return Wait()
+        return _releasing(pod)
     message = f"{pod.name} on {found.node}: {found.message}"
     if found.leaks and pod.node and pod.progress.on_leak == "Taint":
         refusal = pod.node.taint_refusal or "the API server did not take the taint in time"
         message += "; the node is tainted" if _is_quarantined(pod) else f"; not tainted: {refusal}"
     event = Event(VERDICT_REASONS[found.outcome], message, warning=found.outcome != "Released")
-    return RemoveFinalizer(pod, event, needs_event=now - found.time < VERDICT_IS_PUBLISHED)
+    needs_event = now - found.time < VERDICT_IS_PUBLISHED
+    return _releasing(pod).doing(RemoveFinalizer(pod, event, needs_event))

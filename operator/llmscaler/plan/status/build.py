@@ -7,6 +7,7 @@ from llmscaler.api import names
 from llmscaler.api.explanation import Explanation, Phase
 from llmscaler.api.spec import Spec
 from llmscaler.api.status import EngineStatus, Status
+from llmscaler.common.models import merged
 from llmscaler.plan import routers
 from llmscaler.plan.autoscaling.autoscaler import Scaling
 from llmscaler.plan.gpu import leaks, rank_release
@@ -18,6 +19,7 @@ from llmscaler.plan.status import conditions
 from llmscaler.plan.status.conditions import Claim
 from llmscaler.plan.status.stalled import stalls
 from llmscaler.state.group import Group
+from llmscaler.state.phase import phase_of
 from llmscaler.state.world import LLMDeployment, World
 
 MOST_EXPLAINED = 32
@@ -34,46 +36,46 @@ class Decisions:
 
 
 def status_of(world: World, deployment: LLMDeployment, outlook: Decisions, now: datetime) -> Status:
-    fleet, scaling = outlook.fleet, outlook.scaling
+    fleet, scaling, spec = outlook.fleet, outlook.scaling, deployment.spec
     verdicts = leaks.verdicts(world, deployment.status)
-    fields: dict[str, object] = {
-        "observed_generation": deployment.generation,
-        "selector": f"{names.DEPLOYMENT_LABEL}={world.name}",
-        "gpu_verdicts": verdicts,
-        "leaving": outlook.leaving[:MOST_EXPLAINED] or None,
-        "routers": routers.statuses(world) or None,
-        "recent_failures": fleet.failures or None,
-        "failed_resizes": fleet.failed_resizes or None,
-        "autoscaling": scaling.memory if scaling else None,
-    }
-    if spec := deployment.spec:
-        kept = fleet.kept
-        url = f"http://{world.name}.{world.namespace}.svc:{spec.service.port}"
-        fields |= {
-            "replicas": sum(each.planned_size for each in kept),
-            "desired_replicas": sizing.reachable(spec, spec.replicas),
-            "ready_replicas": sum(each.size for each in kept if each.routable),
-            "updated_replicas": sum(e.planned_size for e in kept if e.revision == spec.revision),
-            "paused_replicas": paused_size(deployment.status) if spec.paused else None,
-            "url": url if spec.service.enabled else None,
-            "engines": [_engine_status(world, each, spec, fleet) for each in _by_name(fleet)],
-        }
-        if not spec.paused:
-            fields["rollout"] = fleet.rollout.status if fleet.rollout else None
+    if spec:
         claims = _standing(world, spec, outlook, now)
     else:
         assert deployment.invalid
-        fields |= {
-            "replicas": sum(each.planned_size for each in fleet.kept),
-            "ready_replicas": sum(each.size for each in fleet.routable),
-        }
-        reason, message = deployment.invalid.reason, deployment.invalid.message
-        claims = conditions.standing("Stalled", reason, message)
+        claims = conditions.standing(
+            "Stalled", deployment.invalid.reason, deployment.invalid.message
+        )
     claims.append(conditions.gpus_released(verdicts, world.pods))
-    if scaling:
-        claims.append(scaling.claim)
-    fields["conditions"] = conditions.stamped(claims, deployment, now)
-    return deployment.status.model_copy(update=fields)
+    claims += [scaling.claim] if scaling else []
+    always = Status(
+        observed_generation=deployment.generation,
+        selector=f"{names.DEPLOYMENT_LABEL}={world.name}",
+        replicas=sum(each.planned_size for each in fleet.kept),
+        ready_replicas=sum(each.size for each in fleet.routable),
+        gpu_verdicts=verdicts,
+        leaving=outlook.leaving[:MOST_EXPLAINED] or None,
+        routers=routers.statuses(world) or None,
+        recent_failures=fleet.failures or None,
+        failed_resizes=fleet.failed_resizes or None,
+        autoscaling=scaling.memory if scaling else None,
+        conditions=conditions.stamped(claims, deployment, now),
+    )
+    status = merged(deployment.status, always)
+    return merged(status, _from_spec(world, spec, fleet, deployment.status)) if spec else status
+
+
+def _from_spec(world: World, spec: Spec, fleet: Fleet, before: Status) -> Status:
+    """The fields that stay as they are while the spec cannot be read."""
+    url = f"http://{world.name}.{world.namespace}.svc:{spec.service.port}"
+    rollout = fleet.rollout.status if fleet.rollout else None
+    return Status(
+        desired_replicas=sizing.reachable(spec, spec.replicas),
+        updated_replicas=sum(e.planned_size for e in fleet.kept if e.revision == spec.revision),
+        paused_replicas=paused_size(before) if spec.paused else None,
+        url=url if spec.service.enabled else None,
+        engines=[_engine_status(world, each, spec, fleet) for each in _by_name(fleet)],
+        rollout=before.rollout if spec.paused else rollout,
+    )
 
 
 def _by_name(fleet: Fleet) -> list[Group]:
@@ -143,10 +145,11 @@ def _engine_status(world: World, engine: Group, spec: Spec, fleet: Fleet) -> Eng
 
 
 def _phase(engine: Group, fleet: Fleet) -> Phase:
+    """It is Draining from the decision on, and Releasing once all its pods are."""
+    phases = [phase_of(pod) for pod in engine.pods]
     if engine not in fleet.leaving:
         has_started = engine.routable or engine.unresponsive
         return "Resizing" if engine.resizing else "Serving" if has_started else "Starting"
-    if all(pod.progress.stopped_at for pod in engine.pods):
+    if set(phases) == {"Releasing"}:
         return "Releasing"
-    still_draining = engine.works and not (engine.state and engine.state.drained)
-    return "Draining" if still_draining else "Stopping"
+    return "Stopping" if phases[0] in ("Stopping", "Releasing") or not engine.works else "Draining"
