@@ -22,7 +22,7 @@ from e2e.cluster.api_server import LOOPBACK, start_api_server
 from e2e.cluster.processes import Daemons
 from e2e.harness.relay import Relay
 from llmscaler.kube.client import Kube, KubeError
-from llmscaler.kube.kinds import DEPLOYMENTS
+from llmscaler.kube.kinds import LLM_DEPLOYMENTS
 from llmscaler.kube.kubeconfig import Access
 from tests.api_server.rig import CHART, Api, Operator, helm
 from tests.api_server.webhook import slow_webhook
@@ -137,8 +137,11 @@ async def replicas(server, api, kube, tmp_path):
     async def keep_changing(body):
         for surge in itertools.count(2):
             with suppress(KubeError):
-                await kube.amend(
-                    DEPLOYMENTS, body, {"spec": {"rollout": {"maxSurge": surge % 9 + 1}}}
+                await kube.patch(
+                    LLM_DEPLOYMENTS,
+                    body,
+                    {"spec": {"rollout": {"maxSurge": surge % 9 + 1}}},
+                    lock=False,
                 )
             await asyncio.sleep(0.25)
 
@@ -227,7 +230,7 @@ async def test_cut_watches_resume_and_resources_that_hang_stall_no_other(
     async def deploy(namespace, name):
         head = {"apiVersion": "llmscaler.dev/v1alpha1", "kind": "LLMDeployment"}
         metadata = {"namespace": namespace, "name": name}
-        await kube.create(DEPLOYMENTS, {**head, "metadata": metadata, "spec": {"model": "m"}})
+        await kube.create(LLM_DEPLOYMENTS, {**head, "metadata": metadata, "spec": {"model": "m"}})
 
     leader.relay.cut()
     async with slow_webhook(kube, api) as webhook:

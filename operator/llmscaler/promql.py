@@ -12,7 +12,7 @@ from urllib3 import Retry
 from urllib3.exceptions import HTTPError
 
 from llmscaler.api.base import Model
-from llmscaler.common.http_client import MAX_REPLY_BYTES
+from llmscaler.common.http_client import MAX_RESPONSE_BYTES
 
 TIMEOUT_SECONDS = 5
 
@@ -85,9 +85,9 @@ def _read_within_bounds(reply: requests.Response, **_: object) -> None:
     """A user's query may match any number of samples."""
     content, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
     with reply.raw as stream:
-        while piece := stream.read1(MAX_REPLY_BYTES, decode_content=True):
+        while piece := stream.read1(MAX_RESPONSE_BYTES, decode_content=True):
             content += piece
-            if len(content) > MAX_REPLY_BYTES:
+            if len(content) > MAX_RESPONSE_BYTES:
                 raise QueryError("the result is too large: use sum() or rate()")
             if time.monotonic() > deadline:
                 raise QueryError("Prometheus did not answer in time")

@@ -15,12 +15,12 @@ async def test_only_our_condition_is_written_and_none_is_lost(api, kubeconfig, m
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     api.run("run", "a", "--image=none")
     async with Kube.connect() as kube:
-        means = SimpleNamespace(kube=kube, cache=Cache("llmscaler"))
+        deps = SimpleNamespace(kube=kube, cache=Cache("llmscaler"))
 
         async def set_gate(body, is_open):
             seen = SimpleNamespace(world=world(None), pods={"a": body})
             plan = Plan((SetGate(pod("a"), is_open, "Why"),), waiting=False)
-            return await Applier(means, seen, NOW).run(plan)
+            return await Applier(deps, seen, NOW).run(plan)
 
         for turn in range(50):
             before = await kube.get(PODS, api.namespace, "a")

@@ -11,13 +11,13 @@ from llmscaler.kube import leader_election as lease_module
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import CONFIG_MAPS, LEASES
 from llmscaler.kube.kubeconfig import Access
-from llmscaler.kube.leader_election import Lease, Term
+from llmscaler.kube.leader_election import FencedClient, Lease
 from tests.api_server.webhook import slow_webhook
 
 
 @pytest.fixture(autouse=True)
 def _short_terms(monkeypatch):
-    terms = {"DURATION": 6, "RENEW_WITHIN": 4, "RENEW_EVERY": 0.1, "LOOK_EVERY": 0.1}
+    terms = {"DURATION": 6, "RENEW_WITHIN": 4, "RENEW_EVERY": 0.1, "POLL": 0.1}
     for name, seconds in terms.items():
         monkeypatch.setattr(lease_module, f"{name}_SECONDS", seconds)
 
@@ -62,7 +62,7 @@ async def test_a_standby_waits_for_a_leader_that_hangs_also_if_the_lease_is_dele
 
 async def test_nothing_is_sent_after_the_term_although_no_timer_has_fired(api, kube):
     with pytest.raises(KubeError, match="no longer leads"):
-        await Term(kube, time.monotonic()).create(CONFIG_MAPS, note(api))
+        await FencedClient(kube, time.monotonic()).create(CONFIG_MAPS, note(api))
     assert api.get("configmap", "note") == {}
 
 
@@ -70,11 +70,11 @@ async def test_the_api_server_gives_up_a_write_when_the_term_ends(api, kube, mon
     # We never hang up, and the webhook would be given 30 s.
     monkeypatch.setattr(client_module, "TIMEOUT_SECONDS", 3600)
     async with slow_webhook(kube, api) as webhook, asyncio.timeout(20):
-        term = Term(kube, time.monotonic() + 3)
+        fenced = FencedClient(kube, time.monotonic() + 3)
         # Its timer races with its handler: it answers 504 or 500, or drops the connection.
         with pytest.raises(KubeError, match=r"(?i)timeout|timed out|deadline|got no answer"):
-            await term.create(CONFIG_MAPS, note(api))
-        assert term.seconds_left <= 0
+            await fenced.create(CONFIG_MAPS, note(api))
+        assert fenced.seconds_left <= 0
         await until(lambda: not webhook.waiting)
     assert api.get("configmap", "note") == {}
 
@@ -88,9 +88,9 @@ async def test_the_lease_is_given_up_only_once_every_write_is_answered(
     stopped = asyncio.Event()
 
     async def lead():
-        async with Lease(kube, api.namespace, "lease", "first").held(kube) as term:
+        async with Lease(kube, api.namespace, "lease", "first").held(kube) as fenced:
             try:
-                await term.create(CONFIG_MAPS, note(api))
+                await fenced.create(CONFIG_MAPS, note(api))
             finally:
                 stopped.set()
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llmscaler.api.router import Router
-from llmscaler.controller.sources.routers import NoRouterError, find
+from llmscaler.controller.sources.routers import NoRouterError, find_pods
 from llmscaler.kube.client import Kube
 
 SELECTOR = {"app": "router", "tier": "front"}
@@ -33,7 +33,7 @@ async def addresses(api, monkeypatch):
 
         async def look(service, port=None):
             router = Router(type="sglang", service=service, port=port)
-            return [each.address for each in await find(kube, api.namespace, router)]
+            return [each.address for each in await find_pods(kube, api.namespace, router)]
 
         yield look
 

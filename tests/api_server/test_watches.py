@@ -87,7 +87,7 @@ async def test_the_watches_come_back(api, proxy, monkeypatch, fault):
     monkeypatch.setattr(cache_module, "RELIST_SECONDS", 3600)
     monkeypatch.setattr(watches, "RETRY_SECONDS", 0.05)
     cache, tasks_before = Cache("llmscaler"), asyncio.all_tasks()
-    async with in_background(watches.keep_feeding(proxy.client, cache, lambda: None)):
+    async with in_background(watches.run_watches(proxy.client, cache, lambda: None)):
         assert await until(lambda: proxy.watched >= len(cache.stores), 20)
         proxy.fail_with(fault)
         twice_each = 2 * (len(cache.stores) if fault[0] == "/" else 1)

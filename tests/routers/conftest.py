@@ -7,7 +7,7 @@ import pytest
 
 from llmscaler.common.http_client import PlainTransport
 from llmscaler.controller.sources import routers
-from tests.routers.rig import AscendProxy, Cluster, Planner, PodParams
+from tests.routers.rig import AscendProxy, Cluster, Member, Planner
 
 
 @pytest.fixture
@@ -50,13 +50,13 @@ def start_planner(stack, client, cluster, monkeypatch):
 
 @pytest.fixture
 async def members(stack):
-    return [await PodParams().start(stack) for _ in range(3)]
+    return [await Member().start(stack) for _ in range(3)]
 
 
 @pytest.fixture
 def start_proxy(stack, client, cluster):
     async def start():
-        proxy = AscendProxy(client, await PodParams().start(stack), await PodParams().start(stack))
+        proxy = AscendProxy(client, await Member().start(stack), await Member().start(stack))
         stack.push_async_callback(proxy.stop)
         await proxy.start()
         cluster.ips.append(proxy.ip)

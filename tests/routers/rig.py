@@ -38,7 +38,7 @@ async def serve(stack, handle):
     return f"{ip}:{PORT}"
 
 
-class PodParams:
+class Member:
     """Answers at once, but holds a request whose prompt is "hold"."""
 
     async def start(self, stack):
@@ -154,7 +154,8 @@ class Planner:
         self.look()
 
     def look(self):
-        self.views.append(self.routers.follow(KEY, [self.router])[self.router])
+        self.views.append(self.routers.views(KEY, [self.router])[self.router])
+        self.routers.follow(KEY, {self.router})
         return self.views[-1]
 
     def want(self, *wanted, unwanted=(), isolated=()):
@@ -170,4 +171,4 @@ class Planner:
         return await self.sees(lambda v: v.known and not v.missing and v.in_use == wanted)
 
     def stop(self):
-        self.routers.follow(KEY, [])
+        self.routers.follow(KEY, set())

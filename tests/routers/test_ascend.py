@@ -27,7 +27,7 @@ async def test_an_address_that_has_passed_to_another_deployment_stays(proxy, pla
     planner.want(reused, gone)
     await planner.settled(reused, gone)
     neighbour = ("team", "other")
-    planner.routers.follow(neighbour, [planner.router])
+    planner.routers.follow(neighbour, {planner.router})
     planner.routers.set_members(neighbour, planner.router, DesiredMembers(addresses(reused)))
     finish = await proxy.keep_busy()
     planner.want(unwanted=[reused, gone])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from llmscaler.common.http_client import MAX_REPLY_BYTES
+from llmscaler.common.http_client import MAX_RESPONSE_BYTES
 from llmscaler.routers import endpoint
 from tests.routers.rig import addresses, serve
 
@@ -34,7 +34,7 @@ def plan_against(stack, cluster, start_planner):
         ({"text": "[" * 100_000}, UNLIKE),
         ({"text": '{"workers": [{"id": "../x", "url": "", "worker_type": ""}]}'}, UNLIKE),
         ({"body": gzip.compress(b"{}"), "headers": {"Content-Encoding": "gzip"}}, UNLIKE),
-        ({"body": bytes(MAX_REPLY_BYTES + 1)}, "at too great a length"),
+        ({"body": bytes(MAX_RESPONSE_BYTES + 1)}, "at too great a length"),
         ({"status": 401}, "demands a key"),
         ({"status": 500, "text": "secret"}, "with 500"),
         ({"status": 307, "headers": {"Location": "/moved"}}, "with 307"),

@@ -11,7 +11,7 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from llmscaler.controller.sources.promql_poller import Queries, answer
+from llmscaler.controller.sources.promql_poller import PromQLPoller, answer
 from llmscaler.gpu.prometheus import ExporterInPrometheus
 from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.promql import Prometheus, PrometheusSettings, QueryError
@@ -124,13 +124,13 @@ async def test_gpu_evidence_through_prometheus(tmp_path, monkeypatch):
 async def test_a_dead_prometheus_is_unknown_and_its_address_stays_private():
     address, changes = free_address(), []
     async with asyncio.TaskGroup() as tasks:
-        queries = Queries(
+        queries = PromQLPoller(
             Prometheus(PrometheusSettings(url=f"http://{address}")), tasks, changes.append
         )
-        queries.follow(("ns", "llm"), ["up"])
+        queries.follow(("ns", "llm"), {"up"})
         await eventually(lambda: changes)
-        answers = queries.follow(("ns", "llm"), ["up"])
-        queries.follow(("ns", "llm"), [])
+        answers = queries.results(("ns", "llm"), ["up"])
+        queries.follow(("ns", "llm"), set())
     assert answers == {"up": "Prometheus did not answer: ConnectionError"}
 
 

@@ -12,10 +12,9 @@ from llmscaler.controller.cluster.cache import RELIST_SECONDS, Cache
 from llmscaler.controller.dependencies import Dependencies
 from llmscaler.controller.gpu import readers, taints
 from llmscaler.controller.gpu.nodes import Nodes
-from llmscaler.controller.observe import Observer
 from llmscaler.controller.reconcile import reconcile
 from llmscaler.controller.sources import routers
-from llmscaler.controller.sources.promql_poller import Queries
+from llmscaler.controller.sources.promql_poller import PromQLPoller
 from llmscaler.controller.sources.sidecars import Sidecars
 from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.manifests.params import PodSettings
@@ -47,10 +46,10 @@ def confined_to(cluster):
         yield
 
 
-class CurrentSchema:
-    trouble = None
+class CurrentCrd:
+    problem = None
 
-    async def doubt_about(self, key, body):
+    async def problem_with(self, key, body):
         return None
 
 
@@ -72,18 +71,15 @@ class Operator:
         self._selectors = {kind.plural: kind.selector for kind in cache.stores}
         self._session = Session(self._wire)
         self.sidecars = sidecars = Sidecars(self._session, self, PlainSigner(), self._wake)
-        readings = readers.Evidence(EVIDENCE, cache, None, None, SIGNER, self)
+        readings = readers.GpuReaders(EVIDENCE, cache, None, None, SIGNER, self)
         readings.source = self._source
-        nodes = Nodes(cache, readings, max_tainted=1)
-        quarantine = taints.Quarantine(kube, nodes)
-        lists = routers.Routers(kube, None, self, self._wake)
-        self._observer = Observer(
-            *(cache, sidecars, nodes, Queries(None, self, self._wake), lists, CurrentSchema()),
-            public_key=SIGNER.public_pem,
-            settings=PODS,
+        nodes = Nodes(cache, readings, 1)
+        self._deps = Dependencies(
+            *(kube, cache, CurrentCrd(), sidecars, PromQLPoller(None, self, self._wake)),
+            routers.Routers(kube, None, self, self._wake),
+            *(readings, nodes, taints.LeakTaints(kube, cache, readings, nodes), SIGNER, PODS),
         )
-        self._means = Dependencies(kube, cache, sidecars, lists, readings, quarantine, SIGNER, PODS)
-        self.create_task(quarantine.keep_lifting())
+        self.create_task(self._deps.taints.keep_lifting())
 
     @property
     def crashed(self):
@@ -128,7 +124,7 @@ class Operator:
         self._cluster.counts["reconciles"] += 1
         self._cluster.checks.planning(self)
         with suppress(Crash):
-            delay = await reconcile(KEY, self._observer, self._means, clock.now())
+            delay = await reconcile(KEY, self._deps, clock.now())
             self._due = clock.seconds + (NEVER if delay is None else delay)
             await clock.settle()
 

@@ -63,7 +63,7 @@ def port_of(address):
 async def operator():
     """Its cache and its address. One deployment has all that can be wrong with it."""
     cache, address = Cache("llmscaler"), free_address()
-    async with metrics.serving(cache, port_of(address)):
+    async with metrics.endpoint(cache, port_of(address)):
         cache.deployments.put(in_trouble())
         cache.pods.put(pod("staying"))
         cache.pods.put(pod("leaving"))

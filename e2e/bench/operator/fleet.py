@@ -62,13 +62,15 @@ class Fleet:
 async def populate(kube: Kube, fleet: Fleet) -> None:
     """The pods come from the operator's own manifests, and it finds nothing to change in them."""
     settings, ips = Settings.load(fleet.settings), fleet.ips
-    signer = await SigningKey(kube, fleet.namespace, f"{settings.name}-signing-key").agree(Signer())
+    signer = await SigningKey(kube, fleet.namespace, f"{settings.name}-signing-key").load_or_create(
+        Signer()
+    )
 
     async def add(number: int) -> None:
         if number % RESOURCES_PER_NODE == 0:
             node = {"namespace": None, "name": fleet.node(number)}
             await kube.create(kinds.NODES, {"metadata": node})
-        body = await kube.create(kinds.DEPLOYMENTS, _deployment(fleet, number))
+        body = await kube.create(kinds.LLM_DEPLOYMENTS, _deployment(fleet, number))
         owner = Owner(fleet.namespace, fleet.name(number), body["metadata"]["uid"])
         revision = Spec.model_validate(body["spec"]).revision
         for ip in ips[number * PODS_EACH : (number + 1) * PODS_EACH]:

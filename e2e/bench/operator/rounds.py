@@ -75,14 +75,14 @@ class _Operator(_Contender):
             mark = self.audit.mark()
             await asyncio.sleep(QUIET_SECONDS)
             if not self._writes(mark):
-                bodies, _ = await kube.list(kinds.DEPLOYMENTS, self.fleet.namespace)
+                bodies, _ = await kube.list(kinds.LLM_DEPLOYMENTS, self.fleet.namespace)
                 if all(map(_is_settled, bodies)):
                     return
         raise self.process.failure(f"{self.name} never came to rest")
 
     async def react(self, kube: Kube) -> None:
         """Each change moves no pod, and so is answered by one write, of the status."""
-        bodies, _ = await kube.list(kinds.DEPLOYMENTS, self.fleet.namespace)
+        bodies, _ = await kube.list(kinds.LLM_DEPLOYMENTS, self.fleet.namespace)
         mark = self.audit.mark()
         # On a schedule of their own: waiting for each answer would hide a stall.
         async with asyncio.TaskGroup() as tasks:
@@ -90,7 +90,9 @@ class _Operator(_Contender):
                 lap, index = divmod(number, len(bodies))
                 surge = bodies[index]["spec"]["rollout"]["maxSurge"] + lap + 1
                 patch = {"spec": {"rollout": {"maxSurge": surge}}}
-                tasks.create_task(kube.amend(kinds.DEPLOYMENTS, bodies[index], patch))
+                tasks.create_task(
+                    kube.patch(kinds.LLM_DEPLOYMENTS, bodies[index], patch, lock=False)
+                )
                 await asyncio.sleep(self.period / CHANGES)
         await self.settle(kube)
         writes = [w for w in self.audit.since(mark) if w.namespace == self.fleet.namespace]

@@ -16,12 +16,12 @@ from llmscaler.cli.errors import CommandError
 from llmscaler.cli.options import Format
 from llmscaler.cli.survey import standing
 from llmscaler.kube.client import Kube, KubeError
-from llmscaler.kube.kinds import DEPLOYMENTS, HPAS
+from llmscaler.kube.kinds import HPAS, LLM_DEPLOYMENTS
 from llmscaler.kube.objects import target_of
 from llmscaler.kube.store import key_of
 from llmscaler.state.parse import stored_status
 
-LOOK_EVERY_SECONDS = 0.5
+POLL_SECONDS = 0.5
 # Any other stall may pass by itself, as when a node is added.
 FINAL_STALLS = ("Paused", "InvalidSpec", "HostAccessRefused")
 
@@ -36,7 +36,9 @@ class Change:
 
     async def scale(self, replicas: int) -> None:
         body = await lookup.deployment(self.kube, self.name)
-        await self.kube.amend(DEPLOYMENTS, body, {"spec": {"replicas": replicas}}, "scale")
+        await self.kube.patch(
+            LLM_DEPLOYMENTS, body, {"spec": {"replicas": replicas}}, "scale", lock=False
+        )
         self._say(f"{_title(body)} scaled from {body['spec']['replicas']} to {replicas}")
         if scaler := await self._other_scaler(body):
             screen.warn(f"{scaler} also sets the size, and may change it again")
@@ -48,7 +50,9 @@ class Change:
             raise CommandError(f"{_title(body)} is paused: unset spec.paused first")
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         template = {"metadata": {"annotations": {names.RESTARTED_AT_ANNOTATION: now}}}
-        await self.kube.amend(DEPLOYMENTS, body, {"spec": {"podTemplate": template}})
+        await self.kube.patch(
+            LLM_DEPLOYMENTS, body, {"spec": {"podTemplate": template}}, lock=False
+        )
         self._say(f"{_title(body)} is restarting")
         await self._follow(None)
 
@@ -72,7 +76,7 @@ class Change:
                 return body
             if waited >= seconds:
                 raise CommandError(f"not ready after {seconds} s; the change stands. {progress}")
-            await asyncio.sleep(LOOK_EVERY_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _look(self, replicas: int | None) -> tuple[Json, str, bool]:
         try:

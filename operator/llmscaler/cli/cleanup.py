@@ -16,7 +16,7 @@ from llmscaler.kube.objects import has_ended
 from llmscaler.state import leak_annotation
 from llmscaler.state.parse import progress_of
 
-LOOK_EVERY_SECONDS = 0.5
+POLL_SECONDS = 0.5
 ATTEMPTS = 5
 
 
@@ -55,7 +55,7 @@ async def _await_operator(
             )
         if time.monotonic() >= deadline:
             return [problem]
-        await asyncio.sleep(LOOK_EVERY_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
 
 
 def _may_run(pod: Json) -> bool:
@@ -78,7 +78,7 @@ async def _free_pods(kube: Kube, namespace: str | None) -> list[str]:
         if progress_of(pod).do_not_disrupt:
             metadata["annotations"] = {names.DO_NOT_DISRUPT_ANNOTATION: None}
         try:
-            await kube.amend(PODS, pod, {"metadata": metadata}, style=STRATEGIC)
+            await kube.patch(PODS, pod, {"metadata": metadata}, style=STRATEGIC, lock=False)
             typer.echo(f"pod {name}: finalizer removed")
         except KubeError as error:
             if error.status != HTTPStatus.NOT_FOUND:

@@ -135,7 +135,7 @@ class Examination:
 
     async def _specs(self) -> AsyncIterator[Finding]:
         for installation in self.installations or [Installation(namespace="llmscaler")]:
-            found, _ = await self.kube.list(kinds.DEPLOYMENTS, installation.watch_namespace)
+            found, _ = await self.kube.list(kinds.LLM_DEPLOYMENTS, installation.watch_namespace)
             for body in found:
                 check = "llm {namespace}/{name}".format_map(body["metadata"])
                 try:

@@ -12,7 +12,7 @@ from llmscaler.api.base import Json
 from llmscaler.api.sidecar import STATE_PATH, SidecarState
 from llmscaler.cli.errors import CommandError
 from llmscaler.kube.client import Kube, KubeError
-from llmscaler.kube.kinds import DEPLOYMENTS, PODS
+from llmscaler.kube.kinds import LLM_DEPLOYMENTS, PODS
 from llmscaler.kube.objects import has_ended
 
 STATE_TIMEOUT_SECONDS = 3
@@ -32,7 +32,7 @@ def bare(name: str, words: tuple[str, ...]) -> str:
 
 async def deployments(kube: Kube, namespace: str | None) -> list[Json]:
     try:
-        return (await kube.list(DEPLOYMENTS, namespace))[0]
+        return (await kube.list(LLM_DEPLOYMENTS, namespace))[0]
     except KubeError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             raise CommandError(f"this cluster has no {names.KIND} CRD: install the chart") from None
@@ -42,7 +42,7 @@ async def deployments(kube: Kube, namespace: str | None) -> list[Json]:
 async def deployment(kube: Kube, name: str) -> Json:
     name = bare(name, DEPLOYMENT_WORDS)
     try:
-        return await kube.get(DEPLOYMENTS, kube.namespace, name)
+        return await kube.get(LLM_DEPLOYMENTS, kube.namespace, name)
     except KubeError as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise

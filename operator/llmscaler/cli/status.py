@@ -17,7 +17,7 @@ from llmscaler.cli.options import Format
 from llmscaler.cli.survey import DeploymentView, survey
 from llmscaler.kube.client import Kube, KubeError
 
-LOOK_EVERY_SECONDS = 1
+POLL_SECONDS = 1
 
 
 async def show(kube: Kube, name: str | None, everywhere: bool, output: Format) -> None:
@@ -65,7 +65,7 @@ async def _looks(
     views, warning = await _first_look(kube, name, everywhere), ""
     while True:
         yield views, warning
-        await asyncio.sleep(LOOK_EVERY_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
         try:
             views, warning = await survey(kube, name, everywhere), ""
         except KubeError as error:

@@ -1,20 +1,20 @@
-"""Guards against the replies of servers that are not ours, and may say anything."""
+"""Guards against the responses of servers that are not ours, and may say anything."""
 
 from collections.abc import AsyncIterator
 
 import httpx
 
-MAX_REPLY_BYTES = 4 << 20
+MAX_RESPONSE_BYTES = 4 << 20
 
 
 class TooLongError(httpx.TransportError):
-    """A reply has more bytes than we read."""
+    """A response has more bytes than we read."""
 
 
 class PlainTransport(httpx.AsyncHTTPTransport):
     """HTTP without TLS, in bounded memory. Bounding the time is left to the caller."""
 
-    def __init__(self, max_bytes: int = MAX_REPLY_BYTES, keepalive_seconds: float = 5) -> None:
+    def __init__(self, max_bytes: int = MAX_RESPONSE_BYTES, keepalive_seconds: float = 5) -> None:
         limits = httpx.Limits(
             max_connections=None, max_keepalive_connections=20, keepalive_expiry=keepalive_seconds
         )
@@ -23,15 +23,15 @@ class PlainTransport(httpx.AsyncHTTPTransport):
         self._max_bytes = max_bytes
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        # A compressed reply could unpack to any size.
+        # A compressed response could unpack to any size.
         request.headers["Accept-Encoding"] = "identity"
-        reply = await super().handle_async_request(request)
+        response = await super().handle_async_request(request)
         # httpx would act on these, and raises errors of every sort over odd ones.
         for name in ("Content-Encoding", "Content-Type", "Location", "Set-Cookie"):
-            reply.headers.pop(name, None)
-        assert isinstance(reply.stream, httpx.AsyncByteStream)
-        reply.stream = _Capped(reply.stream, self._max_bytes)
-        return reply
+            response.headers.pop(name, None)
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        response.stream = _Capped(response.stream, self._max_bytes)
+        return response
 
 
 class _Capped(httpx.AsyncByteStream):

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
+POLL_SECONDS = 0.05
+
 
 @asynccontextmanager
 async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
@@ -14,9 +16,6 @@ async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]
         yield
         for task in tasks:
             task.cancel()
-
-
-POLL_SECONDS = 0.05
 
 
 async def until(condition: Callable[[], object], seconds: float = float("inf")) -> bool:

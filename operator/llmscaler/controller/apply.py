@@ -18,7 +18,7 @@ from llmscaler.controller.observe import Snapshot
 from llmscaler.controller.sources.sidecars import SidecarError
 from llmscaler.kube import kinds
 from llmscaler.kube.client import MERGE, STRATEGIC, KubeError
-from llmscaler.kube.store import key_of
+from llmscaler.kube.store import Key
 from llmscaler.manifests.params import Owner
 from llmscaler.manifests.pod import grace_seconds
 from llmscaler.plan import actions as do
@@ -31,13 +31,13 @@ log = logging.getLogger(__name__)
 class Applier:
     """One plan being applied to the snapshot that it was made from."""
 
-    means: Dependencies
-    seen: Snapshot
+    deps: Dependencies
+    snapshot: Snapshot
     now: datetime
 
     async def run(self, plan: do.Plan) -> bool:
         """Whether every action succeeded."""
-        succeeded, subject = True, f"{self.seen.world.namespace}/{self.seen.world.name}"
+        succeeded = True
         for action in plan.actions:
             try:
                 await self._act(action)
@@ -46,61 +46,62 @@ class Applier:
                 routine = isinstance(error, KubeError) and error.stale
                 level = logging.DEBUG if routine else logging.WARNING
                 cause = redacted(str(error))
-                log.log(level, "%s: %s failed: %s", subject, type(action).__name__, cause)
+                log.log(level, "%s/%s: %s failed: %s", *self._key, type(action).__name__, cause)
         return succeeded
 
     async def _act(self, action: do.Action) -> None:  # noqa: C901 (one flat case per action)
-        means, world = self.means, self.seen.world
+        deps = self.deps
         match action:
             case do.WriteStatus(status):
-                assert self.seen.deployment
-                body = {**self.seen.deployment, "status": status.to_dict()}
-                means.cache.deployments.put(
-                    await means.kube.replace(kinds.DEPLOYMENTS, body, "status")
+                assert self.snapshot.deployment
+                body = {**self.snapshot.deployment, "status": status.to_dict()}
+                deps.cache.deployments.put(
+                    await deps.kube.replace(kinds.LLM_DEPLOYMENTS, body, "status")
                 )
             case do.Scale():
                 await self._scale(action)
             case do.Record():
                 await self._record(action)
             case do.TrustKey(pod):
-                await self._annotate(pod, names.PUBLIC_KEY_ANNOTATION, means.signer.public_pem)
+                await self._annotate(pod, names.PUBLIC_KEY_ANNOTATION, deps.signer.public_pem)
             case do.Explain(pod, explanation):
                 await self._annotate(pod, names.EXPLANATION_ANNOTATION, _as_yaml(explanation))
             case do.AddFinalizer(pod):
-                finalizers = self.seen.pods[pod.name]["metadata"].get("finalizers", [])
+                finalizers = self.snapshot.pods[pod.name]["metadata"].get("finalizers", [])
                 await self._patch(pod, {"metadata": {"finalizers": [*finalizers, names.FINALIZER]}})
-            case do.SetMembers(router, roster):
-                means.routers.set_members((world.namespace, world.name), router, roster)
+            case do.SetMembers(router, members):
+                deps.routers.set_members(self._key, router, members)
             case do.SendIntent(pod):
-                await means.sidecars.send(
-                    (world.namespace, world.name), pod.uid, pod.progress.intent
-                )
+                await deps.sidecars.send(self._key, pod.uid, pod.progress.intent)
             case do.SetGate():
                 await self._set_gate(action)
             case do.DeletePod(pod, event):
                 # The pod's own grace period is for the times that it was made with.
                 grace = grace_seconds(pod.settings) if pod.progress.intent.settings else None
-                body = await means.kube.delete(kinds.PODS, self.seen.pods[pod.name], grace)
-                means.cache.pods.put(body)
+                body = await deps.kube.delete(kinds.PODS, self.snapshot.pods[pod.name], grace)
+                deps.cache.pods.put(body)
                 await self._publish(pod, event)
             case do.ReadGpus(node, resource):
-                means.evidence.refresh(node, resource)
+                deps.gpu_readers.refresh(node, resource)
             case do.TaintNode(node, leaks, leaker):
-                await means.quarantine.taint(node, leaks, leaker, (world.namespace, world.name))
+                await deps.taints.taint(node, leaks, leaker, self._key)
             case do.RemoveFinalizer():
                 await self._remove_finalizer(action)
             case _:
                 await self._creator.act(action)
 
     @property
+    def _key(self) -> Key:
+        return self.snapshot.world.namespace, self.snapshot.world.name
+
+    @property
     def _owner(self) -> Owner:
-        assert self.seen.deployment
-        world = self.seen.world
-        return Owner(world.namespace, world.name, self.seen.deployment["metadata"]["uid"])
+        assert self.snapshot.deployment
+        return Owner(*self._key, self.snapshot.deployment["metadata"]["uid"])
 
     @cached_property
     def _creator(self) -> Creator:
-        return Creator(self.means, self.seen, self._owner, self.now)
+        return Creator(self.deps, self.snapshot, self._owner, self.now)
 
     async def _remove_finalizer(self, action: do.RemoveFinalizer) -> None:
         pod = action.pod
@@ -110,24 +111,23 @@ class Applier:
             if action.needs_event:
                 raise
             log.warning("%s goes without its Event: %s", pod.name, error)
-        finalizers = self.seen.pods[pod.name]["metadata"]["finalizers"]
+        finalizers = self.snapshot.pods[pod.name]["metadata"]["finalizers"]
         others = [each for each in finalizers if each != names.FINALIZER]
         await self._patch(pod, {"metadata": {"finalizers": others}})
 
     async def _publish(self, pod: Pod, event: do.Event | None, once_for: str | None = None) -> None:
         # Through the pod's own reference, which still names a deployment that is gone.
-        for owner in self.seen.pods[pod.name]["metadata"].get("ownerReferences", []):
+        for owner in self.snapshot.pods[pod.name]["metadata"].get("ownerReferences", []):
             if event and owner["kind"] == names.KIND:
-                about = Owner(self.seen.world.namespace, owner["name"], owner["uid"])
-                await events.publish(self.means.kube, about, event, once_for)
+                about = Owner(self.snapshot.world.namespace, owner["name"], owner["uid"])
+                await events.publish(self.deps.kube, about, event, once_for)
 
     async def _patch(
         self, pod: Pod, patch: Json, subresource: str = "", style: str = MERGE
     ) -> None:
-        seen = self.seen.pods[pod.name]
-        self.means.cache.pods.put(
-            await self.means.kube.patch(kinds.PODS, seen, patch, subresource, style)
-        )
+        body = self.snapshot.pods[pod.name]
+        patched = await self.deps.kube.patch(kinds.PODS, body, patch, subresource, style)
+        self.deps.cache.pods.put(patched)
 
     async def _annotate(self, pod: Pod, name: str, value: str | None) -> None:
         await self._patch(pod, {"metadata": {"annotations": {name: value}}})
@@ -148,13 +148,13 @@ class Applier:
                 do.SetGate(pod, open=False, reason="Draining"), annotations=annotations
             )
         except KubeError:
-            self.means.cache.in_doubt.add((self.seen.world.namespace, self.seen.world.name))
+            self.deps.cache.expectations.add(self._key)
             raise
 
     async def _set_gate(self, action: do.SetGate, **metadata: Json) -> None:
         """A pod's status subresource takes labels and annotations too."""
         if action.pod.leads:
-            service = self.seen.world.name if action.open else None
+            service = self.snapshot.world.name if action.open else None
             metadata["labels"] = {names.SERVICE_LABEL: service}
         condition = {
             "type": names.GATE,
@@ -167,14 +167,14 @@ class Applier:
         await self._patch(action.pod, patch, "status", STRATEGIC)
 
     async def _scale(self, action: do.Scale) -> None:
-        assert self.seen.deployment
-        kube, store, decision = self.means.kube, self.means.cache.deployments, action.decision
+        assert self.snapshot.deployment
+        kube, store, decision = self.deps.kube, self.deps.cache.deployments, action.decision
         # Our own status write has moved the version on. Anyone else's spec voids the decision.
-        body = store.get(key_of(self.seen.deployment))
-        if body is None or body["spec"] != self.seen.deployment["spec"]:
+        body = store.get(self._key)
+        if body is None or body["spec"] != self.snapshot.deployment["spec"]:
             return
         patch = {"spec": {"replicas": decision.to_replicas}}
-        scale = await kube.patch(kinds.DEPLOYMENTS, body, patch, "scale")
+        scale = await kube.patch(kinds.LLM_DEPLOYMENTS, body, patch, "scale")
         reason = "ScaledUp" if decision.to_replicas > decision.from_replicas else "ScaledDown"
         message = f"from {decision.from_replicas} to {decision.to_replicas}: {decision.reason}"
         recorded = {
@@ -184,7 +184,7 @@ class Applier:
             "status": body["status"] | {"autoscaling": action.memory.to_dict()},
         }
         try:
-            store.put(await kube.replace(kinds.DEPLOYMENTS, recorded, "status"))
+            store.put(await kube.replace(kinds.LLM_DEPLOYMENTS, recorded, "status"))
         finally:
             await events.publish(kube, self._owner, do.Event(reason, message))
 

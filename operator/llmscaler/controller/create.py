@@ -11,9 +11,10 @@ from llmscaler.api.base import Json
 from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import SidecarConfig
 from llmscaler.api.spec import Revision
-from llmscaler.controller import create, events
+from llmscaler.controller import events
 from llmscaler.controller.dependencies import Dependencies
 from llmscaler.controller.observe import Snapshot
+from llmscaler.controller.rejections import Subject
 from llmscaler.kube import kinds
 from llmscaler.kube.client import KubeError
 from llmscaler.kube.kinds import Kind
@@ -37,77 +38,82 @@ Creation = (
     | do.ApplyBudget
 )
 
-_NAMESAKES = {kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES}
+_NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 
 
 class Creator:
-    def __init__(self, means: Dependencies, seen: Snapshot, owner: Owner, now: datetime) -> None:
+    def __init__(self, deps: Dependencies, snapshot: Snapshot, owner: Owner, now: datetime) -> None:
         self._now = now
-        self._means = means
-        self._seen = seen
+        self._deps = deps
+        self._snapshot = snapshot
         self._owner = owner
+        self._key = owner.namespace, owner.name
         # The digests of the revisions whose last pod could not be made.
         self._failed: set[str] = set()
 
     async def act(self, action: Creation) -> None:
-        settings = self._means.settings
+        settings = self._deps.settings
         match action:
             case do.ApplyService(port):
                 await self._apply(kinds.SERVICES, service.service(self._owner, port))
             case do.DeleteService():
                 await self._delete(kinds.SERVICES)
             case do.ApplyPolicy():
-                deployment = self._seen.world.deployment
+                deployment = self._snapshot.world.deployment
                 assert deployment
                 assert deployment.spec
                 policy = network_policy(self._owner, deployment.spec.network_policy)
-                await self._apply(kinds.POLICIES, policy)
+                await self._apply(kinds.NETWORK_POLICIES, policy)
             case do.DeletePolicy():
-                await self._delete(kinds.POLICIES)
+                await self._delete(kinds.NETWORK_POLICIES)
             case do.ApplyBudget(min_available):
-                await self._apply(kinds.BUDGETS, pdb.budget(self._owner, min_available))
+                await self._apply(kinds.PDBS, pdb.budget(self._owner, min_available))
             case do.KeepRevision(revision):
-                await self._keep(revision)
+                await self._store_revision(revision)
             case do.CreateLeader(revision):
-                member = self._leader(revision)
-                await self._create(member, pod.pod(member, settings))
+                params = self._leader(revision)
+                await self._create(params, pod.pod(params, settings))
             case do.CreateFollower(leader):
-                body, key = self._seen.pods[leader.name], self._means.signer.public_pem
-                member = create.new_follower(self._owner, leader, body, key)
-                await self._create(member, pod.pod(member, settings))
+                body, key = self._snapshot.pods[leader.name], self._deps.signer.public_pem
+                params = new_follower(self._owner, leader, body, key)
+                await self._create(params, pod.pod(params, settings))
             case do.CreateActivator(revision):
-                member = self._leader(revision, "-activator")
-                await self._create(member, activator.pod(member, settings))
+                params = self._leader(revision, "-activator")
+                await self._create(params, activator.pod(params, settings))
 
     def _leader(self, revision: Revision, suffix: str = "") -> PodParams:
-        settings, key = self._means.settings, self._means.signer.public_pem
-        return create.new_leader(self._owner, revision, settings, key, suffix)
+        settings, key = self._deps.settings, self._deps.signer.public_pem
+        return new_leader(self._owner, revision, settings, key, suffix)
 
-    async def _create(self, member: PodParams, manifest: Json) -> None:
-        kube, batch = self._means.kube, digest(member.revision)
+    async def _create(self, params: PodParams, manifest: Json) -> None:
+        kube, batch = self._deps.kube, digest(params.revision)
         # The rest of a batch would fail in the same way.
         if batch in self._failed:
             return
         self._failed.add(batch)
         # A stored revision has not passed the check that the spec has.
-        if message := refusal(member.revision.pod_template, self._means.settings):
+        if message := refusal(params.revision.pod_template, self._deps.settings):
             self._reject(batch, "HostAccessRefused", message)
             return
-        with self._noting_refusal(batch, "Pod", member.name):
-            if member.revision.elastic and member.leads:
+        with self._recording_rejection(batch, "Pod", params.name):
+            if params.revision.elastic and params.leads:
                 await self._ensure_ray_token()
-            self._means.cache.pods.put(await kube.create(kinds.PODS, manifest))
+            self._deps.cache.pods.put(await kube.create(kinds.PODS, manifest))
         self._failed.remove(batch)
-        await events.publish(kube, self._owner, do.Event("PodCreated", f"created {member.name}"))
+        await events.publish(kube, self._owner, do.Event("PodCreated", f"created {params.name}"))
 
-    async def _keep(self, revision: Revision) -> None:
-        kube, store, outdated = self._means.kube, self._means.cache.revisions, self._seen.revisions
-        with self._noting_refusal(kinds.REVISIONS, "ControllerRevision"):
-            if self._seen.world.revisions[-1:] == (revision,):
+    async def _store_revision(self, revision: Revision) -> None:
+        kube, store, outdated = (
+            self._deps.kube,
+            self._deps.cache.revisions,
+            self._snapshot.revisions,
+        )
+        with self._recording_rejection(kinds.REVISIONS, "ControllerRevision"):
+            if self._snapshot.world.revisions[-1:] == (revision,):
                 outdated = outdated[:-1]
             else:
                 number = 1 + max((each["revision"] for each in outdated), default=0)
-                name = create.fresh_name(self._owner.name)
+                name = fresh_name(self._owner.name)
                 body = controller_revision(self._owner, name, revision, number)
                 store.put(await kube.create(kinds.REVISIONS, body))
             for body in outdated:
@@ -118,47 +124,45 @@ class Creator:
         """Created blind: the operator may not read Secrets outside its own namespace."""
         secret = ray_token.secret(self._owner, secrets.token_hex())
         try:
-            await self._means.kube.create(kinds.SECRETS, secret)
+            await self._deps.kube.create(kinds.SECRETS, secret)
         except KubeError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
 
     async def _apply(self, kind: Kind, wanted: Json) -> None:
-        kube = self._means.kube
-        with self._noting_refusal(kind, wanted["kind"]):
-            if seen := self._seen.namesakes.get(kind):
-                body = await kube.replace(kind, {**seen, "spec": seen["spec"] | wanted["spec"]})
+        kube = self._deps.kube
+        with self._recording_rejection(kind, wanted["kind"]):
+            if old := self._snapshot.children.get(kind):
+                body = await kube.replace(kind, {**old, "spec": old["spec"] | wanted["spec"]})
             else:
                 body = await kube.create(kind, wanted)
-        self._means.cache.stores[kind].put(body)
+        self._deps.cache.stores[kind].put(body)
 
     async def _delete(self, kind: Kind) -> None:
-        await self._means.kube.delete(kind, self._seen.namesakes[kind])
-        self._means.cache.stores[kind].remove(self._seen.namesakes[kind])
+        await self._deps.kube.delete(kind, self._snapshot.children[kind])
+        self._deps.cache.stores[kind].remove(self._snapshot.children[kind])
 
     @contextmanager
-    def _noting_refusal(self, kind: Kind | str, noun: str, pod_name: str = "") -> Iterator[None]:
+    def _recording_rejection(
+        self, subject: Subject, noun: str, pod_name: str = ""
+    ) -> Iterator[None]:
+        is_new_child = subject in kinds.CHILDREN and subject not in self._snapshot.children
         try:
             yield
         except KubeError as error:
             if error.is_refusal:
                 # Each try has a new name, which would rewrite the status every time.
                 message = str(error).replace(f'"{pod_name}"', f'"{self._owner.name}-..."')
-                self._reject(kind, f"{noun}Rejected", redacted(message))
-            elif error.status == HTTPStatus.CONFLICT and kind in _NAMESAKES - {
-                *self._seen.namesakes
-            }:
+                self._reject(subject, f"{noun}Rejected", redacted(message))
+            elif error.status == HTTPStatus.CONFLICT and is_new_child:
                 message = f"{noun} {self._owner.name} is not ours: delete it, or use another name"
-                self._reject(kind, f"{noun}Conflict", message)
+                self._reject(subject, f"{noun}Conflict", message)
             raise
-        self._seen.rejections.pop(kind, None)
+        self._deps.rejections.clear(self._key, subject)
 
-    def _reject(self, kind: Kind | str, reason: str, message: str) -> None:
-        trouble = Problem(reason, message[: events.MAX_MESSAGE])
-        self._seen.rejections[kind] = Rejection(trouble, self._now)
-
-
-_NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
+    def _reject(self, subject: Subject, reason: str, message: str) -> None:
+        problem = Problem(reason, message[: events.MAX_MESSAGE])
+        self._deps.rejections.add(self._key, subject, Rejection(problem, self._now))
 
 
 def fresh_name(prefix: str) -> str:

@@ -1,11 +1,15 @@
-"""Everything that applying a plan can reach."""
+"""Everything that a reconcile can reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llmscaler.api.signing import Signer
 from llmscaler.controller.cluster.cache import Cache
-from llmscaler.controller.gpu.readers import Evidence
-from llmscaler.controller.gpu.taints import Quarantine
+from llmscaler.controller.cluster.crd_check import CrdCheck
+from llmscaler.controller.gpu.nodes import Nodes
+from llmscaler.controller.gpu.readers import GpuReaders
+from llmscaler.controller.gpu.taints import LeakTaints
+from llmscaler.controller.rejections import Rejections
+from llmscaler.controller.sources.promql_poller import PromQLPoller
 from llmscaler.controller.sources.routers import Routers
 from llmscaler.controller.sources.sidecars import Sidecars
 from llmscaler.kube.client import Kube
@@ -16,9 +20,13 @@ from llmscaler.manifests.params import PodSettings
 class Dependencies:
     kube: Kube
     cache: Cache
+    crd: CrdCheck
     sidecars: Sidecars
+    promql: PromQLPoller
     routers: Routers
-    evidence: Evidence
-    quarantine: Quarantine
+    gpu_readers: GpuReaders
+    nodes: Nodes
+    taints: LeakTaints
     signer: Signer
     settings: PodSettings
+    rejections: Rejections = field(default_factory=Rejections)

@@ -46,9 +46,9 @@ async def main(settings: Settings, access: Access | None = None) -> None:
         Kube.connect(access) as kube,
         # Connections of its own, or a renewal could queue behind other requests that hang.
         Kube.connect(access) as for_lease,
-        metrics.serving(cache, settings.health_port),
+        metrics.endpoint(cache, settings.health_port),
         in_background(
-            watches.keep_feeding(kube, cache, take_signals),
+            watches.run_watches(kube, cache, take_signals),
             cache.outage.keep_watching(kube),
             _work(kube, for_lease, cache, settings),
         ),
@@ -61,23 +61,23 @@ async def _work(kube: Kube, for_lease: Kube, cache: Cache, settings: Settings) -
     identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
     lease = Lease(for_lease, settings.namespace, settings.name, identity)
     key = SigningKey(kube, settings.namespace, f"{settings.name}-signing-key")
-    signer = await key.agree(Signer())
+    signer = await key.load_or_create(Signer())
     while True:
         jobs = [_lead(lease, kube, cache, signer, settings)]
         if port := settings.metrics_api_port:
             host = f"{settings.name}-metrics.{settings.namespace}.svc"
             jobs.append(metrics_api.serve(kube, signer.derive("metrics-api"), host, port))
         async with in_background(*jobs):
-            signer = await key.replacement_of(signer)
+            signer = await key.wait_for_rotation(signer)
 
 
 async def _lead(lease: Lease, kube: Kube, cache: Cache, signer: Signer, settings: Settings) -> None:
     while True:
         with suppress(TimeoutError):
-            async with lease.held(kube) as term:
+            async with lease.held(kube) as fenced:
                 # A standby's watches may lag, and a pod missing from them would be made twice.
-                await cache.relist(term)
+                await cache.relist(fenced)
                 with metrics.LEADER.track_inprogress():
-                    async with in_background(keep_agents_current(term, cache, signer)):
-                        await reconcile_forever(term, cache, signer, settings)
+                    async with in_background(keep_agents_current(fenced, cache, signer)):
+                        await reconcile_forever(fenced, cache, signer, settings)
         log.warning("lost the Lease: standing by")

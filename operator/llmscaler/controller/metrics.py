@@ -32,6 +32,9 @@ from llmscaler.kube.store import Key, key_of
 from llmscaler.state import leak_annotation
 from llmscaler.state.parse import progress_of
 
+LEADER = Gauge("llmscaler_leader", "1 on the replica that reconciles.", registry=None)
+
+_KEY_LABELS = ("namespace", "llmdeployment")
 _SIZES = {
     "desired": "desiredReplicas",
     "current": "replicas",
@@ -40,8 +43,32 @@ _SIZES = {
 }
 
 
+def endpoint(cache: Cache, port: int | None) -> AbstractAsyncContextManager[None]:
+    if not port:
+        return nullcontext()
+    counters, registry = ProgressCollector(cache), CollectorRegistry()
+    cache.on_pod_update = counters.count
+    ProcessCollector(registry=registry)
+    loop_metrics = (LEADER, queue.DURATIONS, queue.CRASHES, leader_election.WRITES)
+    for collector in (StateCollector(cache), counters, *loop_metrics):
+        registry.register(collector)
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    async def metrics(_: web.Request) -> web.Response:
+        page = generate_latest(registry)
+        return web.Response(body=page, headers={hdrs.CONTENT_TYPE: CONTENT_TYPE_PLAIN_0_0_4})
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", health), web.get("/metrics", metrics)])
+    return listening(app, port)
+
+
 @dataclass(eq=False)
-class Census(Collector):
+class StateCollector(Collector):
+    """Gauges of what the cache holds now."""
+
     cache: Cache
 
     def collect(self) -> Iterator[Metric]:
@@ -126,13 +153,12 @@ def _leaving_since(pod: Json) -> float | None:
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"llmscaler_{name}", meaning, labels=[*SUBJECT, *labels])
+    return GaugeMetricFamily(f"llmscaler_{name}", meaning, labels=[*_KEY_LABELS, *labels])
 
 
-SUBJECT = ("namespace", "llmdeployment")
+class ProgressCollector(Collector):
+    """Counters of the changes that the watch has shown in pods' progress."""
 
-
-class Tallies(Collector):
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._counts: dict[Key, Counter[str]] = defaultdict(Counter)
@@ -146,10 +172,12 @@ class Tallies(Collector):
 
     def collect(self) -> Iterator[Metric]:
         cut = CounterMetricFamily(
-            "llmscaler_requests_cut", "Requests cut as their engine was stopped.", labels=SUBJECT
+            "llmscaler_requests_cut",
+            "Requests cut as their engine was stopped.",
+            labels=_KEY_LABELS,
         )
         verdicts = CounterMetricFamily(
-            "llmscaler_gpu_verdicts", "Pods that have left.", labels=[*SUBJECT, "outcome"]
+            "llmscaler_gpu_verdicts", "Pods that have left.", labels=[*_KEY_LABELS, "outcome"]
         )
         # Zeroes too: Prometheus sees no increase in a series' first sample.
         for key in self._cache.known():
@@ -165,34 +193,3 @@ class Tallies(Collector):
             for gone in self._counts.keys() - self._cache.known():
                 del self._counts[gone]
         self._counts[key][what] += amount
-
-
-LEADER = Gauge("llmscaler_leader", "1 on the replica that reconciles.", registry=None)
-
-
-def serving(cache: Cache, port: int | None) -> AbstractAsyncContextManager[None]:
-    if not port:
-        return nullcontext()
-    tallies, registry = Tallies(cache), CollectorRegistry()
-    cache.on_pod_update = tallies.count
-    ProcessCollector(registry=registry)
-    for collector in (
-        Census(cache),
-        tallies,
-        LEADER,
-        queue.DURATIONS,
-        queue.CRASHES,
-        leader_election.WRITES,
-    ):
-        registry.register(collector)
-
-    async def health(_: web.Request) -> web.Response:
-        return web.Response()
-
-    async def metrics(_: web.Request) -> web.Response:
-        page = generate_latest(registry)
-        return web.Response(body=page, headers={hdrs.CONTENT_TYPE: CONTENT_TYPE_PLAIN_0_0_4})
-
-    app = web.Application()
-    app.add_routes([web.get("/healthz", health), web.get("/metrics", metrics)])
-    return listening(app, port)

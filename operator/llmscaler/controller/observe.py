@@ -1,33 +1,24 @@
-"""Turns what the cache, the sidecars and the nodes last said into a World. It awaits nothing."""
+"""Turns what the cache, the sidecars and the nodes last said into a World. It only reads."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
-from llmscaler.controller.cluster.cache import Cache
-from llmscaler.controller.cluster.crd_check import Schema
-from llmscaler.controller.gpu.nodes import Nodes
-from llmscaler.controller.sources.promql_poller import Queries
-from llmscaler.controller.sources.routers import Routers
-from llmscaler.controller.sources.sidecars import Sidecars
+from llmscaler.controller.dependencies import Dependencies
 from llmscaler.kube import kinds
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.objects import has_ended, is_activator
 from llmscaler.kube.store import Key, key_of
 from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import is_current, network_policy
-from llmscaler.manifests.params import Owner, PodSettings
+from llmscaler.manifests.params import Owner
 from llmscaler.manifests.pod import engine_image
 from llmscaler.manifests.revision import makes_the_same_pod
 from llmscaler.manifests.service import working_port
-from llmscaler.plan.autoscaling.signals import LoadDigest
 from llmscaler.plan.routers import routers_of
 from llmscaler.state import parse
-from llmscaler.state.world import LLMDeployment, Node, Pod, PolicyState, Problem, Rejection, World
-
-# Pods are keyed by the digest of their revision.
-Rejections = dict[Kind | str, Rejection]
+from llmscaler.state.world import LLMDeployment, Node, Pod, PolicyState, Problem, World
 
 
 @dataclass(frozen=True)
@@ -38,41 +29,32 @@ class Snapshot:
     deployment: Json | None
     pods: dict[str, Json]
     # Its Service, its PodDisruptionBudget and its NetworkPolicy.
-    namesakes: dict[Kind, Json]
+    children: dict[Kind, Json]
     # Its ControllerRevisions, oldest first.
     revisions: list[Json]
-    # What the API server has refused of this spec. Forgetting it is harmless.
-    rejections: Rejections
 
-    def without_spec(self, trouble: Problem) -> Self:
-        """Pods that are being deleted are still seen out."""
+    def without_spec(self, problem: Problem) -> Self:
+        """Pods that are being deleted still finish terminating."""
         assert self.world.deployment
-        deployment = replace(self.world.deployment, spec=None, invalid=trouble)
+        deployment = replace(self.world.deployment, spec=None, invalid=problem)
         return replace(self, world=replace(self.world, deployment=deployment))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Observer:
-    cache: Cache
-    sidecars: Sidecars
-    nodes: Nodes
-    queries: Queries
-    routers: Routers
-    schema: Schema
-    public_key: str
-    settings: PodSettings
-    _rejections: dict[Key, tuple[object, Rejections]] = field(default_factory=dict)
+    deps: Dependencies
 
     def observe(self, key: Key) -> Snapshot:
-        body = self.cache.deployments.get(key)
+        cache = self.deps.cache
+        body = cache.deployments.get(key)
         if body and "deletionTimestamp" in body["metadata"]:
             body = None
         uid = body["metadata"]["uid"] if body else None
         deployment = self._deployment(body) if body else None
         policy = deployment.spec.autoscaling if deployment and deployment.spec else None
 
-        bodies = {pod["metadata"]["name"]: pod for pod in self.cache.pods.group(key)}
-        stored = [each for each in self.cache.revisions.group(key) if parse.owned_by(each, uid)]
+        bodies = {pod["metadata"]["name"]: pod for pod in cache.pods.group(key)}
+        stored = [each for each in cache.revisions.group(key) if parse.owned_by(each, uid)]
         stored.sort(key=lambda each: each["revision"])
         revisions = tuple(map(parse.revision_of, stored))
         known = [deployment.spec.revision] if deployment and deployment.spec else []
@@ -80,7 +62,7 @@ class Observer:
         # One that cannot be read has no model.
         if revisions and revisions[-1].model:
             served = self._as_known(
-                revisions[-1], engine_image(revisions[-1], self.settings), known
+                revisions[-1], engine_image(revisions[-1], self.deps.settings), known
             )
             known.append(served)
         pods, activators = [], []
@@ -90,15 +72,15 @@ class Observer:
             else:
                 pods.append(self._pod(key, each, uid, known))
 
-        hpa = min((each["metadata"]["name"] for each in self.cache.hpas.group(key)), default=None)
+        hpa = min((each["metadata"]["name"] for each in cache.hpas.group(key)), default=None)
         queries = [each.query for each in policy.queries or []] if policy and not hpa else []
-        namesakes = {
+        children = {
             kind: found
-            for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES)
-            if (found := self.cache.stores[kind].get(key)) and parse.owned_by(found, uid)
+            for kind in kinds.CHILDREN
+            if (found := cache.stores[kind].get(key)) and parse.owned_by(found, uid)
         }
-        service, budget = namesakes.get(kinds.SERVICES), namesakes.get(kinds.BUDGETS)
-        rejections = self._rejections_of(key, body)
+        service, budget = children.get(kinds.SERVICES), children.get(kinds.PDBS)
+        rejections = self.deps.rejections.of(key, body)
         world = World(
             namespace=key[0],
             name=key[1],
@@ -108,62 +90,50 @@ class Observer:
             revisions=revisions,
             served=served,
             hpa=hpa,
-            routes_may_be_stale=self.cache.outage.aftermath,
-            answers=self.queries.follow(key, queries),
+            routes_may_be_stale=cache.outage.in_grace_period,
+            answers=self.deps.promql.results(key, queries),
             service_port=working_port(service) if service else None,
             has_service=service is not None,
-            network_policy=_policy_state(namesakes.get(kinds.POLICIES), deployment, uid),
-            routers=self.routers.follow(key, routers_of(deployment, pods)),
+            network_policy=_policy_state(children.get(kinds.NETWORK_POLICIES), deployment, uid),
+            routers=self.deps.routers.views(key, routers_of(deployment, pods)),
             min_available=budget["spec"].get("minAvailable") if budget else None,
             leak_nodes=self._leak_nodes(deployment),
             pod_rejections={k: each for k, each in rejections.items() if isinstance(k, str)},
             revision_rejection=rejections.get(kinds.REVISIONS),
             service_rejection=rejections.get(kinds.SERVICES),
-            budget_rejection=rejections.get(kinds.BUDGETS),
-            policy_rejection=rejections.get(kinds.POLICIES),
+            budget_rejection=rejections.get(kinds.PDBS),
+            policy_rejection=rejections.get(kinds.NETWORK_POLICIES),
         )
-        ips = {pod.uid: pod.ip for pod in pods + activators if pod.ip and not pod.ended}
-        self.sidecars.follow(key, ips, LoadDigest(world, policy) if policy else None)
-        return Snapshot(world, body, bodies, namesakes, stored, rejections)
+        return Snapshot(world, body, bodies, children, stored)
 
     def _pod(self, key: Key, body: Json, owner_uid: str | None, known: list[Revision]) -> Pod:
         uid = body["metadata"]["uid"]
         # The link to an ended pod is about to be dropped.
-        state = None if has_ended(body) else self.sidecars.state(key, uid)
-        pod = parse.pod(body, owner_uid, self.public_key, state, self.nodes.view)
+        state = None if has_ended(body) else self.deps.sidecars.state(key, uid)
+        pod = parse.pod(body, owner_uid, self.deps.signer.public_pem, state, self.deps.nodes.view)
         revision = self._as_known(pod.revision, parse.engine_image(body), known)
-        return replace(pod, revision=revision, unreachable=self.sidecars.problem(key, uid))
+        return replace(pod, revision=revision, unreachable=self.deps.sidecars.problem(key, uid))
 
     def _as_known(self, revision: Revision, image: str | None, known: list[Revision]) -> Revision:
         """So that the planner can compare revisions by equality."""
-        defaults = self.settings.template
+        defaults = self.deps.settings.template
         same = (each for each in known if makes_the_same_pod(each, revision, image, defaults))
         return next(same, revision)
 
     def _deployment(self, body: Json) -> LLMDeployment:
         deployment = parse.deployment(body)
-        trouble = self.schema.trouble
+        problem = self.deps.crd.problem
         template = deployment.spec.pod_template if deployment.spec else None
-        if message := refusal(template, self.settings):
-            trouble = Problem("HostAccessRefused", message)
-        return replace(deployment, spec=None, invalid=trouble) if trouble else deployment
+        if message := refusal(template, self.deps.settings):
+            problem = Problem("HostAccessRefused", message)
+        return replace(deployment, spec=None, invalid=problem) if problem else deployment
 
     def _leak_nodes(self, deployment: LLMDeployment | None) -> dict[tuple[str, str], Node]:
         return {
-            (verdict.node, leak.resource): self.nodes.view(verdict.node, leak.resource)
+            (verdict.node, leak.resource): self.deps.nodes.view(verdict.node, leak.resource)
             for verdict in (deployment.status.gpu_verdicts if deployment else [])
             for leak in verdict.leaks or []
         }
-
-    def _rejections_of(self, key: Key, body: Json | None) -> Rejections:
-        if body is None:
-            self._rejections.pop(key, None)
-            return {}
-        # An autoscaler's changes say nothing about whether a refusal still holds.
-        spec = body["metadata"]["uid"], {**body.get("spec", {}), "replicas": None}
-        if key not in self._rejections or self._rejections[key][0] != spec:
-            self._rejections[key] = spec, {}
-        return self._rejections[key][1]
 
 
 def _policy_state(

@@ -24,20 +24,22 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Claim:
+class OwnerRefManager:
+    """Serves one reconcile."""
+
     kube: Kube
     cache: Cache
     key: Key
     _must_retry: bool = False
 
-    async def settle(self) -> bool:
+    async def claim(self) -> bool:
         """False if it must be tried again first, or a plan would replace pods that we have."""
         with self._noting_errors():
             await self._find_vanished_pods()
         for pod in self.cache.pods.group(self.key):
             with self._noting_errors():
                 await self._claim_pod(pod)
-        for kind in (kinds.SERVICES, kinds.BUDGETS, kinds.POLICIES, kinds.REVISIONS):
+        for kind in (*kinds.CHILDREN, kinds.REVISIONS):
             for body in self.cache.stores[kind].group(self.key):
                 with self._noting_errors():
                     if deployment_of(body) == self.key and await self._may_adopt(body):
@@ -88,7 +90,7 @@ class Claim:
         selector = names.ACTIVATOR_LABEL if is_activator(pod) else names.DEPLOYMENT_LABEL
         matches = labels.get(selector) == self.key[1]
         if owner and parse.owned_by(pod, owner.uid):
-            # One pod cannot leave an engine that has several, and one that is deleted is seen out.
+            # One pod cannot leave an engine that has several, and a deleted one must be drained.
             stays = is_activator(pod) or "deletionTimestamp" in metadata
             if not (matches or stays or parse.revision_of(pod).elastic):
                 await self._release(pod)
@@ -107,7 +109,7 @@ class Claim:
         if self._owner is None or _has_a_controller(body):
             return False
         # The cache may not yet show the deletion that orphaned it, which would then take it along.
-        live = await self._get(kinds.DEPLOYMENTS, self.key[1])
+        live = await self._get(kinds.LLM_DEPLOYMENTS, self.key[1])
         metadata = live["metadata"] if live else {}
         return metadata.get("uid") == self._owner.uid and "deletionTimestamp" not in metadata
 

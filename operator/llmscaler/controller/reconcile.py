@@ -11,23 +11,24 @@ from llmscaler.common.http_client import PlainTransport
 from llmscaler.config import Settings
 from llmscaler.controller.apply import Applier
 from llmscaler.controller.cluster.cache import Cache
-from llmscaler.controller.cluster.crd_check import Schema
+from llmscaler.controller.cluster.crd_check import CrdCheck
 from llmscaler.controller.dependencies import Dependencies
 from llmscaler.controller.gpu.nodes import Nodes
-from llmscaler.controller.gpu.readers import Evidence
-from llmscaler.controller.gpu.taints import Quarantine
-from llmscaler.controller.observe import Observer
-from llmscaler.controller.ownership import Claim
+from llmscaler.controller.gpu.readers import GpuReaders
+from llmscaler.controller.gpu.taints import LeakTaints
+from llmscaler.controller.observe import Observer, Snapshot
+from llmscaler.controller.ownership import OwnerRefManager
 from llmscaler.controller.queue import WorkQueue
-from llmscaler.controller.sources.promql_poller import Queries
+from llmscaler.controller.sources.promql_poller import PromQLPoller
 from llmscaler.controller.sources.routers import Routers
 from llmscaler.controller.sources.sidecars import Sidecars
 from llmscaler.kube.client import Kube
 from llmscaler.kube.store import Key
+from llmscaler.plan.autoscaling.signals import LoadDigest
 from llmscaler.plan.decide import decide
 from llmscaler.promql import Prometheus
 
-LOOK_AGAIN_SECONDS = 1.0
+REQUEUE_SECONDS = 1.0
 
 
 async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: Settings) -> None:
@@ -42,47 +43,57 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
         httpx.AsyncClient(transport=PlainTransport()) as client,
         asyncio.TaskGroup() as tasks,
     ):
-        sidecars = Sidecars(session, tasks, signer, on_change=queue.add)
         prometheus = Prometheus(settings.prometheus) if settings.prometheus else None
-        queries = Queries(prometheus, tasks, on_change=queue.add)
-        evidence = Evidence(settings.gpu_evidence, cache, client, prometheus, signer, tasks)
-        nodes = Nodes(cache, evidence, settings.max_tainted_nodes)
-        quarantine = Quarantine(kube, nodes)
-        routers = Routers(kube, client, tasks, on_change=queue.add)
-        schema = Schema(kube, on_change=wake_all)
-        observer = Observer(
-            *(cache, sidecars, nodes, queries, routers, schema),
-            public_key=signer.public_pem,
+        readers = GpuReaders(settings.gpu_evidence, cache, client, prometheus, signer, tasks)
+        nodes = Nodes(cache, readers, settings.max_tainted_nodes)
+        deps = Dependencies(
+            kube=kube,
+            cache=cache,
+            crd=CrdCheck(kube, on_change=wake_all),
+            sidecars=Sidecars(session, tasks, signer, on_change=queue.add),
+            promql=PromQLPoller(prometheus, tasks, on_change=queue.add),
+            routers=Routers(kube, client, tasks, on_change=queue.add),
+            gpu_readers=readers,
+            nodes=nodes,
+            taints=LeakTaints(kube, cache, readers, nodes),
+            signer=signer,
             settings=settings.pods,
         )
-        means = Dependencies(
-            kube, cache, sidecars, routers, evidence, quarantine, signer, settings.pods
-        )
-
         # Before any pod is judged, or its GPUs would be Unverified for want of a source.
-        await evidence.discover(kube)
-        await schema.check()
-        tasks.create_task(evidence.keep_discovering(kube))
-        tasks.create_task(schema.keep_checking())
-        tasks.create_task(quarantine.keep_lifting())
+        await readers.discover(kube)
+        await deps.crd.check()
+        tasks.create_task(readers.keep_discovering(kube))
+        tasks.create_task(deps.crd.keep_checking())
+        tasks.create_task(deps.taints.keep_lifting())
         cache.on_change = queue.add
         wake_all()
-        await queue.run(lambda key: reconcile(key, observer, means, datetime.now(UTC)))
+        await queue.run(lambda key: reconcile(key, deps, datetime.now(UTC)))
 
 
-async def reconcile(
-    key: Key, observer: Observer, means: Dependencies, now: datetime
-) -> float | None:
+async def reconcile(key: Key, deps: Dependencies, now: datetime) -> float | None:
     """Returns after how many seconds to look again."""
-    if not await means.cache.settle_doubt(means.kube, key):
-        return LOOK_AGAIN_SECONDS
-    if not await Claim(means.kube, means.cache, key).settle():
-        return LOOK_AGAIN_SECONDS
-    snapshot = observer.observe(key)
-    if doubt := await observer.schema.doubt_about(key, snapshot.deployment):
-        snapshot = snapshot.without_spec(doubt)
+    if not await deps.cache.satisfy_expectations(deps.kube, key):
+        return REQUEUE_SECONDS
+    if not await OwnerRefManager(deps.kube, deps.cache, key).claim():
+        return REQUEUE_SECONDS
+    snapshot = Observer(deps).observe(key)
+    _follow(key, snapshot, deps)
+    if problem := await deps.crd.problem_with(key, snapshot.deployment):
+        snapshot = snapshot.without_spec(problem)
     plan = decide(snapshot.world, now)
-    succeeded = await Applier(means, snapshot, now).run(plan)
+    succeeded = await Applier(deps, snapshot, now).run(plan)
     if plan.waiting or not succeeded:
-        return LOOK_AGAIN_SECONDS
+        return REQUEUE_SECONDS
     return (plan.due - now).total_seconds() if plan.due else None
+
+
+def _follow(key: Key, snapshot: Snapshot, deps: Dependencies) -> None:
+    """Starts and stops what runs beside the loop, so that it tracks what the snapshot names."""
+    world = snapshot.world
+    spec = world.deployment.spec if world.deployment else None
+    digest = LoadDigest(world, spec.autoscaling) if spec and spec.autoscaling else None
+    ips = {pod.uid: pod.ip for pod in world.pods + world.activators if pod.ip and not pod.ended}
+    deps.rejections.follow(key, snapshot.deployment)
+    deps.promql.follow(key, world.answers.keys())
+    deps.routers.follow(key, world.routers.keys())
+    deps.sidecars.follow(key, ips, digest)

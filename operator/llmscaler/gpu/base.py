@@ -5,7 +5,7 @@ from typing import Protocol
 from llmscaler.api.gpus import GpuReport
 
 
-class Source(Protocol):
+class GpuSource(Protocol):
     @property
     def min_interval_seconds(self) -> float:
         """How often it is worth asking."""

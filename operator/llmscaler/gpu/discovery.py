@@ -21,7 +21,7 @@ ExporterPods = dict[tuple[str, str], RunningPod]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ExporterChoice:
     name: str
     exporter: Exporter
     # None: its series are read from Prometheus.
@@ -43,10 +43,10 @@ async def find_exporters(
 
 def choose_exporter(
     settings: EvidenceSettings, pods: ExporterPods, node: str, resource: str, *, prometheus: bool
-) -> Choice | None:
+) -> ExporterChoice | None:
     for name, exporter in settings.exporters.items():
         pod = pods.get((name, node))
         readable = pod or (prometheus and settings.through_prometheus)
         if readable and resource.startswith(exporter.resource_prefix):
-            return Choice(name, exporter, pod)
+            return ExporterChoice(name, exporter, pod)
     return None

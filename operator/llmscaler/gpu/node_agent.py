@@ -26,10 +26,10 @@ class NodeAgent:
             return GpuReport(error="the node agent is not running yet")
         url = f"http://{names.host_port(self.pod_ip, names.NODE_AGENT_PORT)}{gpus.REPORT_PATH}"
         try:
-            reply = await self.client.get(
+            response = await self.client.get(
                 url, headers=self.signer.headers(self.pod_uid), timeout=TIMEOUT
             )
-            return GpuReport.model_validate_json(reply.raise_for_status().content)
+            return GpuReport.model_validate_json(response.raise_for_status().content)
         except httpx.HTTPStatusError as error:
             return GpuReport(error=f"the node agent answered {error.response.status_code}")
         except (httpx.HTTPError, ValidationError) as error:

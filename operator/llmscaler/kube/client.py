@@ -115,17 +115,19 @@ class Kube:
         return await self._request("PUT", _path_of(kind, body, subresource), body, query=query)
 
     async def patch(
-        self, kind: Kind, seen: Json, patch: Json, subresource: str = "", style: str = MERGE
+        self,
+        kind: Kind,
+        seen: Json,
+        patch: Json,
+        subresource: str = "",
+        style: str = MERGE,
+        *,
+        lock: bool = True,
     ) -> Json:
-        """Fails as stale unless the object is still as it was seen."""
-        lock = {"resourceVersion": seen["metadata"]["resourceVersion"]}
-        body = {**patch, "metadata": {**patch.get("metadata", {}), **lock}}
-        return await self._request("PATCH", _path_of(kind, seen, subresource), body, style)
-
-    async def amend(
-        self, kind: Kind, seen: Json, patch: Json, subresource: str = "", style: str = MERGE
-    ) -> Json:
-        """A patch that is right whatever else has changed."""
+        """With `lock`, fails as stale unless the object is still as it was seen."""
+        if lock:
+            version = {"resourceVersion": seen["metadata"]["resourceVersion"]}
+            patch = {**patch, "metadata": {**patch.get("metadata", {}), **version}}
         return await self._request("PATCH", _path_of(kind, seen, subresource), patch, style)
 
     async def delete(self, kind: Kind, seen: Json, grace_seconds: int | None = None) -> Json:
@@ -162,19 +164,21 @@ class Kube:
             auth_settings=["BearerToken"],
         )
         try:
-            reply = await self._api.call_api(
+            response = await self._api.call_api(
                 method, url, headers, body, _request_timeout=TIMEOUT_SECONDS
             )
-            content = await reply.read()
+            content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or f"none within {TIMEOUT_SECONDS} s"
             raise KubeError(f"{method} {path} got no answer: {cause}") from error
         try:
             answer: Json = _parsed(content)
         except (ValueError, RecursionError):
-            raise KubeError(f"{method} {path} answered {reply.status}", reply.status) from None
-        if reply.status >= HTTPStatus.BAD_REQUEST:
-            raise KubeError(answer.get("message", reply.reason), reply.status)
+            raise KubeError(
+                f"{method} {path} answered {response.status}", response.status
+            ) from None
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise KubeError(answer.get("message", response.reason), response.status)
         return answer
 
 

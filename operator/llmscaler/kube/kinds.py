@@ -21,12 +21,12 @@ class Kind:
         return f"{root}/{self.version}{scope}/{self.plural}" + (f"/{name}" if name else "")
 
 
-DEPLOYMENTS = Kind(names.GROUP, names.VERSION, names.PLURAL)
+LLM_DEPLOYMENTS = Kind(names.GROUP, names.VERSION, names.PLURAL)
 PODS = Kind("", "v1", "pods", _OURS)
 AGENT_PODS = Kind("", "v1", "pods", f"{_OURS},{names.COMPONENT_LABEL}=node-agent")
 SERVICES = Kind("", "v1", "services", _OURS)
-BUDGETS = Kind("policy", "v1", "poddisruptionbudgets", _OURS)
-POLICIES = Kind("networking.k8s.io", "v1", "networkpolicies", _OURS)
+PDBS = Kind("policy", "v1", "poddisruptionbudgets", _OURS)
+NETWORK_POLICIES = Kind("networking.k8s.io", "v1", "networkpolicies", _OURS)
 REVISIONS = Kind("apps", "v1", "controllerrevisions", _OURS)
 CRDS = Kind("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 ANY_PODS = Kind("", "v1", "pods")
@@ -37,3 +37,6 @@ API_SERVICES = Kind("apiregistration.k8s.io", "v1", "apiservices")
 SECRETS = Kind("", "v1", "secrets")
 EVENTS = Kind("", "v1", "events")
 LEASES = Kind("coordination.k8s.io", "v1", "leases")
+
+# An LLMDeployment owns at most one of each, which has its name.
+CHILDREN = (SERVICES, PDBS, NETWORK_POLICIES)

@@ -19,6 +19,16 @@ from llmscaler.common.tasks import in_background
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import LEASES
 
+log = logging.getLogger(__name__)
+
+# The leader stops well before a standby, counting on its own clock, may begin.
+DURATION_SECONDS = 15
+RENEW_WITHIN_SECONDS = 10
+RENEW_EVERY_SECONDS = 2
+POLL_SECONDS = 0.25
+# Short enough that one dead connection does not cost the Lease.
+ATTEMPT_SECONDS = 4
+
 WRITES = Counter(
     "llmscaler_api_writes", "The leader's writes, by outcome.", ["outcome"], registry=None
 )
@@ -27,25 +37,27 @@ _DONE, _STALE, _REFUSED, _UNANSWERED = map(
 )
 
 
-class Term(Kube):
+class FencedClient(Kube):
+    """Writes only until `ends_at`, which each renewal of the Lease moves on."""
+
     def __init__(self, kube: Kube, ends_at: float) -> None:
         super().__init__(kube._api, kube._access, kube.namespace)
         self.ends_at = ends_at
         self._writes: set[asyncio.Task[Json]] = set()
-        self._in_doubt_until = 0.0
+        self._may_land_until = 0.0
 
     @property
     def seconds_left(self) -> float:
         # Not the event loop's clock, which stands still while a callback runs.
         return self.ends_at - time.monotonic()
 
-    async def end(self, patience: float) -> bool:
+    async def end(self, wait_seconds: float) -> bool:
         """Whether every write is accounted for, so that none can land after this."""
         self.ends_at = 0
         if self._writes:
-            await asyncio.wait(self._writes, timeout=patience)
+            await asyncio.wait(self._writes, timeout=wait_seconds)
         abandoned = [write for write in self._writes if write.cancel()]
-        return not abandoned and time.monotonic() > self._in_doubt_until
+        return not abandoned and time.monotonic() > self._may_land_until
 
     async def _request(
         self,
@@ -66,7 +78,7 @@ class Term(Kube):
         write = asyncio.create_task(self._account_for(request, self.ends_at))
         self._writes.add(write)
         write.add_done_callback(self._forget)
-        # Cancelling the caller would not stop the write, only our learning of its fate.
+        # Cancelling the caller would not stop the write, only our learning of its outcome.
         return await asyncio.shield(write)
 
     def _forget(self, write: asyncio.Task[Json]) -> None:
@@ -80,22 +92,11 @@ class Term(Kube):
             answer = await request
         except KubeError as error:
             if error.status is None:
-                self._in_doubt_until = max(self._in_doubt_until, expires_at)
+                self._may_land_until = max(self._may_land_until, expires_at)
             (_STALE if error.stale else _REFUSED if error.status else _UNANSWERED).inc()
             raise
         _DONE.inc()
         return answer
-
-
-log = logging.getLogger(__name__)
-
-# The leader stops well before a standby, counting on its own clock, may begin.
-DURATION_SECONDS = 15
-RENEW_WITHIN_SECONDS = 10
-RENEW_EVERY_SECONDS = 2
-LOOK_EVERY_SECONDS = 0.25
-# Short enough that one dead connection does not cost the term.
-ATTEMPT_SECONDS = 4
 
 
 class Lease:
@@ -106,22 +107,22 @@ class Lease:
         self._identity = identity
 
     @asynccontextmanager
-    async def held(self, client: Kube) -> AsyncIterator[Term]:
-        """Wait to lead, and yield `client` bound to the term.
+    async def held(self, client: Kube) -> AsyncIterator[FencedClient]:
+        """Wait to lead, and yield `client` fenced by the Lease.
 
         If the Lease is not renewed in time, the block ends with TimeoutError.
         """
-        term = Term(client, await self._acquire() + RENEW_WITHIN_SECONDS)
+        fenced = FencedClient(client, await self._acquire() + RENEW_WITHIN_SECONDS)
         log.info("leading as %s", self._identity)
         try:
             async with (
-                asyncio.timeout(term.seconds_left) as alarm,
-                in_background(self._keep_renewing(term, alarm)),
+                asyncio.timeout(fenced.seconds_left) as expiry,
+                in_background(self._keep_renewing(fenced, expiry)),
             ):
-                yield term
+                yield fenced
         finally:
             # While a write may still land, the next leader must wait for the Lease to run out.
-            if await term.end(patience=min(term.seconds_left, ATTEMPT_SECONDS)):
+            if await fenced.end(wait_seconds=min(fenced.seconds_left, ATTEMPT_SECONDS)):
                 await self._release()
 
     async def _acquire(self) -> float:
@@ -139,21 +140,21 @@ class Lease:
                 if vacant or holder == self._identity or now - unchanged_since > DURATION_SECONDS:
                     await self._write(lease, self._identity)
                     return now
-            await asyncio.sleep(LOOK_EVERY_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
-    async def _keep_renewing(self, term: Term, alarm: asyncio.Timeout) -> None:
-        while term.seconds_left > 0:
+    async def _keep_renewing(self, fenced: FencedClient, expiry: asyncio.Timeout) -> None:
+        while fenced.seconds_left > 0:
             await asyncio.sleep(RENEW_EVERY_SECONDS)
             began = time.monotonic()
             async with _attempt("renew"):
                 lease = await self._read()
                 if lease["spec"].get("holderIdentity") in (None, self._identity):
                     await self._write(lease, self._identity)
-                    term.ends_at = began + RENEW_WITHIN_SECONDS
+                    fenced.ends_at = began + RENEW_WITHIN_SECONDS
                 else:
-                    term.ends_at = began
-            if not alarm.expired():
-                alarm.reschedule(asyncio.get_running_loop().time() + term.seconds_left)
+                    fenced.ends_at = began
+            if not expiry.expired():
+                expiry.reschedule(asyncio.get_running_loop().time() + fenced.seconds_left)
 
     async def _release(self) -> None:
         async with _attempt("release"):

@@ -1,4 +1,4 @@
-"""Small questions about API objects."""
+"""Readers of pods and HPAs, and the format of timestamps."""
 
 from datetime import UTC, datetime
 

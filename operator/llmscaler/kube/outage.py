@@ -5,18 +5,18 @@ import time
 
 from llmscaler.kube.client import Kube, KubeError
 
-LOOK_EVERY_SECONDS = 1
+POLL_SECONDS = 1
 # Kubernetes' own clients reconnect with a doubling wait, of up to 30 s and as much again in jitter.
-MIN_AFTERMATH_SECONDS = 15
-MAX_AFTERMATH_SECONDS = 60
+MIN_GRACE_SECONDS = 15
+MAX_GRACE_SECONDS = 60
 
 
-class Outage:
+class OutageMonitor:
     def __init__(self) -> None:
         self._over_at = float("-inf")
 
     @property
-    def aftermath(self) -> bool:
+    def in_grace_period(self) -> bool:
         """Whether kube-proxy may still be routing by what it knew before."""
         return time.monotonic() < self._over_at
 
@@ -28,6 +28,6 @@ class Outage:
                 last_answer = time.monotonic()
             except KubeError:
                 away = time.monotonic() - last_answer
-                aftermath = min(MIN_AFTERMATH_SECONDS + 3 * away, MAX_AFTERMATH_SECONDS)
-                self._over_at = max(self._over_at, time.monotonic() + aftermath)
-            await asyncio.sleep(LOOK_EVERY_SECONDS)
+                grace = min(MIN_GRACE_SECONDS + 3 * away, MAX_GRACE_SECONDS)
+                self._over_at = max(self._over_at, time.monotonic() + grace)
+            await asyncio.sleep(POLL_SECONDS)

@@ -18,7 +18,7 @@ from llmscaler.metrics_api import values
 from llmscaler.metrics_api.values import METRICS, Leader, Metric, MissingError
 
 GROUP, VERSION = names.METRICS_GROUP, "v1beta2"
-DEPLOYMENTS = f"{names.PLURAL}.{names.GROUP}"
+LLM_DEPLOYMENTS = f"{names.PLURAL}.{names.GROUP}"
 SIDECAR_TIMEOUT = aiohttp.ClientTimeout(total=2)
 
 
@@ -40,7 +40,7 @@ class Routes:
         app.router.add_get(root, self._discovery)
         app.router.add_get(scoped + "/pods/{name}/{metric}", self._pods)
         app.router.add_get(
-            f"{scoped}/{DEPLOYMENTS}/{{name:[a-z0-9-]+}}/{{metric}}", self._deployment
+            f"{scoped}/{LLM_DEPLOYMENTS}/{{name:[a-z0-9-]+}}/{{metric}}", self._deployment
         )
 
     async def _discovery(self, _: web.Request) -> web.Response:
@@ -50,7 +50,9 @@ class Routes:
             "kind": "MetricValueList",
             "verbs": ["get"],
         }
-        resources = [{"name": f"{k}/{m}", **about} for k in ("pods", DEPLOYMENTS) for m in METRICS]
+        resources = [
+            {"name": f"{k}/{m}", **about} for k in ("pods", LLM_DEPLOYMENTS) for m in METRICS
+        ]
         head = {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": f"{GROUP}/{VERSION}"}
         return web.json_response({**head, "resources": resources})
 

@@ -14,11 +14,11 @@ from llmscaler.common.http_client import TooLongError
 # For the whole exchange: httpx's own timeouts start anew with each byte.
 DEADLINE_SECONDS = 5
 
-Reply = TypeVar("Reply", bound=BaseModel)
+Response = TypeVar("Response", bound=BaseModel)
 
 
 class RouterError(Exception):
-    """The router did not do what was asked. This reaches the status, so it quotes no reply."""
+    """The router did not do what was asked. This reaches the status, so it quotes no response."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -31,8 +31,8 @@ class Endpoint:
     address: str
 
     async def call(
-        self, method: str, path: str, shape: type[Reply], body: Json | None = None
-    ) -> Reply:
+        self, method: str, path: str, shape: type[Response], body: Json | None = None
+    ) -> Response:
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
                 return shape.model_validate_json(await self._fetch(method, path, body))
@@ -44,10 +44,10 @@ class Endpoint:
             raise RouterError(f"answered {method} {path} unlike a router of this type") from None
 
     async def _fetch(self, method: str, path: str, body: Json | None) -> bytes:
-        reply = await self.client.request(method, f"http://{self.address}{path}", json=body)
-        status = reply.status_code
+        response = await self.client.request(method, f"http://{self.address}{path}", json=body)
+        status = response.status_code
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise RouterError(f"demands a key ({status}), and llmscaler can send none", status)
-        if not reply.is_success:
+        if not response.is_success:
             raise RouterError(f"answered {method} {path} with {status}", status)
-        return reply.content
+        return response.content

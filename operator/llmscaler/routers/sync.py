@@ -1,4 +1,4 @@
-"""Keeps the members of one router process as they should be."""
+"""Keeps the members of one router pod as they should be."""
 
 import logging
 import time
@@ -9,9 +9,16 @@ from llmscaler.api.router import RouterRole
 from llmscaler.routers.base import RouterApi
 from llmscaler.routers.endpoint import Endpoint, RouterError
 
+log = logging.getLogger(__name__)
+
+# Gives the wanted and the unwanted, which may change during any call to the router.
+Members = Callable[[], tuple[Set[str], Set[str]]]
+
 
 @dataclass
-class Ledger:
+class MemberState:
+    """What one router pod is known, or may be supposed, to have as members."""
+
     # Everyone on the last list, ours or not.
     listed: set[str] = field(default_factory=set)
     # An add may have reached the router: until when it could still take effect.
@@ -23,7 +30,7 @@ class Ledger:
     # A final removal may have reached the router.
     isolated: set[str] = field(default_factory=set)
     # The part of those that it is known to have reached.
-    shunned: set[str] = field(default_factory=set)
+    confirmed_isolated: set[str] = field(default_factory=set)
 
     @property
     def usable(self) -> set[str]:
@@ -33,9 +40,9 @@ class Ledger:
     @property
     def in_use(self) -> set[str]:
         """Those that may get requests."""
-        return (self.listed - self.shunned) | self.expected.keys()
+        return (self.listed - self.confirmed_isolated) | self.expected.keys()
 
-    def note_list(self, listed: set[str], now: float) -> None:
+    def update(self, listed: set[str], now: float) -> None:
         self.listed = listed
         self.expected = {
             member: deadline
@@ -45,46 +52,40 @@ class Ledger:
         self.overdue = (self.overdue | (self.accepted - self.expected.keys())) - listed
         self.accepted &= self.expected.keys()
         self.isolated &= listed
-        self.shunned &= listed
+        self.confirmed_isolated &= listed
 
 
-def changes(ledger: Ledger, wanted: Set[str], unwanted: Set[str]) -> tuple[list[str], list[str]]:
+def diff(state: MemberState, wanted: Set[str], unwanted: Set[str]) -> tuple[list[str], list[str]]:
     """Whom to add, and then whom to remove."""
-    on_their_way = wanted - ledger.listed
-    to_add = sorted(on_their_way - ledger.accepted)
+    pending = wanted - state.listed
+    to_add = sorted(pending - state.accepted)
     # Only ours count as a successor: nothing shows whether anyone else's member is isolated.
-    if on_their_way and not wanted & ledger.usable:
+    if pending and not wanted & state.usable:
         return to_add, []
-    return to_add, sorted((unwanted & ledger.listed) - ledger.shunned)
+    return to_add, sorted((unwanted & state.listed) - state.confirmed_isolated)
 
 
-log = logging.getLogger(__name__)
-
-# Gives the wanted and the unwanted, which may change during any call to the router.
-Members = Callable[[], tuple[Set[str], Set[str]]]
-
-
-class RouterProcess:
+class RouterSync:
     def __init__(
         self, api: RouterApi, endpoint: Endpoint, role: RouterRole, isolated: Set[str]
     ) -> None:
         self._api = api
         self._endpoint = endpoint
         self._role = role
-        self.ledger = Ledger(isolated=set(isolated))
+        self.state = MemberState(isolated=set(isolated))
         # Whether the last attempt to read its list succeeded.
         self.known = False
         self.problem: str | None = None
 
     def expect(self, members: Iterable[str]) -> None:
         """An add of these may have reached the router, and take effect later."""
-        self.ledger.expected |= dict.fromkeys(members, time.monotonic() + self._api.add_seconds)
+        self.state.expected |= dict.fromkeys(members, time.monotonic() + self._api.add_seconds)
 
     async def reconcile(self, members: Members) -> None:
         try:
             await self._read()
-            refusal = await self._correct(members)
-            self.problem = refusal or self._complaint(wanted=members()[0])
+            refusal = await self._apply_diff(members)
+            self.problem = refusal or self._overdue_problem(wanted=members()[0])
         except RouterError as error:
             self.problem = str(error)
         except Exception as error:
@@ -92,13 +93,13 @@ class RouterProcess:
             log.exception("cannot manage the router at %s", self._endpoint.address)
             self.known, self.problem = False, f"could not be managed: {type(error).__name__}"
 
-    async def _correct(self, members: Members) -> str | None:
+    async def _apply_diff(self, members: Members) -> str | None:
         """Returns a refusal, if there was one. It must not hold up the other members."""
         refusal = None
         # Each once at most, so that a router which ignores us is not asked without pause.
         tried: set[str] = set()
         while True:
-            to_add, to_remove = changes(self.ledger, *members())
+            to_add, to_remove = diff(self.state, *members())
             member = next((each for each in to_add + to_remove if each not in tried), None)
             if member is None:
                 return refusal
@@ -116,35 +117,35 @@ class RouterProcess:
         except RouterError:
             self.known = False
             # It may be restarting, and would then forget them.
-            self.ledger.accepted.clear()
+            self.state.accepted.clear()
             raise
-        self.ledger.note_list(listed, time.monotonic())
+        self.state.update(listed, time.monotonic())
         self.known = True
 
     async def _add(self, member: str) -> None:
         # First, so that the pod does not drain while this request is on its way.
         self.expect([member])
         await self._api.add(self._endpoint, self._role, member)
-        self.ledger.accepted.add(member)
+        self.state.accepted.add(member)
 
     async def _remove(self, member: str) -> None:
         try:
             gone = await self._api.remove(self._endpoint, self._role, member)
         except RouterError:
             if self._api.removal_is_final:
-                self.ledger.isolated.add(member)
+                self.state.isolated.add(member)
             raise
         if gone:
-            self.ledger.note_list(self.ledger.listed - {member}, time.monotonic())
+            self.state.update(self.state.listed - {member}, time.monotonic())
         elif self._api.removal_is_final:
-            self.ledger.isolated.add(member)
-            self.ledger.shunned.add(member)
+            self.state.isolated.add(member)
+            self.state.confirmed_isolated.add(member)
 
-    def _complaint(self, wanted: Set[str]) -> str | None:
-        self.ledger.overdue &= wanted
-        if not self.ledger.overdue:
+    def _overdue_problem(self, wanted: Set[str]) -> str | None:
+        self.state.overdue &= wanted
+        if not self.state.overdue:
             return None
         return (
-            f"accepted {min(self.ledger.overdue)} but has not listed it:"
+            f"accepted {min(self.state.overdue)} but has not listed it:"
             " can it reach the pod, and has it the engine's API key?"
         )

@@ -33,7 +33,7 @@ from llmscaler.sidecar.workers import watch_workers
 PROBE_TIMEOUT_SECONDS = 120
 DASHBOARD_TIMEOUT_SECONDS = 10
 # An engine's page of metrics grows with its ranks.
-MAX_REPLY_BYTES = 32 << 20
+MAX_RESPONSE_BYTES = 32 << 20
 
 
 class Leader(Front):
@@ -211,5 +211,5 @@ def _local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncCli
         base_url=url,
         headers={"Authorization": f"Bearer {token}"} if token else {},
         timeout=timeout,
-        transport=PlainTransport(MAX_REPLY_BYTES, keepalive_seconds=2),
+        transport=PlainTransport(MAX_RESPONSE_BYTES, keepalive_seconds=2),
     )

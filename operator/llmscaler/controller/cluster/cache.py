@@ -10,7 +10,7 @@ from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.objects import deployment_of, is_ready, target_of
-from llmscaler.kube.outage import Outage
+from llmscaler.kube.outage import OutageMonitor
 from llmscaler.kube.store import Key, Store, key_of
 from llmscaler.state import leak_annotation
 
@@ -28,31 +28,31 @@ class Cache:
         self.on_pod_update: Callable[[Key, Json, Json], None] = lambda key, old, new: None
         self.watched_namespace = watched_namespace
         self._own_namespace = own_namespace
-        self.outage = Outage()
+        self.outage = OutageMonitor()
         # Deployments with a pod that we may have taken out of the Service without hearing of it.
-        self.in_doubt: set[Key] = set()
+        self.expectations: set[Key] = set()
         # Of deployments that are reconciled: pods that left the watch, perhaps by an edited label.
         self.vanished: dict[Key, set[str]] = {}
         self.deployments = Store()
         self.revisions = Store(deployment_of)
         self.pods = Store(self._group_of_pod, _trim_pod)
         self.services = Store()
-        self.budgets = Store()
-        self.policies = Store()
+        self.pdbs = Store()
+        self.network_policies = Store()
         self.nodes = Store(leak_annotation.is_tainted, _trim_node)
         self.hpas = Store(target_of)
         self.stores = {
-            kinds.DEPLOYMENTS: self.deployments,
+            kinds.LLM_DEPLOYMENTS: self.deployments,
             kinds.PODS: self.pods,
             kinds.REVISIONS: self.revisions,
             kinds.SERVICES: self.services,
-            kinds.BUDGETS: self.budgets,
-            kinds.POLICIES: self.policies,
+            kinds.PDBS: self.pdbs,
+            kinds.NETWORK_POLICIES: self.network_policies,
             kinds.NODES: self.nodes,
             kinds.HPAS: self.hpas,
         }
-        for store in (self.deployments, self.services, self.budgets, self.policies):
-            store.on_change = self._namesake_changed
+        for store in (self.deployments, self.services, self.pdbs, self.network_policies):
+            store.on_change = self._named_object_changed
         self.revisions.on_change = self._revision_changed
         self.pods.on_change = self._pod_changed
         self.nodes.on_change = self._node_changed
@@ -62,6 +62,9 @@ class Cache:
         """Includes deployments that are gone but whose pods are not."""
         of_pods = {key for pod in self.pods.all() if (key := deployment_of(pod))}
         return of_pods | set(map(key_of, self.deployments.all())) | set(self.vanished)
+
+    def node(self, name: str) -> Json | None:
+        return self.nodes.get(("", name))
 
     def node_agent(self, node: str) -> Json | None:
         agents = self.pods.group(_agents_on(node))
@@ -78,16 +81,16 @@ class Cache:
         for key in {key for pod in pods if (key := deployment_of(pod))}:
             self.on_change(key)
 
-    async def settle_doubt(self, kube: Kube, key: Key) -> bool:
-        """Whether none is left. Until then, a plan could pick a second victim for the first."""
-        if key in self.in_doubt:
+    async def satisfy_expectations(self, kube: Kube, key: Key) -> bool:
+        """Relists after such a write. Until then, a plan could pick a second pod to remove."""
+        if key in self.expectations:
             try:
                 pods, _ = await kube.list(kinds.PODS, key[0], f"{names.DEPLOYMENT_LABEL}={key[1]}")
             except KubeError:
                 return False
             for pod in pods:
                 self.pods.put(pod)
-            self.in_doubt.remove(key)
+            self.expectations.remove(key)
         return True
 
     def sources(self, kind: Kind) -> list[tuple[Kind, str | None]]:
@@ -97,10 +100,10 @@ class Cache:
             return [(kind, watched), (kinds.AGENT_PODS, self._own_namespace)]
         return [(kind, watched)]
 
-    async def keep_correct(self, kube: Kube) -> None:
+    async def keep_relisting(self, kube: Kube) -> None:
         while True:
             await self.relist(kube)
-            await asyncio.gather(self._wake_in_turn(), asyncio.sleep(RELIST_SECONDS))
+            await asyncio.gather(self._resync(), asyncio.sleep(RELIST_SECONDS))
 
     async def relist(self, kube: Kube) -> None:
         """Returns once the cache is complete."""
@@ -118,7 +121,7 @@ class Cache:
         items = [item for listed, _ in lists for item in listed]
         store.correct(items, min(version for _, version in lists))
 
-    async def _wake_in_turn(self) -> None:
+    async def _resync(self) -> None:
         """All at once, they would keep a real change waiting at the back of the queue."""
         for key in self.known():
             self.on_change(key)
@@ -135,7 +138,7 @@ class Cache:
         component = metadata.get("labels", {}).get(names.COMPONENT_LABEL)
         return bool(component == "node-agent" and metadata["namespace"] == self._own_namespace)
 
-    def _namesake_changed(self, old: Json | None, new: Json | None) -> None:
+    def _named_object_changed(self, old: Json | None, new: Json | None) -> None:
         if body := new or old:
             self.on_change(key_of(body))
 

@@ -19,15 +19,15 @@ CHECK_EVERY_SECONDS = 10
 OURS = crd.definition()
 
 
-class Schema:
+class CrdCheck:
     def __init__(self, kube: Kube, on_change: Callable[[], None]) -> None:
-        self.trouble: Problem | None = None
+        self.problem: Problem | None = None
         self._kube = kube
         self._on_change = on_change
         # The spec that each resource was last planned from.
         self._trusted: dict[Key, Json] = {}
 
-    async def doubt_about(self, key: Key, body: Json | None) -> Problem | None:
+    async def problem_with(self, key: Key, body: Json | None) -> Problem | None:
         """A spec that has changed may have lost a field to a CRD that was put back just now."""
         if body is None:
             self._trusted.pop(key, None)
@@ -41,7 +41,7 @@ class Schema:
         if error and error.status != HTTPStatus.FORBIDDEN:
             return Problem("CRDUnreadable", "the change waits until the CRD can be read")
         self._trusted[key] = spec
-        return self.trouble
+        return self.problem
 
     async def keep_checking(self) -> None:
         while True:
@@ -54,9 +54,9 @@ class Schema:
         except KubeError as error:
             log.warning("cannot check the CRD: %s", error)
             return error
-        if (trouble := _outdated(OURS, installed)) != self.trouble:
-            log.warning("%s", trouble.message if trouble else "the CRD is up to date again")
-            self.trouble = trouble
+        if (problem := _outdated(OURS, installed)) != self.problem:
+            log.warning("%s", problem.message if problem else "the CRD is up to date again")
+            self.problem = problem
             self._on_change()
         return None
 

@@ -19,7 +19,7 @@ from llmscaler.kube.kinds import PODS, SECRETS
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
-LOOK_EVERY_SECONDS = 2
+POLL_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class SigningKey:
     namespace: str
     secret: str
 
-    async def agree(self, offer: Signer) -> Signer:
+    async def load_or_create(self, offer: Signer) -> Signer:
         """The key in the Secret, which is `offer` if there was none."""
         while True:
             try:
@@ -42,10 +42,10 @@ class SigningKey:
                 )
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def replacement_of(self, signer: Signer) -> Signer:
+    async def wait_for_rotation(self, signer: Signer) -> Signer:
         """Returns once the Secret holds another key."""
-        while (found := await self.agree(signer)).public_pem == signer.public_pem:
-            await asyncio.sleep(LOOK_EVERY_SECONDS)
+        while (found := await self.load_or_create(signer)).public_pem == signer.public_pem:
+            await asyncio.sleep(POLL_SECONDS)
         log.warning("the signing key has been replaced")
         return found
 
@@ -78,4 +78,4 @@ async def keep_agents_current(kube: Kube, cache: Cache, signer: Signer) -> None:
             except KubeError as error:
                 level = logging.DEBUG if error.stale else logging.WARNING
                 log.log(level, "cannot annotate %s: %s", pod["metadata"]["name"], error)
-        await asyncio.sleep(LOOK_EVERY_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)

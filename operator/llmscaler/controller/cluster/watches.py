@@ -31,11 +31,11 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
         return {}
 
 
-async def keep_feeding(kube: Kube, cache: Cache, take_signals: Callable[[], None]) -> None:
+async def run_watches(kube: Kube, cache: Cache, take_signals: Callable[[], None]) -> None:
     """kopf claims SIGTERM each time that it starts, and `take_signals` takes it back."""
     logging.getLogger("kopf").setLevel(logging.WARNING)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(cache.keep_correct(kube))
+        tasks.create_task(cache.keep_relisting(kube))
         # One kopf for each watch: when one of several fails, it leaves the others running wild.
         for kind, store in cache.stores.items():
             for source, namespace in cache.sources(kind):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llmscaler.api.base import Json
 from llmscaler.controller.cluster.cache import Cache
-from llmscaler.controller.gpu.readers import Evidence
+from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.state import leak_annotation
 from llmscaler.state.world import Node
 
@@ -19,30 +19,30 @@ _DEPARTURE_TAINTS = {
 
 @dataclass(frozen=True)
 class Nodes:
-    cache: Cache
-    evidence: Evidence
-    max_tainted: int
+    _cache: Cache
+    _readers: GpuReaders
+    _max_tainted: int
 
     def view(self, name: str, resource: str, can_move: bool = False) -> Node:
-        body = self.cache.nodes.get(("", name))
+        body = self._cache.node(name)
         if body is None:
             return Node(name, exists=False)
         sharing = body["metadata"].get("labels", {}).get("nvidia.com/gpu.sharing-strategy", "none")
         return Node(
             name=name,
             departing=can_move and _departs(body),
-            has_evidence=self.evidence.source(name, resource) is not None,
-            reading=self.evidence.latest(name, resource),
+            has_evidence=self._readers.source(name, resource) is not None,
+            reading=self._readers.latest(name, resource),
             shares_gpus=sharing != "none" or resource.endswith(".shared"),
             quarantined=frozenset(each.leak.device for each in leak_annotation.read(body)),
             taint_refusal=self.taint_refusal(body),
         )
 
     def taint_refusal(self, node: Json) -> str | None:
-        if not self.max_tainted:
+        if not self._max_tainted:
             return "the chart's leakTaint.enabled is off"
-        tainted = self.cache.tainted_nodes()
-        if len(tainted) >= self.max_tainted and not leak_annotation.is_tainted(node):
+        tainted = self._cache.tainted_nodes()
+        if len(tainted) >= self._max_tainted and not leak_annotation.is_tainted(node):
             return f"{len(tainted)} nodes are tainted already, which is leakTaint.maxNodes"
         return None
 

@@ -13,7 +13,7 @@ from llmscaler.api.gpus import GpuReport
 from llmscaler.api.signing import Signer
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.gpu import node_agent
-from llmscaler.gpu.base import Source
+from llmscaler.gpu.base import GpuSource
 from llmscaler.gpu.discovery import ExporterPods, choose_exporter, find_exporters
 from llmscaler.gpu.exporter import ExporterPod
 from llmscaler.gpu.prometheus import ExporterInPrometheus
@@ -27,11 +27,11 @@ from llmscaler.state.world import GpuSample
 log = logging.getLogger(__name__)
 
 DISCOVER_EVERY_SECONDS = 20
-SHUN_FAILED_AGENT_SECONDS = 60
+AGENT_BACKOFF_SECONDS = 60
 
 
 @dataclass
-class Evidence:
+class GpuReaders:
     settings: EvidenceSettings
     cache: Cache
     client: httpx.AsyncClient
@@ -40,15 +40,15 @@ class Evidence:
     tasks: asyncio.TaskGroup
 
     _exporter_pods: ExporterPods = field(default_factory=dict)
-    _agent_shunned_until: dict[str, float] = field(default_factory=dict)
+    _agent_backoff_until: dict[str, float] = field(default_factory=dict)
     # By node and resource.
     _readings: dict[tuple[str, str], GpuSample] = field(default_factory=dict)
-    _under_way: set[tuple[str, str]] = field(default_factory=set)
+    _in_flight: set[tuple[str, str]] = field(default_factory=set)
 
-    def source(self, node: str, resource: str) -> Source | None:
+    def source(self, node: str, resource: str) -> GpuSource | None:
         agent = self.cache.node_agent(node) if resource.startswith(node_agent.RESOURCES) else None
         # An agent that is failing is still worth waiting for, if there is nothing else.
-        failed_lately = time.monotonic() < self._agent_shunned_until.get(node, 0)
+        failed_lately = time.monotonic() < self._agent_backoff_until.get(node, 0)
         works = agent and is_ready(agent) and not failed_lately
         other = None if works else self._exporter(node, resource)
         if other or agent is None:
@@ -60,16 +60,16 @@ class Evidence:
         return self._readings.get((node, resource))
 
     def refresh(self, node: str, resource: str) -> None:
-        if (node, resource) not in self._under_way and (source := self.source(node, resource)):
-            self._under_way.add((node, resource))
+        if (node, resource) not in self._in_flight and (source := self.source(node, resource)):
+            self._in_flight.add((node, resource))
             self.tasks.create_task(self._read(node, resource, source))
 
     async def keep_discovering(self, kube: Kube) -> None:
         while True:
             await asyncio.sleep(DISCOVER_EVERY_SECONDS)
             await self.discover(kube)
-            exists = self.cache.nodes.get
-            self._readings = {k: each for k, each in self._readings.items() if exists(("", k[0]))}
+            exists = self.cache.node
+            self._readings = {k: each for k, each in self._readings.items() if exists(k[0])}
 
     async def discover(self, kube: Kube) -> None:
         watched = self.cache.watched_namespace
@@ -83,7 +83,7 @@ class Evidence:
         for node in {node for (_, node), _ in changed}:
             self.cache.wake_node(node)
 
-    def _exporter(self, node: str, resource: str) -> Source | None:
+    def _exporter(self, node: str, resource: str) -> GpuSource | None:
         choice = choose_exporter(
             self.settings, self._exporter_pods, node, resource, prometheus=bool(self.prometheus)
         )
@@ -93,7 +93,7 @@ class Evidence:
             return ExporterInPrometheus(self.prometheus, choice.exporter, node)
         return None
 
-    async def _read(self, node: str, resource: str, source: Source) -> None:
+    async def _read(self, node: str, resource: str, source: GpuSource) -> None:
         if last := self.latest(node, resource):
             age = (datetime.now(UTC) - last.asked_at).total_seconds()
             await asyncio.sleep(max(source.min_interval_seconds - max(age, 0), 0))
@@ -105,7 +105,7 @@ class Evidence:
             log.exception("cannot read the GPUs of %s", node)
             report = GpuReport(error=f"its source could not be read: {type(error).__name__}")
         if isinstance(source, node_agent.NodeAgent) and report.error:
-            self._agent_shunned_until[node] = time.monotonic() + SHUN_FAILED_AGENT_SECONDS
+            self._agent_backoff_until[node] = time.monotonic() + AGENT_BACKOFF_SECONDS
         self._readings[node, resource] = GpuSample(report, asked_at)
-        self._under_way.discard((node, resource))
+        self._in_flight.discard((node, resource))
         self.cache.wake_node(node)

@@ -10,7 +10,9 @@ from datetime import UTC, datetime
 
 from llmscaler.api.base import Json
 from llmscaler.api.status import Leak
+from llmscaler.controller.cluster.cache import Cache
 from llmscaler.controller.gpu.nodes import Nodes
+from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import NODES
 from llmscaler.kube.store import Key
@@ -21,7 +23,7 @@ from llmscaler.state.world import Node
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY_SECONDS = 2
+POLL_SECONDS = 2
 
 
 def is_over(entry: Entry, node: Node) -> bool:
@@ -30,16 +32,18 @@ def is_over(entry: Entry, node: Node) -> bool:
     return covered or is_freed(entry.leak, node, entry.since)
 
 
-class Quarantine:
-    def __init__(self, kube: Kube, nodes: Nodes) -> None:
+class LeakTaints:
+    def __init__(self, kube: Kube, cache: Cache, readers: GpuReaders, nodes: Nodes) -> None:
         self._kube = kube
+        self._cache = cache
+        self._readers = readers
         self._nodes = nodes
         # Deployments are reconciled side by side, and two could each take the last place.
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def taint(self, name: str, leaks: Sequence[Leak], leaker: str, owner: Key) -> None:
-        async with self._one_at_a_time:
-            node = self._nodes.cache.nodes.get(("", name))
+        async with self._lock:
+            node = self._cache.node(name)
             if node is None or self._nodes.taint_refusal(node):
                 return
             now = datetime.now(UTC)
@@ -52,28 +56,28 @@ class Quarantine:
 
     async def keep_lifting(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_EVERY_SECONDS)
-            for node in self._nodes.cache.tainted_nodes():
+            await asyncio.sleep(POLL_SECONDS)
+            for node in self._cache.tainted_nodes():
                 try:
-                    await self._review(node)
+                    await self._lift_cleared(node)
                 except KubeError as error:
                     log.warning("cannot lift the taint of %s: %s", node["metadata"]["name"], error)
 
-    async def _review(self, node: Json) -> None:
+    async def _lift_cleared(self, node: Json) -> None:
         name, entries = node["metadata"]["name"], leak_annotation.read(node)
-        standing = [
+        remaining = [
             each
             for each in entries
             if not is_over(each, self._nodes.view(name, each.leak.resource))
         ]
-        for each in standing:
-            self._nodes.evidence.refresh(name, each.leak.resource)
-        if standing != entries:
-            await self._write(node, standing)
+        for each in remaining:
+            self._readers.refresh(name, each.leak.resource)
+        if remaining != entries:
+            await self._write(node, remaining)
             log.info(
-                "%s: %d of its leaked GPUs are free or taken", name, len(entries) - len(standing)
+                "%s: %d of its leaked GPUs are free or taken", name, len(entries) - len(remaining)
             )
 
     async def _write(self, node: Json, entries: list[Entry]) -> None:
         patched = await self._kube.patch(NODES, node, leak_annotation.patch(node, entries))
-        self._nodes.cache.nodes.put(patched)
+        self._cache.nodes.put(patched)

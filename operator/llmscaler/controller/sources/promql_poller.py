@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 
 from llmscaler.kube.store import Key
@@ -19,7 +19,7 @@ class _Poll:
     task: asyncio.Task[None] = field(init=False)
 
 
-class Queries:
+class PromQLPoller:
     def __init__(
         self,
         prometheus: Prometheus | None,
@@ -31,23 +31,31 @@ class Queries:
         self._on_change = on_change
         self._polls: dict[Key, dict[str, _Poll]] = {}
 
-    def follow(self, key: Key, queries: Sequence[str]) -> dict[str, float | str]:
-        """Poll exactly these. Returns each one's latest value, or why there is none."""
+    def results(self, key: Key, queries: Iterable[str]) -> dict[str, float | str]:
+        """Each one's latest value, or why there is none."""
         if self._prometheus is None:
             return dict.fromkeys(queries, "the chart's prometheus.url is not set")
+        polls = self._polls.get(key, {})
+        return {query: polls.get(query, _Poll()).answer for query in queries}
+
+    def follow(self, key: Key, queries: Set[str]) -> None:
+        """Poll exactly these."""
+        if self._prometheus is None:
+            return
         polls = self._polls.pop(key, {})
         for query in polls.keys() - queries:
             polls.pop(query).task.cancel()
-        for query in set(queries) - polls.keys():
+        for query in queries - polls.keys():
             poll = polls[query] = _Poll()
             poll.task = self._tasks.create_task(
-                self._keep_asking(self._prometheus, key, query, poll)
+                self._keep_polling(self._prometheus, key, query, poll)
             )
         if polls:
             self._polls[key] = polls
-        return {query: poll.answer for query, poll in polls.items()}
 
-    async def _keep_asking(self, prometheus: Prometheus, key: Key, query: str, poll: _Poll) -> None:
+    async def _keep_polling(
+        self, prometheus: Prometheus, key: Key, query: str, poll: _Poll
+    ) -> None:
         while True:
             before, poll.answer = poll.answer, await answer(prometheus, query)
             if poll.answer != before:

@@ -12,14 +12,15 @@ import httpx
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.router import Router
-from llmscaler.controller.sources import routers
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.store import Key
 from llmscaler.routers import ROUTERS
 from llmscaler.routers.endpoint import Endpoint
-from llmscaler.routers.sync import RouterProcess
+from llmscaler.routers.sync import RouterSync
 from llmscaler.state.world import DesiredMembers, RouterView
+
+INTERVAL_SECONDS = 2.0
 
 
 class NoRouterError(Exception):
@@ -33,7 +34,7 @@ class RouterPod:
     address: str
 
 
-async def find(kube: Kube, namespace: str, router: Router) -> list[RouterPod]:
+async def find_pods(kube: Kube, namespace: str, router: Router) -> list[RouterPod]:
     """Not by endpoints: anyone's address can be put there, and an empty router is not Ready."""
     try:
         spec = (await kube.get(kinds.SERVICES, namespace, router.service))["spec"]
@@ -87,16 +88,13 @@ def _port_of(pod: Json, target: int | str) -> int | None:
     return next((port["containerPort"] for port in ports if port.get("name") == target), None)
 
 
-INTERVAL_SECONDS = 2.0
-
-
 @dataclass
 class _Link:
     # What all deployments want on this router.
     claimed: Callable[[], Set[str]]
-    roster: DesiredMembers | None = None
+    desired: DesiredMembers | None = None
     # None until the router's pods have been looked for.
-    processes: dict[RouterPod, RouterProcess] | None = None
+    syncs: dict[RouterPod, RouterSync] | None = None
     # Whether the last look for them got an answer.
     current: bool = False
     problem: str | None = None
@@ -104,32 +102,30 @@ class _Link:
     task: asyncio.Task[None] = field(init=False)
 
     def members(self) -> tuple[Set[str], Set[str]]:
-        assert self.roster
-        wanted, unwanted = self.roster.wanted, self.roster.unwanted
+        assert self.desired
+        wanted, unwanted = self.desired.wanted, self.desired.unwanted
         # The address of a pod that has ended may be another deployment's member by now.
         return wanted, (unwanted - self.claimed()) if unwanted else unwanted
 
     def view(self) -> RouterView:
         """Made on demand, so it never lags behind a request that has been sent."""
-        if self.roster is None:
+        if self.desired is None:
             return RouterView()
-        if self.processes is None:
-            return RouterView(self.roster, isolated=self.roster.isolated, problem=self.problem)
+        if self.syncs is None:
+            return RouterView(self.desired, isolated=self.desired.isolated, problem=self.problem)
         wanted, unwanted = self.members()
         ours = _union([wanted, unwanted])
-        ledgers = [process.ledger for process in self.processes.values()]
+        states = [sync.state for sync in self.syncs.values()]
         problems = (
-            f"pod {pod.name} {process.problem}"
-            for pod, process in self.processes.items()
-            if process.problem
+            f"pod {pod.name} {sync.problem}" for pod, sync in self.syncs.items() if sync.problem
         )
         return RouterView(
-            self.roster,
-            known=self.current and all(process.known for process in self.processes.values()),
-            listed=ours & _union(each.listed for each in ledgers),
-            in_use=ours & _union(each.in_use for each in ledgers),
-            missing=_union(wanted - each.usable for each in ledgers),
-            isolated=ours & _union(each.isolated for each in ledgers),
+            self.desired,
+            known=self.current and all(sync.known for sync in self.syncs.values()),
+            listed=ours & _union(each.listed for each in states),
+            in_use=ours & _union(each.in_use for each in states),
+            missing=_union(wanted - each.usable for each in states),
+            isolated=ours & _union(each.isolated for each in states),
             problem=self.problem or next(problems, None),
         )
 
@@ -148,43 +144,48 @@ class Routers:
         self._on_change = on_change
         self._links: dict[Key, dict[Router, _Link]] = {}
 
-    def follow(self, key: Key, routers: Iterable[Router]) -> dict[Router, RouterView]:
-        """Follow exactly these. None is contacted before it has been given a roster."""
-        named = dict.fromkeys(routers)
-        links = self._links.pop(key, {})
-        for router in links.keys() - named.keys():
-            links.pop(router).task.cancel()
-        for router in named.keys() - links.keys():
-            link = links[router] = _Link(partial(self._claimed, key, router))
-            link.task = self._tasks.create_task(self._keep_reconciling(key, router, link))
-        if links:
-            self._links[key] = links
+    def views(self, key: Key, routers: Iterable[Router]) -> dict[Router, RouterView]:
+        links = self._links.get(key, {})
         return {
-            each: replace(links[each].view(), removal_is_final=ROUTERS[each.type].removal_is_final)
-            for each in named
+            router: replace(
+                links[router].view() if router in links else RouterView(),
+                removal_is_final=ROUTERS[router.type].removal_is_final,
+            )
+            for router in routers
         }
 
-    def set_members(self, key: Key, router: Router, roster: DesiredMembers) -> None:
+    def follow(self, key: Key, routers: Set[Router]) -> None:
+        """Follow exactly these. None is contacted before `set_members` is called for it."""
+        links = self._links.pop(key, {})
+        for router in links.keys() - routers:
+            links.pop(router).task.cancel()
+        for router in routers - links.keys():
+            link = links[router] = _Link(partial(self._claimed, key, router))
+            link.task = self._tasks.create_task(self._keep_syncing(key, router, link))
+        if links:
+            self._links[key] = links
+
+    def set_members(self, key: Key, router: Router, desired: DesiredMembers) -> None:
         link = self._links[key][router]
-        if roster != link.roster:
-            link.roster = roster
+        if desired != link.desired:
+            link.desired = desired
             link.wake.set()
 
     def _claimed(self, key: Key, router: Router) -> frozenset[str]:
         namespace, _ = key
         links = (each.get(router) for (where, _), each in self._links.items() if where == namespace)
-        return _union(link.roster.wanted for link in links if link and link.roster)
+        return _union(link.desired.wanted for link in links if link and link.desired)
 
-    async def _keep_reconciling(self, key: Key, router: Router, link: _Link) -> None:
+    async def _keep_syncing(self, key: Key, router: Router, link: _Link) -> None:
         await link.wake.wait()
         reported = None
         while True:
             link.wake.clear()
-            await self._find_processes(key, router, link)
+            await self._discover_pods(key, router, link)
             # An address from an earlier look may be another pod's by now.
-            if link.current and link.processes:
+            if link.current and link.syncs:
                 await asyncio.gather(
-                    *(process.reconcile(link.members) for process in link.processes.values())
+                    *(sync.reconcile(link.members) for sync in link.syncs.values())
                 )
             if (view := link.view()) != reported:
                 reported = view
@@ -193,26 +194,25 @@ class Routers:
                 async with asyncio.timeout(INTERVAL_SECONDS):
                     await link.wake.wait()
 
-    async def _find_processes(self, key: Key, router: Router, link: _Link) -> None:
-        namespace, _ = key
+    async def _discover_pods(self, key: Key, router: Router, link: _Link) -> None:
         try:
-            pods, link.problem = await routers.find(self._kube, namespace, router), None
+            pods, link.problem = await find_pods(self._kube, key[0], router), None
         except NoRouterError as error:
             pods, link.problem = [], f"the Service {router.service} {error}"
         except KubeError as error:
             link.current, link.problem = False, f"its pods cannot be found: {error}"
             return
-        assert link.roster
-        api, isolated, before = ROUTERS[router.type], link.roster.isolated, link.processes or {}
-        link.current, is_first_look = True, link.processes is None
-        link.processes = {
+        assert link.desired
+        api, isolated, before = ROUTERS[router.type], link.desired.isolated, link.syncs or {}
+        link.current, is_first_look = True, link.syncs is None
+        link.syncs = {
             pod: before.get(pod)
-            or RouterProcess(api, Endpoint(self._client, pod.address), router.role, isolated)
+            or RouterSync(api, Endpoint(self._client, pod.address), router.role, isolated)
             for pod in pods
         }
         # The operator before this one may have been adding any of them.
-        for process in link.processes.values() if is_first_look else ():
-            process.expect(_union(link.members()))
+        for sync in link.syncs.values() if is_first_look else ():
+            sync.expect(_union(link.members()))
 
 
 def _union(sets: Iterable[Set[str]]) -> frozenset[str]:

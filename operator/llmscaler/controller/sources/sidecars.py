@@ -39,7 +39,7 @@ class _Link:
     problem: str | None = None
 
 
-class _Meter:
+class _LoadTracker:
     def __init__(self, digest: Digest, links: Mapping[str, _Link]) -> None:
         self._digest = digest
         self._loads = {uid: link.state.load for uid, link in links.items() if link.state}
@@ -63,7 +63,7 @@ class Sidecars:
         self._signer = signer
         self._on_change = on_change
         self._links: dict[Key, dict[str, _Link]] = {}
-        self._meters: dict[Key, _Meter] = {}
+        self._load_trackers: dict[Key, _LoadTracker] = {}
 
     def follow(self, key: Key, ips_by_uid: Mapping[str, str], digest: Digest | None) -> None:
         """Follow exactly these pods of a deployment. With no digest, load alone wakes nothing."""
@@ -74,10 +74,10 @@ class Sidecars:
         for uid, ip in ips_by_uid.items():
             if uid not in links:
                 link = links[uid] = _Link(ip)
-                link.task = self._tasks.create_task(self._keep_following(key, uid, link))
-        self._meters.pop(key, None)
+                link.task = self._tasks.create_task(self._keep_watching(key, uid, link))
+        self._load_trackers.pop(key, None)
         if links and digest:
-            self._meters[key] = _Meter(digest, links)
+            self._load_trackers[key] = _LoadTracker(digest, links)
         if not links:
             del self._links[key]
 
@@ -108,13 +108,13 @@ class Sidecars:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise SidecarError(f"the sidecar at {link.ip} did not answer: {error!r}") from error
 
-    async def _keep_following(self, key: Key, uid: str, link: _Link) -> None:
+    async def _keep_watching(self, key: Key, uid: str, link: _Link) -> None:
         clock = asyncio.get_running_loop().time
         failures, heard_at = 0, clock()
         while True:
             cause = "its sidecar ended the connection"
             try:
-                await self._follow(key, uid, link)
+                await self._watch(key, uid, link)
             # A line that is too long, or is no state, raises a ValueError.
             except (
                 aiohttp.ClientError,
@@ -138,7 +138,7 @@ class Sidecars:
             failures += 1
             await asyncio.sleep(min(failures * RECONNECT_STEP_SECONDS, MAX_RECONNECT_SECONDS))
 
-    async def _follow(self, key: Key, uid: str, link: _Link) -> None:
+    async def _watch(self, key: Key, uid: str, link: _Link) -> None:
         async with self._session.get(
             _url(link.ip, sidecar.WATCH_PATH),
             headers=self._signer.headers(uid),
@@ -148,9 +148,9 @@ class Sidecars:
             async for line in stream.content:
                 state = SidecarState.model_validate_json(line)
                 before, link.state = link.state, state
-                meter = self._meters.get(key)
+                tracker = self._load_trackers.get(key)
                 if state.differs_beyond_load(before) or (
-                    meter and meter.is_moved_by(uid, state.load)
+                    tracker and tracker.is_moved_by(uid, state.load)
                 ):
                     self._on_change(key)
 

@@ -8,7 +8,7 @@ import pytest
 from llmscaler.api.signing import Signer
 from llmscaler.cli.gpu_nodes import Installation, Sources
 from llmscaler.controller.cluster.cache import Cache
-from llmscaler.controller.gpu.readers import Evidence
+from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.gpu.settings import EvidenceSettings
 
 NVIDIA = "nvidia.com/gpu"
@@ -47,14 +47,14 @@ async def test_each_node_gets_its_best_source_and_a_failing_agent_is_passed_over
     no_driver = httpx.MockTransport(lambda _: httpx.Response(200, json={"error": "no driver"}))
 
     def source(node, resource=NVIDIA):
-        return type(evidence.source(node, resource)).__name__
+        return type(readers.source(node, resource)).__name__
 
     async with httpx.AsyncClient(transport=no_driver) as client, asyncio.TaskGroup() as tasks:
-        evidence = Evidence(EvidenceSettings(), cache, client, prometheus, Signer(), tasks)
-        await evidence.discover(ExportersOnAAndB())
+        readers = GpuReaders(EvidenceSettings(), cache, client, prometheus, Signer(), tasks)
+        await readers.discover(ExportersOnAAndB())
         assert [source(node) for node in "abc"] == ["NodeAgent", "ExporterPod", last_resort]
         assert source("a", "amd.com/gpu") == "NoneType"
-        evidence.refresh("a", NVIDIA)
+        readers.refresh("a", NVIDIA)
     assert source("a") == "ExporterPod"
 
 

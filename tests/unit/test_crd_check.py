@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmscaler.controller.cluster.crd_check import OURS, Schema
+from llmscaler.controller.cluster.crd_check import OURS, CrdCheck
 from llmscaler.kube.client import KubeError
 
 KEY = ("ns", "llm")
@@ -20,18 +20,18 @@ class ApiServer:
 
 
 async def test_the_crd_is_read_once_for_a_change_of_spec_and_never_for_one_of_size():
-    schema, reads = Schema(server := ApiServer(), lambda: None), []
+    check, reads = CrdCheck(server := ApiServer(), lambda: None), []
     for model, replicas in (("a", 1), ("a", 2), ("b", 2), ("b", 2)):
-        assert not await schema.doubt_about(KEY, {"spec": {"model": model, "replicas": replicas}})
+        assert not await check.problem_with(KEY, {"spec": {"model": model, "replicas": replicas}})
         reads.append(server.reads)
     assert reads == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize(("status", "goes_ahead"), [(None, False), (500, False), (403, True)])
 async def test_a_change_waits_for_the_crd_unless_reading_it_is_forbidden(status, goes_ahead):
-    schema = Schema(server := ApiServer(KubeError("no", status)), lambda: None)
-    await schema.doubt_about(KEY, {"spec": {"model": "a"}})
-    doubt = await schema.doubt_about(KEY, {"spec": {"model": "b"}})
-    assert (doubt and doubt.reason) == (None if goes_ahead else "CRDUnreadable")
+    check = CrdCheck(server := ApiServer(KubeError("no", status)), lambda: None)
+    await check.problem_with(KEY, {"spec": {"model": "a"}})
+    problem = await check.problem_with(KEY, {"spec": {"model": "b"}})
+    assert (problem and problem.reason) == (None if goes_ahead else "CRDUnreadable")
     server.error = None
-    assert not await schema.doubt_about(KEY, {"spec": {"model": "b"}})
+    assert not await check.problem_with(KEY, {"spec": {"model": "b"}})

@@ -15,9 +15,9 @@ class Answers(list):
         return answer, 7
 
 
-async def test_a_doubt_stands_until_the_pods_are_listed():
+async def test_an_expectation_stands_until_the_pods_are_listed():
     cache, kube = Cache("llmscaler"), Answers([KubeError("no answer"), [POD]])
-    cache.in_doubt.add(KEY)
-    assert await cache.settle_doubt(kube, ("ns", "other"))
-    assert [await cache.settle_doubt(kube, KEY) for _ in range(3)] == [False, True, True]
+    cache.expectations.add(KEY)
+    assert await cache.satisfy_expectations(kube, ("ns", "other"))
+    assert [await cache.satisfy_expectations(kube, KEY) for _ in range(3)] == [False, True, True]
     assert cache.pods.get(("ns", "a")) == POD
