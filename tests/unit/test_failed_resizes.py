@@ -4,7 +4,17 @@ from dataclasses import replace
 
 from llmscaler.api.sidecar import Load, Resize
 from llmscaler.plan.actions import CreateFollower, CreateLeader
-from tests.builders import ELASTIC, Planned, ago, elastic_engine, pending, spec, world
+from llmscaler.plan.world import Trouble
+from tests.builders import (
+    ELASTIC,
+    Planned,
+    after_the_scheduling_timeout,
+    ago,
+    elastic_engine,
+    pending,
+    spec,
+    world,
+)
 
 THREE = spec(elastic=ELASTIC, replicas=3)
 HOUR = 3600
@@ -107,3 +117,11 @@ def test_a_failure_on_the_way_to_a_larger_size_starts_no_engine_and_frees_the_pe
     status = Planned(world(four, failed("A"))).status
     planned = Planned(world(four, [*failed("B"), pending("B3", four, engine="B")], status), ago(-9))
     assert (planned.all(CreateLeader), planned.victims) == ([], ["B3"])
+
+
+def test_the_wait_for_room_is_not_forgotten_while_a_router_has_the_engine_isolated():
+    leader, *followers = failed("A")
+    waiting = pending("B", THREE, trouble=Trouble("Unschedulable", "Insufficient nvidia.com/gpu"))
+    status = after_the_scheduling_timeout(world(THREE, [leader, *followers, waiting])).status
+    pods = [replace(leader, isolated=True), *followers, waiting]
+    assert Planned(world(THREE, pods, status)).status.rollout.no_room_since == ago(600)

@@ -2,7 +2,7 @@
 
 from llmscaler.api.sidecar import Intent
 from llmscaler.api.status import Status
-from llmscaler.plan.actions import ApplyService, CreateLeader, DeletePod, SetGate
+from llmscaler.plan.actions import ApplyService, CreateLeader, DeletePod, Record, SetGate
 from llmscaler.plan.world import Deployment, Node, Trouble, World
 from tests.builders import (
     ELASTIC,
@@ -232,3 +232,21 @@ def test_an_old_engine_that_is_not_in_the_service_does_not_stand_in_for_one_that
     just_loaded = starting("loaded", old, containers_ready=True, state=None)
     pods = [pod("serves", old), just_loaded, starting("new")]
     assert "serves" not in Planned(world(spec(), pods)).victims
+
+
+def test_a_stalled_rollout_keeps_its_surge_when_nodes_are_cordoned():
+    wanted, cordoned = spec(replicas=3), Node("node", departing=True, has_evidence=True)
+    pods = [pod(name, OLD, node=cordoned) for name in "abc"]
+    pods.append(starting("new", trouble=Trouble("CrashLoop", "it exited")))
+    planned = Planned(world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision))
+    assert (planned.all(CreateLeader), planned.victims) == ([], [])
+
+
+def test_an_evicted_last_pod_serves_on_while_one_of_an_earlier_spec_enters_the_service():
+    evicted = pod("a", OLD, deadline=ago(-400))
+    entering = pod("b", spec(model="earlier"), ready=False)
+    crashing = starting("c", trouble=Trouble("CrashLoop", "it exited"))
+    seen = world(
+        spec(), [evicted, entering, crashing], revisions=(OLD.revision,), served=OLD.revision
+    )
+    assert not [each.pod.name for each in Planned(seen).all(Record) if each.closes_gate]

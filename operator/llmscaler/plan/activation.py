@@ -41,7 +41,7 @@ def activation(world: World, fleet: Fleet, now: datetime) -> Activation:
     if wanted and not plan.trouble:
         plan.relief = "There" if chosen and chosen.routable else "Coming"
     uncovered = needed and plan.relief != "There"
-    cover_is_coming = plan.relief == "Coming" or fleet.capacity_is_coming
+    cover_is_coming = plan.relief == "Coming" or fleet.cover_is_coming
     for other in activators:
         if other is not chosen:
             lingers = uncovered and cover_is_coming and may_linger(other, now)

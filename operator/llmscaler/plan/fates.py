@@ -71,7 +71,7 @@ def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator
     for engine in fleet.standing_in:
         yield from _as_it_is(engine)
     uncovered = not fleet.routable and relief != "There"
-    cover_is_coming = fleet.capacity_is_coming or relief == "Coming"
+    cover_is_coming = fleet.cover_is_coming or relief == "Coming"
     for engine, why in fleet.leaving.items():
         # Its GPUs would be no help to a replacement that waits for a new node.
         nothing_to_gain = engine.displaced and bool(fleet.staying)

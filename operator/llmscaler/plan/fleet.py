@@ -72,6 +72,11 @@ class Fleet:
         )
 
     @property
+    def cover_is_coming(self) -> bool:
+        """For a Service that no engine is left in."""
+        return self.capacity_is_coming or any(engine.works for engine in self.standing_in)
+
+    @property
     def keeps_spare_ranks(self) -> bool:
         """Giving them up early would help only an engine that finds no room."""
         if any((self.awaits_room or s.to_start) and not s.rejection for s in self.supplies):
@@ -216,7 +221,8 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     has_old = any(engine.revision != spec.revision for engine in engines)
     # With nothing to replace, as on waking, the new revision gets the first try.
     fallback = fallback if has_old or _is_failing(fleet, supply, now) else None
-    if has_old or fallback or spoilt:
+    # Also while a spoilt one is leaving, or the wait for room would start again and take it back.
+    if has_old or fallback or any(engine.resize_failed for engine in engines):
         finds_room = not _lacks_room(fleet, supply, wants_engines=bool(missing))
         fleet.rollout = rollout(
             world, spec, engines, shares, finds_room=finds_room, has_served=not fallback, now=now
@@ -224,7 +230,8 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
         _roll(fleet, fleet.rollout, spec, outdated, spoilt)
     if fallback and fleet.rollout:
         ours = [e for e in outdated if e.revision == fallback and not e.displaced]
-        others = (e for e in outdated if e in fleet.standing_in and not (e in ours or e.displaced))
+        # The new revision has the surge, so one on a departing node stays until it is evicted.
+        others = (e for e in outdated if e in fleet.standing_in and e not in ours)
         size = fleet.rollout.repair_size - sum(engine.size for engine in others)
         ours = [engine for engine in ours if engine in fleet.standing_in or not engine.works]
         _restore(fleet, _supply(world, fleet, fallback, now), size, ours)
