@@ -70,7 +70,9 @@ class Pod:
     @property
     def accepts(self):
         """Whether a request that is sent to it gets in."""
-        return self.sidecar is not None and self.sidecar.serving and not self.sidecar.let_go
+        sidecar = self.sidecar
+        works = sidecar is not None and sidecar.serving and (not self.engine or self.engine.serving)
+        return works and not sidecar.let_go
 
     @property
     def is_in_trouble(self):

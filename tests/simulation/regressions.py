@@ -22,4 +22,7 @@ REGRESSIONS = {
     ),
     "a rollout meets a quota": History(((None, "set_quota", 0), (0, "set_image", "b"))),
     "a quota goes on refusing pods": History(((None, "set_quota", 0), (0, "scale", 4))),
+    "a pool is cordoned during a stalled rollout": History(
+        ((None, "cordon_all"), (20, "set_image", "huge")), replicas=3
+    ),
 }

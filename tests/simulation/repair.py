@@ -56,7 +56,8 @@ class Repair:
 
     def due(self, reference):
         capacity = self._capacity
-        is_rolling = any(map(capacity.is_outdated, capacity.engines)) or capacity.spec_is_bad
+        pods = (pod for pod in self._cluster.pods.values() if pod.gpus)
+        is_rolling = any(map(capacity.is_outdated, pods)) or capacity.spec_is_bad
         return capacity.floor(reference) if is_rolling else min(reference, desired(capacity.spec))
 
     def serving(self):

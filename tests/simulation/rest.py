@@ -48,25 +48,29 @@ def _unmet(cluster, spec, pods):
     if (ranks := sum(len(pod.engine.ranks) for pod in serving)) != desired(spec):
         yield f"it is Ready with {ranks} of {desired(spec)} ranks"
     for pod in pods:
-        engine = (pod.leader or pod).engine
-        if pod.gpus and cluster.checks.capacity.is_outdated(pod):
-            yield f"{pod.name} is outdated"
-        if not pod.gpus and not (spec.autoscaling and spec.autoscaling.min_replicas == 0):
-            yield f"{pod.name} is left over"
-        if pod.gpus and not (engine and engine.holds_rank(pod)) and not spec.paused:
-            yield f"{pod.name} holds GPUs and no rank"
-        if progress_of(pod.body).leaving_since or (pod.sidecar and pod.sidecar.intent.draining):
-            yield f"{pod.name} is still draining"
-        drain = pod.sidecar.config.drain if pod.gpus and pod.sidecar else spec.drain
-        if drain != spec.drain and not spec.paused:
-            yield f"{pod.name} has the drain times of an earlier spec"
-        if not pod.body["metadata"].get("ownerReferences") or pod.owner is None:
-            yield f"{pod.name} has been neither adopted nor released"
-        if pod.engine and pod.engine.frozen_at is not None:
-            yield f"{pod.name} is frozen"
+        yield from _unsettled(cluster, spec, pod)
     members, router = set(map(address_of, serving)) if spec.routers else set(), cluster.router
     if not members <= router.in_use <= members | router.stranded:
         yield f"the router uses {sorted(router.in_use)}, not {sorted(members)}"
+
+
+def _unsettled(cluster, spec, pod):
+    engine = (pod.leader or pod).engine
+    if pod.gpus and cluster.checks.capacity.is_outdated(pod):
+        yield f"{pod.name} is outdated"
+    if not pod.gpus and not (spec.autoscaling and spec.autoscaling.min_replicas == 0):
+        yield f"{pod.name} is left over"
+    if pod.gpus and not (engine and engine.holds_rank(pod)) and not spec.paused:
+        yield f"{pod.name} holds GPUs and no rank"
+    if progress_of(pod.body).leaving_since or (pod.sidecar and pod.sidecar.intent.draining):
+        yield f"{pod.name} is still draining"
+    drain = pod.sidecar.config.drain if pod.gpus and pod.sidecar else spec.drain
+    if drain != spec.drain and not spec.paused:
+        yield f"{pod.name} has the drain times of an earlier spec"
+    if not pod.body["metadata"].get("ownerReferences") or pod.owner is None:
+        yield f"{pod.name} has been neither adopted nor released"
+    if pod.engine and pod.engine.frozen_at is not None:
+        yield f"{pod.name} is frozen"
 
 
 def _needless_shortfall(cluster):
@@ -75,15 +79,17 @@ def _needless_shortfall(cluster):
     if not capacity.served_revision or repair.lacks_room() or repair.size_is_barred():
         return
     due = repair.due(capacity.served if capacity.stands_still else desired(capacity.spec))
-    if repair.serving() < due and _has_room_to_grow(cluster):
+    # Where the cluster is too small, the new revision may keep the room that it was allowed.
+    is_owed = repair.serving() < repair.due(capacity.served)
+    if repair.serving() < due and _has_room_to_grow(cluster, displacing=is_owed):
         yield f"it is stalled with {repair.serving()} ranks, and {due} could serve"
 
 
-def _has_room_to_grow(cluster):
-    """For one more engine like the last that served, with the GPUs of pods that cannot run."""
+def _has_room_to_grow(cluster, displacing):
+    """For one more engine like the last that served, if need be in place of one that cannot run."""
     pods = cluster.pods.values()
     revision = cluster.checks.capacity.served_revision
-    useless = [pod for pod in pods if not pod.can_run]
+    useless = [pod for pod in pods if displacing and not pod.can_run]
     places = sum(
         sum(gpu.pod is None or gpu.pod in useless for gpu in machine.gpus) // revision.gpus_per_pod
         for machine in cluster.machines.values()

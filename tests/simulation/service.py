@@ -13,7 +13,7 @@ PATIENCE = 0.75
 class Service:
     def __init__(self, cluster, capacity, fail):
         self._cluster, self._capacity, self._fail = cluster, capacity, fail
-        self._endpoints = []
+        self._endpoints, self._looked_at = [], 0
         # Pods that the operator took out of the Service when it had a right to.
         self._relieved = set()
         # Pods that were told to stop while the operator could not reach them or their router.
@@ -50,6 +50,7 @@ class Service:
                 self._fail(f"{pod.name} is sent requests, and refuses them")
         if before and not self._endpoints and not any(map(self._may_leave_it_empty, before)):
             self._fail(f"the Service is empty without {before[0].name}")
+        self._looked_at = self._now
         for member in cluster.router.in_use:
             pods = [p for p in cluster.all_pods if p.accepted_at > 0 and address_of(p) == member]
             if pods and not any(pod.accepts for pod in pods):
@@ -64,7 +65,7 @@ class Service:
             self._fail(f"the router sends requests to {pod.name}, which refuses them")
 
     def _may_leave_it_empty(self, pod):
-        if _is_struck(pod) or pod.faulted_at >= (pod.leaving_at or NEVER):
+        if pod.faulted_at >= min(self._looked_at, pod.accepted_at, pod.leaving_at or NEVER):
             return True
         return pod in self._relieved or pod in self._alone or self._has_waited(pod, PATIENCE)
 
