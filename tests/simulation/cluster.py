@@ -114,7 +114,6 @@ class Cluster:
         if pod.revision.gpus_per_pod:
             if self.quota_used + pod.revision.gpus_per_pod > self.quota:
                 self.refused_since, self.refused = self.refused_since or self.clock.seconds, pod
-                self.counts["pods: over the quota"] += 1
                 message = f'pods "{pod.name}" is forbidden: exceeded quota: gpus'
                 raise KubeError(message, HTTPStatus.FORBIDDEN)
             self.refused_since = self.refused = None

@@ -94,7 +94,7 @@ class Play:
         while self._clock.seconds < until:
             await self._take_step(LONGEST_STEP_AT_REST)
             # Only by trying can the operator learn that a quota has room again.
-            written = cluster.counts["writes"] - cluster.counts["pods: over the quota"]
+            written = cluster.counts["writes"] - cluster.counts["writes: over a quota"]
             if writes != written:
                 writes, last_write = written, self._clock.seconds
             if self._clock.seconds - last_write >= REST_SECONDS and not rest.unrest(cluster):

@@ -100,9 +100,14 @@ class Kube:
                 self._cluster.counts[f"events: {body['reason']}"] += 1
                 self._cluster.note(f"event {body['reason']}: {body['message']}")
                 return body
-            if kind.plural == PODS:
-                return self._cluster.admit(body)
-            return self._api.create(kind.plural, body)
+            try:
+                if kind.plural == PODS:
+                    return self._cluster.admit(body)
+                return self._api.create(kind.plural, body)
+            except KubeError:
+                # Each try at an elastic engine begins with its Secret, which exists.
+                self._cluster.counts["writes: over a quota"] += self._cluster.refused is not None
+                raise
 
         return self._wire.write(carry_out, lambda _: KubeError("no answer"))
 

@@ -250,3 +250,11 @@ def test_an_evicted_last_pod_serves_on_while_one_of_an_earlier_spec_enters_the_s
         spec(), [evicted, entering, crashing], revisions=(OLD.revision,), served=OLD.revision
     )
     assert not [each.pod.name for each in Planned(seen).all(Record) if each.closes_gate]
+
+
+def test_an_old_engine_that_makes_way_for_a_larger_one_is_not_made_again():
+    wanted = spec(replicas=2, elastic=ELASTIC)
+    pods = [pod("a", OLD), pod("b", OLD), pending("c", wanted, trouble=NO_GPU)]
+    seen = world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision)
+    planned = after_the_scheduling_timeout(seen)
+    assert (len(planned.victims), planned.all(CreateLeader)) == (1, [])

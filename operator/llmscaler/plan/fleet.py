@@ -225,7 +225,7 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     if has_old or fallback or any(engine.resize_failed for engine in engines):
         finds_room = not _lacks_room(fleet, supply, wants_engines=bool(missing))
         fleet.rollout = rollout(
-            world, spec, engines, shares, finds_room=finds_room, has_served=not fallback, now=now
+            world, spec, engines, shares, finds_room=finds_room, fallback=fallback, now=now
         )
         _roll(fleet, fleet.rollout, spec, outdated, spoilt)
     if fallback and fleet.rollout:

@@ -35,10 +35,10 @@ def rollout(
     shares: list[int],
     *,
     finds_room: bool,
-    has_served: bool,
+    fallback: Revision | None,
     now: datetime,
 ) -> Rollout:
-    """`shares` are the sizes of the new engines.
+    """`shares` are the sizes of the new engines. `fallback` is set until one of them has served.
 
     The floor is counted from a high-water mark that the status keeps. Counted from what runs now,
     it would sink with each engine that makes way in vain.
@@ -59,7 +59,7 @@ def rollout(
     size, one_engine = total, max(shares, default=0)
     if timed_out:
         # The cluster may be too small for the size. Growth since then must still be tried.
-        if has_served or total <= before.desired_ranks:
+        if not fallback or total <= before.desired_ranks:
             size = min(total, placed)
         # An old engine can make room only as a whole, and may be larger than any new one.
         old = (engine.size for engine in engines if engine.revision != spec.revision)
@@ -68,9 +68,12 @@ def rollout(
         floor = size - unavailable * one_engine
         return Rollout(after, timed_out, floor, floor)
     if total and (spec.rollout.max_surge == 0 or timed_out):
-        floor = size - one_engine
-        # The last engine makes way for nothing, so it may as well have its whole size.
-        return Rollout(after, timed_out, max(floor, 1), floor if floor > 0 else total)
+        floor = max(size - one_engine, 1)
+        # The last engine makes way for nothing, so it may as well have the whole size. A second
+        # one would be retired as soon as it served.
+        is_alone = all(engine.revision in (fallback, spec.revision) for engine in engines)
+        takes_all = size <= one_engine and is_alone and fallback and total <= fallback.max_ranks
+        return Rollout(after, timed_out, floor, total if takes_all else floor)
     return Rollout(after, timed_out, total, total)
 
 
