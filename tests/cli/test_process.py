@@ -14,7 +14,7 @@ from tests.api_server.cli import environment
 
 CRASHING = """
 import logging, warnings
-from llmscaler.cli.running import as_service
+from llmscaler.cli.runner import as_service
 async def main():
     logging.getLogger("part").info("two\\nlines of %s", "text")
     warnings.warn("careful")
@@ -41,7 +41,7 @@ def test_a_sidecar_loads_nothing_that_only_other_commands_need():
     script = "import sys, llmscaler.cli.main, llmscaler.sidecar.main; print(*sys.modules)"
     loaded = set(python(script).stdout.split())
     assert "llmscaler.sidecar.proxy" in loaded
-    assert loaded & {"kubernetes", "kopf", "yaml", "llmscaler.controller"} == set()
+    assert loaded & {"kubernetes", "kopf", "yaml", "celpy", "llmscaler.controller"} == set()
 
 
 def kubeconfig(path, name):

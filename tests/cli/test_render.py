@@ -7,7 +7,7 @@ import yaml
 
 from llmscaler.api import crd
 from llmscaler.cli.reference import reference
-from llmscaler.cli.render import cel
+from llmscaler.cli.render import admission
 from tests.api_server.rig import ROOT
 from tests.cli.rendering import refusal, render, rendered
 
@@ -88,9 +88,25 @@ def test_a_size_is_laid_out_as_engines_and_followers():
     assert roles == ["leader", "follower", "follower", "leader", "follower"]
 
 
+def test_every_rule_of_the_crd_is_evaluated(monkeypatch):
+    root, evaluated, holds = crd.root_schema(), set(), admission.holds
+    monkeypatch.setattr(admission, "holds", lambda r, value: evaluated.add(r) or holds(r, value))
+    spec = """\
+  engine: {args: [--seed=1], extraPaths: [/a]}
+  gpu: {perRank: 1}
+  elastic: {}
+  autoscaling: {maxReplicas: 4}
+  routers: [{type: sglang, service: router}]
+"""
+    result = render("-", stdin=PLAIN + spec)
+    assert (result.exit_code, "only the API server" in result.stderr) == (0, False), result.stderr
+    fields = [root, *(field for _, field in crd.fields(root))]
+    schemas = fields + [each.get("items", {}) for each in fields]
+    rules = (rule for each in schemas for rule in each.get("x-kubernetes-validations", []))
+    assert evaluated == {each["rule"] for each in rules}
+
+
 def test_a_rule_beyond_its_cel_is_owned_up_to(monkeypatch):
-    with pytest.raises(cel.UnknownError):
-        cel.holds("self > 1 ? true : false", 2)
     root = crd.root_schema()
     root["x-kubernetes-validations"] = [{"rule": "isURL(self.kind)", "message": "it is a URL"}]
     monkeypatch.setattr(crd, "root_schema", lambda: root)

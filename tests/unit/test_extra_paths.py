@@ -5,7 +5,7 @@ import pytest
 from llmscaler.api import extra_paths
 from llmscaler.api.sidecar import CONFIG_ENV
 from llmscaler.api.spec import Revision
-from llmscaler.cli.render.cel import holds
+from llmscaler.cli.render.admission import holds
 from llmscaler.controller.create import new_leader
 from llmscaler.manifests import activator
 from llmscaler.manifests.params import Owner

@@ -6,7 +6,8 @@ import httpx
 import pytest
 
 from llmscaler.api.signing import Signer
-from llmscaler.cli.gpu_nodes import Installation, Sources
+from llmscaler.cli.doctor.base import Installation
+from llmscaler.cli.doctor.gpus import GpuSources
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.gpu.settings import EvidenceSettings
@@ -71,6 +72,6 @@ class ExporterInMonitoring:
 async def test_doctor_counts_only_an_exporter_that_the_operator_would_find(watched, dcgm, result):
     settings = {"watchNamespace": watched, "gpuEvidence": {"exporters": {"dcgm": dcgm}}}
     installation = Installation.model_validate({"namespace": "llmscaler", **settings})
-    sources = await Sources.find(ExporterInMonitoring(), installation)
+    sources = await GpuSources.find(ExporterInMonitoring(), installation)
     node = {"metadata": {"name": "a"}, "status": {"allocatable": {NVIDIA: "8"}}}
-    assert sources.finding(node, NVIDIA).result == result
+    assert sources.check(node, NVIDIA).result == result

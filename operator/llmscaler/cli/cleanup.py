@@ -9,7 +9,7 @@ import typer
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.cli.errors import CommandError
+from llmscaler.cli.runner import CommandError
 from llmscaler.kube.client import STRATEGIC, Kube, KubeError
 from llmscaler.kube.kinds import ANY_PODS, NODES, PODS
 from llmscaler.kube.objects import has_ended

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from llmscaler.cli.errors import CommandError
 from llmscaler.cli.options import (
     Config,
     Context,
@@ -20,7 +19,7 @@ from llmscaler.cli.options import (
     Timeout,
     Wait,
 )
-from llmscaler.cli.running import on_cluster, reporting
+from llmscaler.cli.runner import CommandError, on_cluster, reporting
 
 app = typer.Typer()
 
@@ -44,9 +43,9 @@ def status(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show engines, pods, requests in flight, GPUs and the latest decisions."""
-    from llmscaler.cli import status
+    from llmscaler.cli.status import command
 
-    show = status.watch if watch else status.show
+    show = command.watch if watch else command.show
     on_cluster(kubeconfig, context, namespace, lambda kube: show(kube, name, everywhere, output))
 
 
@@ -76,14 +75,14 @@ def scale(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Set the size."""
-    from llmscaler.cli.changes import Change
+    from llmscaler.cli.scale import SpecChange
 
     seconds = timeout if wait else None
     on_cluster(
         kubeconfig,
         context,
         namespace,
-        lambda kube: Change(kube, name, seconds, output).scale(replicas),
+        lambda kube: SpecChange(kube, name, seconds, output).scale(replicas),
     )
 
 
@@ -98,11 +97,14 @@ def restart(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Replace every pod, losing no request. New pods get today's sidecar and default image."""
-    from llmscaler.cli.changes import Change
+    from llmscaler.cli.scale import SpecChange
 
     seconds = timeout if wait else None
     on_cluster(
-        kubeconfig, context, namespace, lambda kube: Change(kube, name, seconds, output).restart()
+        kubeconfig,
+        context,
+        namespace,
+        lambda kube: SpecChange(kube, name, seconds, output).restart(),
     )
 
 
@@ -120,11 +122,11 @@ def render(
     config: Config = None,
 ) -> None:
     """Check LLMDeployments and print the objects that they would yield. Needs no cluster."""
-    from llmscaler.cli import own_operator
+    from llmscaler.cli import local
     from llmscaler.cli.render.command import render
 
     with reporting(CommandError):
-        settings = own_operator.settings(config, image, engine_image).pods
+        settings = local.settings(config, image, engine_image).pods
         render(files, namespace, settings, as_json=output is ManifestFormat.JSON)
 
 
@@ -138,7 +140,7 @@ def doctor(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Check Kubernetes, the CRD, the operator, the GPU nodes, the metrics API and each spec."""
-    from llmscaler.cli.doctor import doctor
+    from llmscaler.cli.doctor.command import doctor
 
     on_cluster(kubeconfig, context, namespace, lambda kube: doctor(kube, namespace, output))
 

@@ -9,11 +9,11 @@ from llmscaler.api import names
 from llmscaler.api.base import Json, Model
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.spec import Health
-from llmscaler.cli import lookup, screen
-from llmscaler.cli.board import coloured
-from llmscaler.cli.errors import CommandError
+from llmscaler.cli import lookup, output
 from llmscaler.cli.options import Format
-from llmscaler.cli.survey import PodView, pod_view
+from llmscaler.cli.runner import CommandError
+from llmscaler.cli.status.fetch import PodView, pod_view
+from llmscaler.cli.status.view import coloured
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import ANY_PODS
 from llmscaler.kube.objects import deployment_of, has_ended
@@ -22,7 +22,7 @@ from llmscaler.state.parse import stored_status
 OVERDUE = timedelta(seconds=30)
 
 
-class Answer(Model):
+class PodExplanation(Model):
     pod: str
     phase: str
     leaving: bool = False
@@ -34,10 +34,10 @@ class Answer(Model):
     verdict: str | None = None
 
 
-async def explain(kube: Kube, name: str, output: Format) -> None:
+async def explain(kube: Kube, name: str, output_format: Format) -> None:
     answer = await _answer(kube, lookup.bare(name, lookup.POD_WORDS))
-    if output is Format.JSON:
-        screen.show_json(answer.model_dump(mode="json"))
+    if output_format is Format.JSON:
+        output.show_json(answer.model_dump(mode="json"))
         return
     deadline = answer.deadline
     rows: dict[str, str | Text | None] = {
@@ -45,19 +45,19 @@ async def explain(kube: Kube, name: str, output: Format) -> None:
         "Phase": coloured(answer.phase),
         "In flight": None if answer.in_flight is None else str(answer.in_flight),
         "It is": answer.blocked_by,
-        "Deadline": f"{deadline:%Y-%m-%dT%H:%M:%SZ} ({screen.due(deadline)})" if deadline else None,
+        "Deadline": f"{deadline:%Y-%m-%dT%H:%M:%SZ} ({output.due(deadline)})" if deadline else None,
         "What to do": answer.remedy,
         "GPUs": answer.verdict,
     }
-    table = screen.table()
+    table = output.table()
     table.add_column(style="dim", no_wrap=True)
     for label, value in rows.items():
         if value:
             table.add_row(label, value)
-    screen.show(table)
+    output.show(table)
 
 
-async def _answer(kube: Kube, name: str) -> Answer:
+async def _answer(kube: Kube, name: str) -> PodExplanation:
     deployments = {
         each["metadata"]["name"]: each for each in await lookup.deployments(kube, kube.namespace)
     }
@@ -73,16 +73,18 @@ async def _answer(kube: Kube, name: str) -> Answer:
     view = pod_view(pod, stored_status(deployment), await lookup.state_of(kube, pod))
     known = {"pod": name, "phase": view.phase, "in_flight": view.in_flight}
     if view.leaving or "deletionTimestamp" in pod["metadata"]:
-        return Answer.model_validate(known | _leaving(pod, view.leaving) | {"leaving": True})
-    return Answer.model_validate(known | _staying(view, kube.namespace, deployment))
+        return PodExplanation.model_validate(
+            known | _leaving(pod, view.leaving) | {"leaving": True}
+        )
+    return PodExplanation.model_validate(known | _staying(view, kube.namespace, deployment))
 
 
-def _gone(name: str, namespace: str, deployments: dict[str, Json]) -> Answer:
+def _gone(name: str, namespace: str, deployments: dict[str, Json]) -> PodExplanation:
     for body in deployments.values():
         for each in stored_status(body).gpu_verdicts:
             if each.pod == name:
                 verdict = f"{each.outcome} on {each.node}: {each.message}"
-                return Answer(pod=name, phase="Gone", verdict=verdict)
+                return PodExplanation(pod=name, phase="Gone", verdict=verdict)
     hint = f"; `llmscaler status {name}` lists those of the {names.KIND}" * (name in deployments)
     raise CommandError(f"namespace {namespace} has no pod {name}{hint}")
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import STATE_PATH, SidecarState
-from llmscaler.cli.errors import CommandError
+from llmscaler.cli.runner import CommandError
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import LLM_DEPLOYMENTS, PODS
 from llmscaler.kube.objects import has_ended

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from llmscaler.cli.errors import CommandError
 from llmscaler.cli.options import Config, Context, EngineImage, Image, Kubeconfig
-from llmscaler.cli.running import as_service, reporting
+from llmscaler.cli.runner import CommandError, as_service, reporting
 
 app = typer.Typer()
 process = app.command(rich_help_panel="Processes")
@@ -31,7 +30,7 @@ def operator(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Reconcile LLMDeployments. It must be able to reach pods by their addresses."""
-    from llmscaler.cli import own_operator
+    from llmscaler.cli import local
     from llmscaler.controller.main import main
     from llmscaler.kube.client import KubeError
     from llmscaler.kube.kubeconfig import Access
@@ -39,11 +38,11 @@ def operator(
     access = Access(kubeconfig, context)
 
     async def run() -> None:
-        settings = own_operator.settings(
+        settings = local.settings(
             config, image, engine_image, namespace=namespace, watch_namespace=watch_namespace
         )
         if not access.in_cluster:
-            await own_operator.check_cluster(access, settings)
+            await local.check_cluster(access, settings)
         await main(settings, access)
 
     with reporting(CommandError, KubeError):

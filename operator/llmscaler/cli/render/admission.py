@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cache
 from typing import Any
+
+import celpy
 
 from llmscaler.api import crd
 from llmscaler.api.base import Json
-from llmscaler.cli.render import cel
 from llmscaler.cli.render.documents import Location
 
 _NOUNS = {
@@ -43,7 +45,7 @@ _STORED_METADATA = {
 
 @dataclass
 class Admission:
-    faults: list[tuple[Location, str]] = field(default_factory=list)
+    errors: list[tuple[Location, str]] = field(default_factory=list)
     # The messages of rules that could not be evaluated here.
     unchecked: list[str] = field(default_factory=list)
 
@@ -62,17 +64,17 @@ class Admission:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if wrong := _wrong_type(value, schema):
-            self.faults.append((at, wrong))
+            self.errors.append((at, wrong))
             return value
-        before = len(self.faults)
-        self.faults += [(at, each) for each in _out_of_bounds(value, schema)]
+        before = len(self.errors)
+        self.errors += [(at, each) for each in _out_of_bounds(value, schema)]
         if isinstance(value, list):
             items = schema.get("items", {})
             value = [self._check(each, items, (*at, i)) for i, each in enumerate(value)]
         elif isinstance(value, dict):
             value = self._check_fields(value, schema, at)
         # A rule takes for granted that what it reads is well formed.
-        if len(self.faults) == before:
+        if len(self.errors) == before:
             self._check_rules(value, schema, at)
         return value
 
@@ -83,7 +85,7 @@ class Admission:
                 str(name): each for name, each in value.items() if each is not None or not others
             }
             return {name: self._check(each, others, (*at, name)) for name, each in kept.items()}
-        self.faults += [
+        self.errors += [
             ((*at, str(name)), f"is not a field{_suggestion(str(name), known)}")
             for name in value
             if name not in known
@@ -94,16 +96,27 @@ class Admission:
             if (given := child.get("default") if given is None else given) is not None:
                 checked[name] = self._check(given, child, (*at, name))
             elif name in schema.get("required", ()):
-                self.faults.append(((*at, name), "is required"))
+                self.errors.append(((*at, name), "is required"))
         return checked
 
     def _check_rules(self, value: object, schema: Json, at: Location) -> None:
         for each in schema.get("x-kubernetes-validations", []):
             try:
-                if not cel.holds(each["rule"], value):
-                    self.faults.append((at, each["message"]))
-            except cel.UnknownError:
+                if not holds(each["rule"], value):
+                    self.errors.append((at, each["message"]))
+            # A function that Kubernetes adds to CEL, or an integer of more than 64 bits.
+            except (celpy.CELEvalError, ValueError):
                 self.unchecked.append(each["message"])
+
+
+def holds(rule: str, value: Any) -> bool:
+    return bool(_compiled(rule).evaluate({"self": celpy.json_to_cel(value)}))
+
+
+@cache
+def _compiled(rule: str) -> celpy.Runner:
+    environment = celpy.Environment()
+    return environment.program(environment.compile(rule))
 
 
 def _wrong_type(value: object, schema: Json) -> str | None:
@@ -139,7 +152,7 @@ def _out_of_bounds(value: Any, schema: Json) -> Iterator[str]:
 
 
 def _suggestion(name: str, known: Json) -> str:
-    """A namesake elsewhere is more likely a slip of indentation than a near miss here."""
+    """The same name elsewhere is more likely wrong indentation than a typo here."""
     spec = crd.root_schema()["properties"]["spec"]
     here = {each.lower(): each for each in known}
     plain = re.sub(r"[-_ ]", "", name).lower()

@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Spec
-from llmscaler.cli.errors import CommandError
 from llmscaler.cli.render import documents
 from llmscaler.cli.render.admission import Admission
 from llmscaler.cli.render.documents import Document, Location
 from llmscaler.cli.render.objects import objects
+from llmscaler.cli.runner import CommandError
 from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.params import PodSettings
@@ -35,28 +35,30 @@ def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: 
         raise CommandError(f"there is no {names.KIND} in {', '.join(files)}")
     rendered: list[Json] = []
     warnings: list[str] = []
-    faults, notes = [], [LEFT_TO_THE_CLUSTER]
+    errors, notes = [], [LEFT_TO_THE_CLUSTER]
     for document in ours:
         admission = Admission()
         body = admission.admit(document.body)
-        faults += [_told(document, at, message) for at, message in admission.faults]
+        errors += [_located(document, at, message) for at, message in admission.errors]
         notes += [f"only the API server checks that {each}" for each in admission.unchecked]
-        if admission.faults:
+        if admission.errors:
             continue
         try:
             metadata, spec = body["metadata"], Spec.model_validate(body["spec"])
         except ValidationError as error:
-            faults += [_told(document, ("spec", *e["loc"]), e["msg"]) for e in error.errors()]
+            errors += [_located(document, ("spec", *e["loc"]), e["msg"]) for e in error.errors()]
             continue
         if not settings.allow_host_access and (paths := list(host_access(spec.pod_template))):
             message = f"{', '.join(paths)} reaches into the node, which takes {HOST_ACCESS}"
-            faults.append(_told(document, ("spec", "podTemplate"), message))
-        warnings += [_told(document, ("spec",), w) for w in spec_warnings(spec, settings.template)]
+            errors.append(_located(document, ("spec", "podTemplate"), message))
+        warnings += [
+            _located(document, ("spec",), w) for w in spec_warnings(spec, settings.template)
+        ]
         rendered += objects(
             metadata.get("namespace") or namespace, metadata["name"], spec, settings
         )
-    if faults:
-        raise CommandError("\n".join(faults))
+    if errors:
+        raise CommandError("\n".join(errors))
     typer.echo(_dump(rendered, as_json), nl=False)
     if others := sorted({each.body["kind"] for each in found} - {names.KIND}):
         notes.append(f"other kinds were passed over: {', '.join(others)}")
@@ -82,11 +84,11 @@ def _is_ours(document: Document) -> bool:
         return False
     for field, right in (("kind", names.KIND), ("apiVersion", names.API_VERSION)):
         if body.get(field) != right:
-            raise CommandError(_told(document, (field,), f"must be {right}"))
+            raise CommandError(_located(document, (field,), f"must be {right}"))
     return True
 
 
-def _told(document: Document, at: Location, message: str) -> str:
+def _located(document: Document, at: Location, message: str) -> str:
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at)
     # A rule belongs to a section, and its message may begin with the field that is at fault.
     named = re.match(r"[a-z]+(\.\w+)+", message)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from llmscaler.cli.errors import CommandError
+from llmscaler.cli.runner import CommandError
 
 Location = tuple[str | int, ...]
 

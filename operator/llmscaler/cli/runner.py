@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from llmscaler.cli.errors import CommandError
-
 if TYPE_CHECKING:
     from llmscaler.kube.client import Kube
+
+
+class CommandError(Exception):
+    """Printed as it is, with no traceback. The exit code is 1."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`llmscaler status`: once, or as it changes."""
+"""Shows the status once, or as it changes."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,47 +10,47 @@ from rich.text import Text
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.cli import lookup, screen
-from llmscaler.cli.board import board
-from llmscaler.cli.errors import CommandError
+from llmscaler.cli import lookup, output
 from llmscaler.cli.options import Format
-from llmscaler.cli.survey import DeploymentView, survey
+from llmscaler.cli.runner import CommandError
+from llmscaler.cli.status.fetch import DeploymentView, fetch_views
+from llmscaler.cli.status.view import draw
 from llmscaler.kube.client import Kube, KubeError
 
 POLL_SECONDS = 1
 
 
-async def show(kube: Kube, name: str | None, everywhere: bool, output: Format) -> None:
-    views = await _first_look(kube, name, everywhere)
-    if output is Format.JSON:
-        screen.show_json(_as_json(views))
+async def show(kube: Kube, name: str | None, everywhere: bool, output_format: Format) -> None:
+    views = await _first_fetch(kube, name, everywhere)
+    if output_format is Format.JSON:
+        output.show_json(_as_json(views))
     else:
-        screen.show(_as_text(views, kube, everywhere))
+        output.show(_as_text(views, kube, everywhere))
 
 
-async def watch(kube: Kube, name: str | None, everywhere: bool, output: Format) -> None:
-    looks, console = _looks(kube, name, everywhere), screen.console()
-    if output is Format.TEXT and console.is_terminal:
+async def watch(kube: Kube, name: str | None, everywhere: bool, output_format: Format) -> None:
+    updates, console = _poll(kube, name, everywhere), output.console()
+    if output_format is Format.TEXT and console.is_terminal:
         with Live(console=console, auto_refresh=False) as live:
-            async for views, warning in looks:
+            async for views, warning in updates:
                 content = _as_text(views, kube, everywhere)
                 live.update(Group(content, Text(warning, "yellow")), refresh=True)
         return
     shown = None
-    async for views, warning in looks:
+    async for views, warning in updates:
         if warning:
-            screen.warn(warning)
+            output.warn(warning)
         elif views != shown:
             shown = views
-            if output is Format.JSON:
-                screen.show_json(_as_json(views), one_line=True)
+            if output_format is Format.JSON:
+                output.show_json(_as_json(views), one_line=True)
             else:
                 now = f"--- {datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-                screen.show(Group(now, _as_text(views, kube, everywhere)))
+                output.show(Group(now, _as_text(views, kube, everywhere)))
 
 
-async def _first_look(kube: Kube, name: str | None, everywhere: bool) -> list[DeploymentView]:
-    views = await survey(kube, name, everywhere)
+async def _first_fetch(kube: Kube, name: str | None, everywhere: bool) -> list[DeploymentView]:
+    views = await fetch_views(kube, name, everywhere)
     if name and not views:
         if everywhere:
             raise CommandError(f"no namespace has an {names.KIND} {name}")
@@ -58,16 +58,16 @@ async def _first_look(kube: Kube, name: str | None, everywhere: bool) -> list[De
     return views
 
 
-async def _looks(
+async def _poll(
     kube: Kube, name: str | None, everywhere: bool
 ) -> AsyncIterator[tuple[list[DeploymentView], str]]:
-    """Only the first look may fail: a watch must outlast an API server's restart."""
-    views, warning = await _first_look(kube, name, everywhere), ""
+    """Only the first fetch may fail: a watch must outlast an API server's restart."""
+    views, warning = await _first_fetch(kube, name, everywhere), ""
     while True:
         yield views, warning
         await asyncio.sleep(POLL_SECONDS)
         try:
-            views, warning = await survey(kube, name, everywhere), ""
+            views, warning = await fetch_views(kube, name, everywhere), ""
         except KubeError as error:
             warning = f"this is out of date: {error}"
 
@@ -78,4 +78,4 @@ def _as_json(views: list[DeploymentView]) -> Json:
 
 def _as_text(views: list[DeploymentView], kube: Kube, everywhere: bool) -> RenderableType:
     where = "any namespace" if everywhere else f"namespace {kube.namespace}"
-    return board(views) if views else f"There is no {names.KIND} in {where}."
+    return draw(views) if views else f"There is no {names.KIND} in {where}."

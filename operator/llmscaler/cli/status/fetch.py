@@ -46,18 +46,18 @@ class DeploymentView(Model):
     pods: list[PodView]
 
     @property
-    def standing(self) -> Condition | None:
-        return standing(self.status, self.generation)
+    def current_condition(self) -> Condition | None:
+        return current_condition(self.status, self.generation)
 
 
-def standing(status: Status, generation: int | None) -> Condition | None:
+def current_condition(status: Status, generation: int | None) -> Condition | None:
     """Whichever of the three holds, unless the operator has yet to see this spec."""
     kinds = ("Ready", "Reconciling", "Stalled")
     holding = (each for each in status.conditions if each.type in kinds and each.status == "True")
     return next(holding, None) if status.observed_generation == generation else None
 
 
-async def survey(kube: Kube, name: str | None, everywhere: bool) -> list[DeploymentView]:
+async def fetch_views(kube: Kube, name: str | None, everywhere: bool) -> list[DeploymentView]:
     namespace = None if everywhere else kube.namespace
     wanted = name and lookup.bare(name, lookup.DEPLOYMENT_WORDS)
     bodies = {

@@ -11,10 +11,10 @@ import typer
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.cli import lookup, screen
-from llmscaler.cli.errors import CommandError
+from llmscaler.cli import lookup, output
 from llmscaler.cli.options import Format
-from llmscaler.cli.survey import standing
+from llmscaler.cli.runner import CommandError
+from llmscaler.cli.status.fetch import current_condition
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import HPAS, LLM_DEPLOYMENTS
 from llmscaler.kube.objects import target_of
@@ -27,21 +27,21 @@ FINAL_STALLS = ("Paused", "InvalidSpec", "HostAccessRefused")
 
 
 @dataclass(frozen=True)
-class Change:
+class SpecChange:
     kube: Kube
     name: str
     # None: do not wait.
     seconds: int | None
-    output: Format
+    output_format: Format
 
     async def scale(self, replicas: int) -> None:
         body = await lookup.deployment(self.kube, self.name)
         await self.kube.patch(
             LLM_DEPLOYMENTS, body, {"spec": {"replicas": replicas}}, "scale", lock=False
         )
-        self._say(f"{_title(body)} scaled from {body['spec']['replicas']} to {replicas}")
+        self._print(f"{_title(body)} scaled from {body['spec']['replicas']} to {replicas}")
         if scaler := await self._other_scaler(body):
-            screen.warn(f"{scaler} also sets the size, and may change it again")
+            output.warn(f"{scaler} also sets the size, and may change it again")
         await self._follow(replicas)
 
     async def restart(self) -> None:
@@ -53,7 +53,7 @@ class Change:
         await self.kube.patch(
             LLM_DEPLOYMENTS, body, {"spec": {"podTemplate": template}}, lock=False
         )
-        self._say(f"{_title(body)} is restarting")
+        self._print(f"{_title(body)} is restarting")
         await self._follow(None)
 
     async def _follow(self, replicas: int | None) -> None:
@@ -61,24 +61,24 @@ class Change:
             body = await lookup.deployment(self.kube, self.name)
         else:
             body = await self._await_ready(replicas, self.seconds)
-        if self.output is Format.JSON:
-            screen.show_json(body)
+        if self.output_format is Format.JSON:
+            output.show_json(body)
 
     async def _await_ready(self, replicas: int | None, seconds: int) -> Json:
-        began, said = time.monotonic(), None
+        began, printed = time.monotonic(), None
         while True:
-            body, progress, ready = await self._look(replicas)
+            body, progress, ready = await self._poll(replicas)
             waited = time.monotonic() - began
-            if progress != said:
-                said = progress
-                self._say(f"{waited:5.0f}s  {progress}")
+            if progress != printed:
+                printed = progress
+                self._print(f"{waited:5.0f}s  {progress}")
             if ready:
                 return body
             if waited >= seconds:
                 raise CommandError(f"not ready after {seconds} s; the change stands. {progress}")
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _look(self, replicas: int | None) -> tuple[Json, str, bool]:
+    async def _poll(self, replicas: int | None) -> tuple[Json, str, bool]:
         try:
             body = await lookup.deployment(self.kube, self.name)
         except KubeError as error:
@@ -87,7 +87,7 @@ class Change:
             return {}, str(error), False
         if replicas not in (None, size := body["spec"]["replicas"]):
             raise CommandError(f"something else has set the size to {size} meanwhile")
-        if not (now := standing(stored_status(body), body["metadata"]["generation"])):
+        if not (now := current_condition(stored_status(body), body["metadata"]["generation"])):
             return body, "The operator has not seen the change yet", False
         progress = f"{now.type} ({now.reason}): {now.message}"
         if now.reason in FINAL_STALLS:
@@ -95,15 +95,15 @@ class Change:
         return body, progress, now.type == "Ready"
 
     async def _other_scaler(self, body: Json) -> str | None:
-        # The right to scale need not come with the right to see HPAs.
+        # RBAC may allow scaling but not listing HPAs.
         with suppress(KubeError):
             for hpa in (await self.kube.list(HPAS, self.kube.namespace))[0]:
                 if target_of(hpa) == key_of(body):
                     return f"HorizontalPodAutoscaler {hpa['metadata']['name']}"
         return "spec.autoscaling" if "autoscaling" in body["spec"] else None
 
-    def _say(self, line: str) -> None:
-        typer.echo(line, err=self.output is Format.JSON)
+    def _print(self, line: str) -> None:
+        typer.echo(line, err=self.output_format is Format.JSON)
 
 
 def _title(body: Json) -> str:

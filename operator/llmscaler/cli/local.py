@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from llmscaler.api import names
-from llmscaler.cli.errors import CommandError
+from llmscaler.cli.runner import CommandError
 from llmscaler.config import Settings, SettingsError
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kubeconfig import Access

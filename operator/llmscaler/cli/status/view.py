@@ -1,4 +1,4 @@
-"""Draws a survey."""
+"""Draws the deployments as tables."""
 
 from collections.abc import Iterator
 
@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from llmscaler.api.status import EngineStatus
-from llmscaler.cli import screen
-from llmscaler.cli.survey import DeploymentView, PodView
+from llmscaler.cli import output
+from llmscaler.cli.status.fetch import DeploymentView, PodView
 
 RECENT = 5
 
@@ -22,7 +22,7 @@ COLOURS = {
 }
 
 
-def board(views: list[DeploymentView]) -> Group:
+def draw(views: list[DeploymentView]) -> Group:
     parts: list[RenderableType] = []
     for view in views:
         parts += ["", _headline(view)]
@@ -45,8 +45,8 @@ def _headline(view: DeploymentView) -> Text:
 
 
 def _sections(view: DeploymentView) -> Iterator[RenderableType]:
-    if standing := view.standing:
-        yield Text.assemble(coloured(standing.type), f" ({standing.reason}): {standing.message}")
+    if current := view.current_condition:
+        yield Text.assemble(coloured(current.type), f" ({current.reason}): {current.message}")
     elif view.model:
         yield Text("The operator has not seen this spec yet.", "yellow")
     for each in view.status.conditions:
@@ -59,7 +59,7 @@ def _sections(view: DeploymentView) -> Iterator[RenderableType]:
 
 def _pods(view: DeploymentView) -> Table:
     engines = {each.name: each for each in view.status.engines}
-    table = screen.table(header=True)
+    table = output.table(header=True)
     for header in ("POD", "PHASE"):
         table.add_column(header, no_wrap=True)
     for header in ("RANKS", "REQUESTS", "KV", "GPUS", "AGE"):
@@ -73,7 +73,7 @@ def _pods(view: DeploymentView) -> Table:
             _ranks(engines.get(pod.name)),
             *_load(pod),
             str(len(pod.gpus)) if pod.gpus else "-",
-            screen.ago(pod.created),
+            output.ago(pod.created),
             pod.node or "-",
         )
     return table
@@ -93,11 +93,11 @@ def _load(pod: PodView) -> tuple[str, str]:
 
 
 def _waits(view: DeploymentView) -> Table:
-    table = screen.table()
+    table = output.table()
     for pod in view.pods:
         if pod.leaving:
             deadline = (
-                f" (deadline {screen.due(pod.leaving.deadline)})" if pod.leaving.deadline else ""
+                f" (deadline {output.due(pod.leaving.deadline)})" if pod.leaving.deadline else ""
             )
             table.add_row(Text(pod.name, "yellow"), f"is {pod.leaving.blocked_by}{deadline}")
         elif pod.problem:
@@ -114,9 +114,9 @@ def _recent(view: DeploymentView) -> Table:
     rows = [(e.time, f"{e.from_replicas} -> {e.to_replicas}", e.reason) for e in decisions]
     rows += [(e.time, e.outcome, f"{e.pod} on {e.node}: {e.message}") for e in status.gpu_verdicts]
     rows += [(e.time, "Failed", f"{e.pod}: {e.message}") for e in status.recent_failures or []]
-    table = screen.table()
+    table = output.table()
     table.add_column(style="dim", justify="right", no_wrap=True)
     table.add_column(no_wrap=True)
     for time, what, why in sorted(rows)[-RECENT:]:
-        table.add_row(f"{screen.ago(time)} ago", coloured(what), why)
+        table.add_row(f"{output.ago(time)} ago", coloured(what), why)
     return table

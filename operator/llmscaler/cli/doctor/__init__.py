@@ -1,0 +1,1 @@
+"""`llmscaler doctor`: whether this cluster is fit for llmscaler. It only reads."""

@@ -1,0 +1,1 @@
+"""`llmscaler status`."""
