@@ -51,7 +51,7 @@ class GpuSources:
     exporters: ExporterPods
 
     @classmethod
-    async def find(cls, kube: Kube, installation: Installation) -> "Sources":
+    async def find(cls, kube: Kube, installation: Installation) -> "GpuSources":
         selector = f"{names.COMPONENT_LABEL}=node-agent"
         agents, _ = await kube.list(PODS, installation.namespace, selector)
         exporters = await find_exporters(

@@ -8,7 +8,9 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
-import celpy
+from celpy import Environment, Runner
+from celpy.adapter import json_to_cel
+from celpy.evaluation import CELEvalError
 
 from llmscaler.api import crd
 from llmscaler.api.base import Json
@@ -105,17 +107,17 @@ class Admission:
                 if not holds(each["rule"], value):
                     self.errors.append((at, each["message"]))
             # A function that Kubernetes adds to CEL, or an integer of more than 64 bits.
-            except (celpy.CELEvalError, ValueError):
+            except (CELEvalError, ValueError):
                 self.unchecked.append(each["message"])
 
 
 def holds(rule: str, value: Any) -> bool:
-    return bool(_compiled(rule).evaluate({"self": celpy.json_to_cel(value)}))
+    return bool(_compiled(rule).evaluate({"self": json_to_cel(value)}))
 
 
 @cache
-def _compiled(rule: str) -> celpy.Runner:
-    environment = celpy.Environment()
+def _compiled(rule: str) -> Runner:
+    environment = Environment()
     return environment.program(environment.compile(rule))
 
 
