@@ -82,9 +82,9 @@ async def reconcile(key: Key, deps: Dependencies, now: datetime) -> float | None
         snapshot = snapshot.without_spec(problem)
     plan = decide(snapshot.world, now)
     succeeded = await Applier(deps, snapshot, now).run(plan)
-    if plan.waiting or not succeeded:
-        return REQUEUE_SECONDS
-    return (plan.due - now).total_seconds() if plan.due else None
+    delays = [(plan.due - now).total_seconds()] if plan.due else []
+    delays += [REQUEUE_SECONDS] if plan.waiting or not succeeded else []
+    return min(delays, default=None)
 
 
 def _follow(key: Key, snapshot: Snapshot, deps: Dependencies) -> None:
