@@ -6,7 +6,7 @@ from unittest.mock import patch
 from llmscaler.plan import decide
 from llmscaler.plan.actions import DeletePod, Event
 from llmscaler.plan.gpu import rank_release, release
-from llmscaler.plan.groups import replicas, resize
+from llmscaler.plan.groups import replica_plan, resize, rollout
 from llmscaler.plan.pods import desired, termination
 from llmscaler.plan.status import conditions
 from tests.simulation.history import History
@@ -31,11 +31,11 @@ def _delete_at_once(fate, now):
 
 def _each_for_itself(whole, now, relief=None):
     for engine, target in whole.staying.items():
-        yield from desired.fates(replicas.Fleet(staying={engine: target}), now, relief)
+        yield from desired.fates(replica_plan.Fleet(staying={engine: target}), now, relief)
 
 
-def _rollout_with_no_floor(*arguments, rollout=replicas.rollout, **options):
-    return replace(rollout(*arguments, **options), floor=0)
+def _rollout_with_no_floor(*arguments, limits=rollout._limits):
+    return replace(limits(*arguments), floor=0)
 
 
 def _stall_beside_ready(which, reason, message, standing=conditions.standing):
@@ -62,7 +62,7 @@ MUTANTS = {
     "a rollout has no floor": Mutant(
         "capacity",
         History(((None, "set_image", "b"),)),
-        *(replicas, "rollout", _rollout_with_no_floor),
+        *(rollout, "_limits", _rollout_with_no_floor),
     ),
     "a leak is waited out": Mutant(
         "true release",

@@ -237,7 +237,7 @@ def test_an_old_engine_that_is_not_in_the_service_does_not_stand_in_for_one_that
 def test_a_stalled_rollout_keeps_its_surge_when_nodes_are_cordoned():
     wanted, cordoned = spec(replicas=3), Node("node", departing=True, has_evidence=True)
     pods = [pod(name, OLD, node=cordoned) for name in "abc"]
-    pods.append(starting("new", trouble=Trouble("CrashLoop", "it exited")))
+    pods.append(starting("new", trouble=Problem("CrashLoop", "it exited")))
     planned = Planned(world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision))
     assert (planned.all(CreateLeader), planned.victims) == ([], [])
 
@@ -245,7 +245,7 @@ def test_a_stalled_rollout_keeps_its_surge_when_nodes_are_cordoned():
 def test_an_evicted_last_pod_serves_on_while_one_of_an_earlier_spec_enters_the_service():
     evicted = pod("a", OLD, deadline=ago(-400))
     entering = pod("b", spec(model="earlier"), ready=False)
-    crashing = starting("c", trouble=Trouble("CrashLoop", "it exited"))
+    crashing = starting("c", trouble=Problem("CrashLoop", "it exited"))
     seen = world(
         spec(), [evicted, entering, crashing], revisions=(OLD.revision,), served=OLD.revision
     )

@@ -7,7 +7,7 @@ from llmscaler.api.spec import Spec
 from llmscaler.plan import actions as do
 from llmscaler.plan.disruption import min_available
 from llmscaler.plan.groups import health
-from llmscaler.plan.groups.replicas import Fleet
+from llmscaler.plan.groups.replica_plan import Fleet
 from llmscaler.plan.pods.desired import Fate, Recruit
 from llmscaler.plan.pods.settings import with_proven_probe
 from llmscaler.plan.status.build import Decisions

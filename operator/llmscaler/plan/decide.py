@@ -10,7 +10,8 @@ from llmscaler.plan.autoscaling.autoscaler import autoscale
 from llmscaler.plan.children import belongings
 from llmscaler.plan.gpu import leaks, rank_release
 from llmscaler.plan.groups import health
-from llmscaler.plan.groups.replicas import Fleet, arrange, leave_as_it_is, repair_only
+from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.plan.groups.replicas import plan_replicas, plan_unowned
 from llmscaler.plan.pods import sync, termination
 from llmscaler.plan.pods.activator import activation
 from llmscaler.plan.pods.desired import Fate, Leave, Stay, fates
@@ -26,14 +27,11 @@ def decide(world: World, now: datetime) -> Plan:
     status = deployment.status if deployment else None
 
     engines = groups_of(pod for pod in world.pods if pod.owned)
-    if spec and not spec.paused:
-        fleet = arrange(world, spec, engines, now)
-    else:
-        fleet = repair_only(world, engines, now) if deployment else leave_as_it_is(engines)
+    fleet = plan_replicas(world, engines, now)
     activator = activation(world, fleet, now)
     activator.fates = _wary(activator.fates, world)
     ours = _wary(_without_paused(fates(fleet, now, activator.relief), fleet, world), world)
-    orphans = list(fates(leave_as_it_is(groups_of(p for p in world.pods if not p.owned)), now))
+    orphans = list(fates(plan_unowned(groups_of(p for p in world.pods if not p.owned)), now))
     waits = {
         fate.pod.name: termination.next_step(fate, recorded_in, now)
         for recorded_in, pod_fates in ((status, ours), (None, [*activator.fates, *orphans]))

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from llmscaler.api.progress import Progress
 from llmscaler.api.spec import Drain
 from llmscaler.plan.actions import Record, record
-from llmscaler.plan.groups.replicas import Fleet
+from llmscaler.plan.groups.replica_plan import Fleet
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, World
 

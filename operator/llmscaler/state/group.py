@@ -7,6 +7,7 @@ from functools import cached_property
 
 from llmscaler.api.sidecar import Placement, Resize, SidecarState
 from llmscaler.api.spec import Revision
+from llmscaler.protocol.resize import ResizePhase, is_hung, resize_phase
 from llmscaler.state.world import Pod
 
 
@@ -36,9 +37,13 @@ class Group:
     def resize(self) -> Resize | None:
         return self.state.resize if self.state else None
 
+    @cached_property
+    def resize_phase(self) -> ResizePhase:
+        return resize_phase(self.state, self.asked, self.revision.gpus_per_rank)
+
     @property
     def resizing(self) -> bool:
-        return self.resize is not None and self.resize.running
+        return self.resize_phase.running
 
     @cached_property
     def works(self) -> bool:
@@ -129,13 +134,12 @@ class Group:
 
     @property
     def resize_failed(self) -> bool:
-        return self.resize is not None and self.resize.phase == "Failed"
+        return self.resize_phase.failed
 
     @property
     def doom(self) -> str | None:
         """Why it cannot be kept. Losing one rank kills a whole engine."""
-        wedged = self.resize and self.resize_failed and not self.resize.still_serves
-        if self.leader is None or self.leader.going or wedged or self.lost_worker:
+        if self.leader is None or self.leader.going or is_hung(self.state):
             return self.failure or "its engine is being stopped"
         if self.leader.isolated:
             return "a router has isolated it, and cannot take that back"

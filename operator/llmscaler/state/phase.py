@@ -1,6 +1,7 @@
 """A pod's phase. docs/development/architecture.md has the transitions."""
 
 from llmscaler.api.explanation import Phase
+from llmscaler.protocol.resize import resize_phase
 from llmscaler.state.world import Pod
 
 
@@ -12,7 +13,7 @@ def phase_of(pod: Pod) -> Phase:
         return "Stopping"
     if pod.leaving:
         return "Draining"
-    if state and state.resize and state.resize.running:
+    if resize_phase(state).running:
         return "Resizing"
     # An unresponsive engine is out of the Service, but not because it is starting.
     return "Serving" if pod.ready or (state and state.unresponsive) else "Starting"

@@ -33,7 +33,7 @@ class Sight:
 
 
 def obstacle(engine: Group, now: datetime) -> Sight | None:
-    """Ray would put a new rank on a GPU that a zombie holds, and the growth would fail."""
+    """The runtime would put a new rank on a GPU that a zombie holds, and the growth would fail."""
     sights = [_look(engine, pod, now) for pod in _with_room(engine)]
     in_the_way = [sight for sight in sights if sight.outcome in (None, "Leaked")]
     return max(in_the_way, key=lambda sight: sight.outcome is not None, default=None)
@@ -101,7 +101,7 @@ def _look(engine: Group, pod: Pod, now: datetime) -> Sight:
     sight, known = _read(engine, pod, now), pod.progress.vacancy
     if not (known and known.outcome == "Leaked"):
         return sight
-    # Only a clean reading ends a leak, unless it was Ray that showed it: there may be no reading.
+    # Only a clean reading ends a leak, unless the runtime showed it: there may be no reading.
     unsure = sight.outcome == "Unverified" and known.message != _ACTOR_LINGERS
     return Sight(pod, "Leaked", known.message) if sight.outcome is None or unsure else sight
 

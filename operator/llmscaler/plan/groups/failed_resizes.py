@@ -1,6 +1,7 @@
 """Sizes that an engine cannot be resized to. Some models fail only then, and always do."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision, Spec
@@ -48,7 +49,7 @@ def remembered(
     return sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
 
 
-def given_up(failures: list[FailedResize], revision: Revision) -> dict[int, FailedResize]:
+def given_up(failures: Iterable[FailedResize], revision: Revision) -> dict[int, FailedResize]:
     """The sizes that are not tried again, each with its last failure."""
     failures = [each for each in failures if each.revision == digest(revision)]
     last = {each.ranks: each for each in failures}

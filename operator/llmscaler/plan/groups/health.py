@@ -89,7 +89,9 @@ def _one_at_a_time(dead: list[Group], engines: list[Group], now: datetime) -> li
     return [] if replacement_under_way else overdue[:1]
 
 
-def recent(world: World, causes: Mapping[Group, str | None], now: datetime) -> list[RecentFailure]:
+def recent(
+    world: World, causes: Mapping[Group, str | None], now: datetime
+) -> tuple[RecentFailure, ...]:
     """Oldest first."""
     stored = world.deployment.status.recent_failures if world.deployment else None
     earlier = [each for each in stored or [] if now - each.time < REMEMBERED_FOR]
@@ -97,7 +99,9 @@ def recent(world: World, causes: Mapping[Group, str | None], now: datetime) -> l
     failed += [(pod, pod.failure) for pod in (*world.pods, *world.activators)]
     known = {pod.name: _failure(pod, cause, earlier, now) for pod, cause in failed if cause}
     known |= {each.pod: each for each in earlier}
-    return sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
+    return tuple(
+        sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
+    )
 
 
 def _failure(pod: Pod, cause: str, earlier: list[RecentFailure], now: datetime) -> RecentFailure:

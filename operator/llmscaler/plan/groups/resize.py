@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from llmscaler.plan.gpu import rank_release
+from llmscaler.protocol.resize import ResizePhase, may_remove_follower
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod
 
@@ -39,15 +40,12 @@ def is_empty(engine: Group, follower: Pod) -> bool:
     if follower.node is None:
         return True
     leader, state = engine.leader, engine.state
-    if not (leader and state and engine.placement) or engine.resizing or engine.resize_failed:
-        return False
-    answers_the_latest_intent = state.intent == leader.progress.intent
-    at_rest = _refused(engine) or state.intent.ranks in (None, engine.placement.size)
-    return answers_the_latest_intent and at_rest and not engine.ranks_on(follower)
+    is_current = leader and state and state.intent == leader.progress.intent
+    return bool(state and is_current and may_remove_follower(state, follower.ip))
 
 
 def _expendable(engine: Group, pod: Pod) -> tuple[float, bool, bool, bool]:
-    """vLLM removes the highest ranks, wherever Ray happened to put them."""
+    """vLLM removes the highest ranks, wherever the runtime put them."""
     lowest_rank = min(engine.ranks_on(pod), default=float("inf"))
     return lowest_rank, pod.leaving, pod.node is None, not _joined(engine, pod)
 
@@ -55,7 +53,7 @@ def _expendable(engine: Group, pod: Pod) -> tuple[float, bool, bool, bool]:
 def _can_spare(engine: Group, pod: Pod, target: int) -> bool:
     if engine.placement is None:
         return pod.leaving or pod.node is None
-    kept_ranks = engine.size if _refused(engine) else target
+    kept_ranks = engine.size if engine.resize_phase is ResizePhase.REFUSED else target
     return all(rank >= kept_ranks for rank in engine.ranks_on(pod))
 
 
@@ -63,7 +61,7 @@ def _size_to_ask(engine: Group, staying: list[Pod], target: int, now: datetime) 
     if engine.state and not engine.state.serving and engine.resize is None:
         # It comes back at its launch size, and must pass the checks again before it grows.
         return None
-    if engine.resize and engine.resize.phase in ("Calling", "Verifying"):
+    if engine.resize and engine.resize_phase in (ResizePhase.CALLING, ResizePhase.VERIFYING):
         # A take-back that came too late would otherwise grow it again, unchecked.
         return engine.resize.target
     if engine.placement is None:
@@ -74,7 +72,7 @@ def _size_to_ask(engine: Group, staying: list[Pod], target: int, now: datetime) 
         # The shrink is taken back first: GPUs are checked only on an engine at rest.
         return engine.size
     joined = [pod for pod in staying if _joined(engine, pod)]
-    # Ray places a new rank on any node with room, even one whose pod is on its way out.
+    # A new rank may be placed on any pod with room, even one that is on its way out.
     strangers = len(engine.placement.node_ips) > 1 + len(joined)
     about_to_join = any(
         not pod.trouble and now - pod.created < JOIN_PATIENCE
@@ -82,7 +80,7 @@ def _size_to_ask(engine: Group, staying: list[Pod], target: int, now: datetime) 
         if pod not in joined
     )
     fits = max(engine.size, min(target, (1 + len(joined)) * engine.revision.ranks_per_pod))
-    if _refused(engine) and engine.asked == fits:
+    if engine.resize_phase is ResizePhase.REFUSED and engine.asked == fits:
         # It will not be tried again, so there is nothing to check.
         return fits
     under_way = engine.resizing and engine.asked == target and not strangers
@@ -93,7 +91,3 @@ def _size_to_ask(engine: Group, staying: list[Pod], target: int, now: datetime) 
 
 def _joined(engine: Group, pod: Pod) -> bool:
     return engine.placement is not None and pod.ip in engine.placement.node_ips
-
-
-def _refused(engine: Group) -> bool:
-    return engine.resize is not None and engine.resize.phase == "Refused"

@@ -1,49 +1,67 @@
-"""How many ranks must serve while engines are replaced, and what repairs are made from."""
+"""Rollout: when old engines go, and how many new ones may start beside them."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import RolloutStatus
+from llmscaler.plan.groups import health, sizing
+from llmscaler.plan.groups.replica_plan import Fleet, Rollout
 from llmscaler.state.group import Group
 from llmscaler.state.world import World
 
-
-@dataclass(frozen=True)
-class Rollout:
-    status: RolloutStatus
-    # New pods have found no room for long enough.
-    timed_out: bool
-    # The fewest ranks that must serve.
-    floor: int
-    # The size that repair and growth aim for while the new revision has yet to serve.
-    repair_size: int
+# The kubelet's words for a pod that names a node with no room.
+_NODE_IS_FULL = "Node didn't have enough resource"
 
 
-def last_served(world: World, spec: Spec | None, engines: list[Group]) -> Revision | None:
-    serving = [engine.revision for engine in engines if engine.routable]
-    if spec and spec.revision in serving:
-        return spec.revision
-    # None is stored yet just after an upgrade.
-    return world.served or next(reversed(serving), None)
-
-
-def rollout(
+def replace_outdated(
+    fleet: Fleet,
     world: World,
     spec: Spec,
     engines: list[Group],
-    shares: list[int],
-    *,
-    finds_room: bool,
+    fallback: Revision | None,
+    now: datetime,
+) -> Fleet:
+    # Also while one is leaving, or the wait for room would start again and take it back.
+    if not (fallback or any(e.revision != spec.revision or e.resize_failed for e in engines)):
+        return fleet
+    limits = _limits(fleet, world, spec, engines, fallback, now)
+    outdated = [engine for engine in fleet.healthy if engine.revision != spec.revision]
+    outdated.sort(key=lambda engine: engine.displaced)
+    fleet = replace(fleet, rollout=limits).retiring(outdated, limits.floor, "the spec has changed")
+    # On a full cluster, the replacement of one whose resize failed needs its GPUs.
+    repair_floor = 0 if limits.timed_out else sizing.reachable(spec, spec.replicas)
+    for engine in fleet.resize_failed:
+        floor = repair_floor if engine.revision == spec.revision else limits.floor
+        fleet = fleet.retiring([engine], floor, engine.failure or "")
+    return fleet
+
+
+def surge(fleet: Fleet, spec: Spec, now: datetime) -> Fleet:
+    if not fleet.missing:
+        return fleet
+    to_start = min(len(fleet.missing), _room(fleet, spec, now))
+    fleet = replace(fleet, awaits_room=not to_start)
+    if not to_start and _is_at_a_standstill(fleet, spec):
+        to_start = 1
+    *fallback, supply = fleet.supplies
+    return replace(fleet, supplies=(*fallback, replace(supply, to_start=to_start)))
+
+
+def _limits(
+    fleet: Fleet,
+    world: World,
+    spec: Spec,
+    engines: list[Group],
     fallback: Revision | None,
     now: datetime,
 ) -> Rollout:
-    """`shares` are the sizes of the new engines. `fallback` is set until one of them has served.
+    """The floor is counted from a high-water mark that the status keeps.
 
-    The floor is counted from a high-water mark that the status keeps. Counted from what runs now,
-    it would sink with each engine that makes way in vain.
+    Counted from what runs now, it would sink with each engine that makes way in vain.
     """
     assert world.deployment
+    shares, finds_room = [*fleet.staying.values(), *fleet.missing], not _lacks_room(fleet)
     total, status = sum(shares), world.deployment.status
     before = status.rollout or RolloutStatus(
         placed_ranks=status.ready_replicas, desired_ranks=total
@@ -87,3 +105,47 @@ def _placed_ranks(engine: Group, spec: Spec) -> int:
     size_is_known = engine.works and (engine.placement or not engine.leaving)
     is_old = engine.revision != spec.revision
     return min(placed, engine.size) if is_old and size_is_known else placed
+
+
+def _lacks_room(fleet: Fleet) -> bool:
+    supply, wants_engines = fleet.supplies[-1], bool(fleet.missing)
+    pods = [pod for engine in fleet.staying for pod in engine.pods]
+    if any(pod.unschedulable for pod in pods):
+        return True
+    last = health.of_revision(fleet.failures, supply.revision)[-1:]
+    if last and _NODE_IS_FULL in last[0].message and (wants_engines or not all(p.ip for p in pods)):
+        return True
+    over_quota = supply.rejection is not None and supply.rejection.trouble.is_lack_of_room
+    return over_quota and (wants_engines or fleet.lacks_pods(supply))
+
+
+def _room(fleet: Fleet, spec: Spec, now: datetime) -> int:
+    """How many engines may start. One that is replaced counts for as long as it holds GPUs."""
+    surge = spec.rollout.max_surge
+    is_repairing = len(fleet.supplies) > 1
+    displaced = [e for e in fleet.standing_in if e.displaced and e in fleet.healthy]
+    old = [e for e in fleet.kept if e.revision != spec.revision or e in displaced]
+    draining = [
+        engine
+        for engine in fleet.leaving
+        if (engine.revision != spec.revision or engine.displaced or is_repairing)
+        and any(not pod.ended and (pod.deadline or now) >= now for pod in engine.pods)
+    ]
+    most_retired = surge
+    if any(engine.revision != spec.revision for engine in draining):
+        most_retired += spec.rollout.max_unavailable or int(not surge)
+    # Any more than that were lost, and their replacements do not wait.
+    in_use = len(old) + fleet.to_start + min(len(draining), most_retired)
+    return max(len(fleet.missing) + surge - in_use, 0)
+
+
+def _is_at_a_standstill(fleet: Fleet, spec: Spec) -> bool:
+    """Many small old engines can use up the surge without any of them being free to go."""
+    current = fleet.staying_of(spec.revision)
+    if fleet.leaving or not all(e.routable and e.size >= n for e, n in current.items()):
+        return False
+    is_short = fleet.capacity < sizing.reachable(spec, spec.replicas)
+    is_a_repair = any(engine.revision == spec.revision for engine in fleet.resize_failed)
+    return bool(
+        spec.rollout.max_surge or is_a_repair or (is_short and not fleet.capacity_is_coming)
+    )

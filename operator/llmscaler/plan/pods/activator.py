@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from llmscaler.api.spec import Revision
-from llmscaler.plan.groups.replicas import Fleet
+from llmscaler.plan.groups.replica_plan import Fleet
 from llmscaler.plan.pods.desired import Fate, Relief, Stay, may_linger, retired
 from llmscaler.state.group import Group, groups_of
 from llmscaler.state.world import Problem, World

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
-from llmscaler.api.sidecar import LINGER_SHARE
-from llmscaler.api.spec import DAY
 from llmscaler.plan.groups import resize
-from llmscaler.plan.groups.replicas import Fleet
+from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.protocol import drain
+from llmscaler.protocol.resize import ResizePhase
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod
 
@@ -53,7 +53,11 @@ Relief = Literal["Coming", "There"]
 def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator[Fate]:
     busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
     still_in_service = [*fleet.standing_in, *(each for each in fleet.leaving if each.routable)]
-    busy += [engine for engine in still_in_service if engine.resizing or _is_due(engine)]
+    busy += [
+        engine
+        for engine in still_in_service
+        if engine.resizing or engine.resize_phase is ResizePhase.DUE
+    ]
     for engine in fleet.staying:
         # vLLM cannot be resized again once a resize has failed.
         if not engine.revision.elastic or engine.resize_failed:
@@ -89,15 +93,6 @@ def _has_resize_to_do(engine: Group) -> bool:
     # The sidecar acts on the size that it last heard, also if that has been taken back since.
     heard = engine.state.intent.ranks
     return engine.placement is not None and not {engine.asked, heard} <= {None, engine.size}
-
-
-def _is_due(engine: Group) -> bool:
-    """Its sidecar is about to begin. A size that it has no GPUs for must hold up no other."""
-    placement, asked = engine.placement, engine.asked
-    if engine.resize or not placement or asked in (None, placement.size):
-        return False
-    has_gpus = placement.gpus >= (asked or 0) * engine.revision.gpus_per_rank
-    return has_gpus and not placement.lingering_ips
 
 
 def _as_it_is(engine: Group) -> Iterator[Fate]:
@@ -167,10 +162,9 @@ def retired(engine: Group, why: str, lingers: bool) -> Iterator[Leave]:
 
 def may_linger(engine: Group, now: datetime) -> bool:
     leader = engine.leader
-    # After a failed resize or a lost worker, its sidecar holds requests for the replacement.
-    if leader is None or not engine.works or engine.dead or leader.progress.intent.draining:
+    if leader is None or _is_ended_by_the_kubelet(engine):
         return False
-    if _is_ended_by_the_kubelet(engine):
+    if not drain.may_linger(leader.progress.intent, serving=engine.works, dead=engine.dead):
         return False
     lose_the_engine = (pod for pod in engine.pods if pod.leads or engine.ranks_on(pod))
     return all(now < patience_ends(pod, now) for pod in lose_the_engine)
@@ -185,13 +179,9 @@ def _is_ended_by_the_kubelet(engine: Group) -> bool:
 
 def patience_ends(pod: Pod, now: datetime) -> datetime:
     """When a leaving pod stops waiting for others, so that it has time to finish its requests."""
-    drain = pod.settings.drain
-    timeout = timedelta(seconds=drain.timeout_seconds)
-    usual = (pod.progress.leaving_since or now) + timeout * LINGER_SHARE
-    if pod.deadline is None or pod.ended:
-        return usual
-    left = min(_usable_grace(pod), timedelta(seconds=drain.notice_seconds or DAY))
-    return min(usual, pod.deadline - pod.grace + left - min(timeout * (1 - LINGER_SHARE), left / 2))
+    deleted_at = pod.deadline - pod.grace if pod.deadline and not pod.ended else None
+    since, grace = pod.progress.leaving_since or now, _usable_grace(pod).total_seconds()
+    return drain.linger_deadline(pod.settings.drain, since, deleted_at, grace)
 
 
 def drain_cutoff(pod: Pod) -> datetime | None:

@@ -19,6 +19,7 @@ from llmscaler.plan.actions import (
 )
 from llmscaler.plan.pods import settings
 from llmscaler.plan.pods.desired import Stay
+from llmscaler.protocol.resize import resize_phase
 from llmscaler.state.world import Pod, World
 
 MIN_READING_INTERVAL = timedelta(seconds=1)
@@ -80,7 +81,7 @@ def _report_cuts(pod: Pod) -> Action | None:
         return record(pod, Progress(cut=state.cut))
     if state.lost_worker:
         cause = state.lost_worker
-    elif state.dead or (state.resize and state.resize.phase == "Failed"):
+    elif state.dead or resize_phase(state).failed:
         cause = "its engine was unresponsive"
     elif state.drained:
         cause = "the drain reached its deadline"

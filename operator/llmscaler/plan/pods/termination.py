@@ -25,6 +25,7 @@ from llmscaler.plan.actions import (
 )
 from llmscaler.plan.gpu import release
 from llmscaler.plan.pods.desired import Leave, drain_cutoff, patience_ends
+from llmscaler.protocol import drain
 from llmscaler.state.phase import phase_of
 from llmscaler.state.world import Pod
 
@@ -99,8 +100,7 @@ def drain_deadline(pod: Pod) -> datetime | None:
     since = pod.progress.leaving_since
     if since and not pod.going:
         since = pod.progress.draining_since or since
-    usual = since + timedelta(seconds=pod.settings.drain.total_seconds) if since else None
-    return min(filter(None, (usual, drain_cutoff(pod))), default=None)
+    return since and drain.drain_deadline(pod.settings.drain, since, drain_cutoff(pod))
 
 
 def _begin(fate: Leave, now: datetime) -> Record | None:

@@ -12,7 +12,8 @@ from llmscaler.plan import routers
 from llmscaler.plan.autoscaling.autoscaler import Scaling
 from llmscaler.plan.gpu import leaks, rank_release
 from llmscaler.plan.groups import sizing
-from llmscaler.plan.groups.replicas import Fleet, paused_size
+from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.plan.groups.replicas import paused_size
 from llmscaler.plan.pods import settings
 from llmscaler.plan.pods.activator import Activation
 from llmscaler.plan.status import conditions
@@ -55,8 +56,8 @@ def status_of(world: World, deployment: LLMDeployment, outlook: Decisions, now: 
         gpu_verdicts=verdicts,
         leaving=outlook.leaving[:MOST_EXPLAINED] or None,
         routers=routers.statuses(world) or None,
-        recent_failures=fleet.failures or None,
-        failed_resizes=fleet.failed_resizes or None,
+        recent_failures=list(fleet.failures) or None,
+        failed_resizes=list(fleet.failed_resizes) or None,
         autoscaling=scaling.memory if scaling else None,
         conditions=conditions.stamped(claims, deployment, now),
     )

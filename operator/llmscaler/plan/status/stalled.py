@@ -6,7 +6,9 @@ from datetime import datetime, timedelta
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan.gpu import rank_release
 from llmscaler.plan.groups import health
-from llmscaler.plan.groups.replicas import SCHEDULING_PATIENCE, Fleet
+from llmscaler.plan.groups.repair import SCHEDULING_PATIENCE
+from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.protocol.resize import ResizePhase
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, Problem, World
 
@@ -112,7 +114,7 @@ def _unreachable_size(engine: Group, target: int, fleet: Fleet) -> Iterator[Prob
 
 def _engine_stalls(engine: Group, now: datetime) -> Iterator[Problem]:
     state = engine.state
-    if engine.resize and engine.resize.phase == "Refused":
+    if engine.resize and engine.resize_phase is ResizePhase.REFUSED:
         yield Problem("ResizeRefused", f"{engine.name}: {engine.resize.message}")
     if state and state.probe_problem:
         message = f"{engine.name} keeps its {state.probe} probe: {state.probe_problem}"

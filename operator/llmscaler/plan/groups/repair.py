@@ -1,0 +1,166 @@
+"""Repair: failed engines go, and until a new spec has served, the last that did replaces them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.plan.groups import failed_resizes, health, scale, sizing
+from llmscaler.plan.groups.replica_plan import Fleet, Supply
+from llmscaler.state.group import Group
+from llmscaler.state.world import World
+
+# A pod is often unschedulable for a moment, while another gives its GPU back.
+SCHEDULING_PATIENCE = timedelta(seconds=10)
+
+
+def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime) -> Fleet:
+    served = _last_served(world, engines)
+    fallback = served if served != spec.revision else None
+    resizes = tuple(
+        each
+        for revision in filter(None, (fallback, spec.revision))
+        for each in failed_resizes.remembered(world, revision, spec.replicas, engines, now)
+    )
+    lost = _lost(world, engines, fallback, now)
+    unresizable = [e for e in engines if e.resize_failed and e not in lost]
+    stuck = failed_resizes.to_keep(
+        unresizable, spec, failed_resizes.given_up(resizes, spec.revision)
+    )
+    to_replace = {engine: engine.failure for engine in unresizable if engine not in stuck}
+    healthy = (engine for engine in engines if engine not in lost and not engine.resize_failed)
+    fleet = Fleet(
+        healthy=tuple(sorted(healthy, key=scale.keep_priority, reverse=True)),
+        resize_failed=tuple(to_replace),
+        staying=stuck,
+        leaving=_reasons(lost),
+        served=served,
+        failures=health.recent(world, lost | to_replace, now),
+        failed_resizes=resizes,
+    )
+    return replace(fleet, supplies=(_supply(world, fleet, spec.revision, now),))
+
+
+def fallback_of(fleet: Fleet, spec: Spec, engines: list[Group], now: datetime) -> Revision | None:
+    """With nothing to replace, as on waking, the new revision gets the first try."""
+    if fleet.served == spec.revision:
+        return None
+    is_needed = (
+        any(engine.revision != spec.revision for engine in engines)
+        or fleet.supplies[-1].rejection
+        or health.of_revision(fleet.failures, spec.revision)
+        or any(engine.troubled or any(_start_failures(engine, now)) for engine in fleet.staying)
+    )
+    return fleet.served if is_needed else None
+
+
+def during_rollout(fleet: Fleet, world: World, fallback: Revision, now: datetime) -> Fleet:
+    assert fleet.rollout
+    ours = [e for e in fleet.healthy if e.revision == fallback and not e.displaced]
+    # The new revision has the surge, so one on a departing node stays until it is evicted.
+    others = (
+        engine
+        for engine in fleet.standing_in
+        if engine in fleet.healthy
+        and engine not in ours
+        and engine.revision != fleet.supplies[-1].revision
+    )
+    size = fleet.rollout.repair_size - sum(engine.size for engine in others)
+    ours = [engine for engine in ours if engine in fleet.standing_in or not engine.works]
+    return _restore(fleet, _supply(world, fleet, fallback, now), size, ours)
+
+
+def while_paused(world: World, size: int, engines: list[Group], now: datetime) -> Fleet:
+    """Also for a spec that cannot be read: replace what is lost, and do nothing else."""
+    assert world.deployment
+    served = _last_served(world, engines)
+    lost = _lost(world, engines, served, now)
+    stranded = [e for e in engines if e not in lost and e.displaced and not e.works]
+    leaving = _reasons(lost) | dict.fromkeys(stranded, "its node is going away")
+    fleet = Fleet(
+        standing_in=tuple(engine for engine in engines if engine not in leaving),
+        leaving=leaving,
+        served=served,
+        failures=health.recent(world, lost, now),
+        failed_resizes=tuple(world.deployment.status.failed_resizes or ()),
+    )
+    if served is None:
+        return fleet
+    resizes = tuple(failed_resizes.remembered(world, served, size, engines, now))
+    fleet = replace(fleet, pods_wanted=served.pods_for(size), failed_resizes=resizes)
+    ours = [e for e in fleet.standing_in if e.revision == served and not e.resize_failed]
+    others = (e for e in fleet.standing_in if e not in ours and (e.works or not e.troubled))
+    size -= sum(engine.size for engine in others)
+    return _restore(fleet, _supply(world, fleet, served, now), size, ours)
+
+
+def _last_served(world: World, engines: list[Group]) -> Revision | None:
+    spec = world.deployment.spec if world.deployment else None
+    serving = [engine.revision for engine in engines if engine.routable]
+    if spec and spec.revision in serving:
+        return spec.revision
+    # None is stored yet just after an upgrade.
+    return world.served or next(reversed(serving), None)
+
+
+def _lost(
+    world: World, engines: list[Group], fallback: Revision | None, now: datetime
+) -> dict[Group, str | None]:
+    """Those that cannot be kept, each with its failure if it has one."""
+    lost = {engine: engine.failure for engine in engines if engine.doom}
+    lost |= health.given_up(engines, now)
+    others = [engine for engine in engines if engine not in lost]
+    return lost | _in_the_way(world, fallback, others, now) if fallback else lost
+
+
+def _reasons(lost: Mapping[Group, str | None]) -> dict[Group, str]:
+    return {engine: engine.doom or cause or "" for engine, cause in lost.items()}
+
+
+def _supply(world: World, fleet: Fleet, revision: Revision, now: datetime) -> Supply:
+    back_off = health.back_off(fleet.failures, revision, now)
+    return Supply(revision, world.pod_rejection(revision), back_off)
+
+
+def _restore(fleet: Fleet, supply: Supply, size: int, engines: list[Group]) -> Fleet:
+    """Brings these engines, of the last revision that served, up to `size`. It shrinks none."""
+    if sum(engine.size for engine in engines if engine.routable) >= size:
+        return fleet
+    revision = supply.revision
+    kept, missing = scale.share_out(revision, sizing.reachable(revision, size), engines)
+    return replace(
+        fleet,
+        staying={**fleet.staying, **{e: max(share, e.size) for e, share in kept.items()}},
+        standing_in=tuple(engine for engine in fleet.standing_in if engine not in kept),
+        leaving={engine: why for engine, why in fleet.leaving.items() if engine not in kept},
+        supplies=(replace(supply, to_start=len(missing)), *fleet.supplies),
+    )
+
+
+def _in_the_way(
+    world: World, fallback: Revision, engines: list[Group], now: datetime
+) -> dict[Group, str | None]:
+    """New engines that cannot start, while a repair finds no room."""
+    rejection = world.pod_rejection(fallback)
+    is_over_quota = rejection and rejection.trouble.is_lack_of_room and rejection.is_recent(now)
+    waits = is_over_quota or any(
+        pod.unschedulable and not pod.leaving and now - pod.created > SCHEDULING_PATIENCE
+        for engine in engines
+        if engine.revision == fallback
+        for pod in engine.pods
+    )
+    return {
+        engine: f"it makes way for the last revision that served: {cause}"
+        for engine in engines
+        if waits and engine.revision != fallback and engine.pods[0].node
+        if (cause := next(_start_failures(engine, now), None))
+    }
+
+
+def _start_failures(engine: Group, now: datetime) -> Iterator[str]:
+    for pod in () if engine.works else engine.pods:
+        if pod.trouble and not pod.unschedulable:
+            yield pod.trouble.message
+        timeout = pod.settings.health.startup_timeout_seconds
+        if now - pod.created > timedelta(seconds=timeout):
+            yield f"it is not serving after {timeout} s"

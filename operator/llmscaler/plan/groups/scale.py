@@ -1,0 +1,76 @@
+"""Scaling: which engines of the current spec stay and at what size, and so which are removed."""
+
+from dataclasses import replace
+from math import ceil
+
+from llmscaler.api.spec import Revision, Spec
+from llmscaler.plan.groups import sizing
+from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.state.group import Group
+
+
+def scale(fleet: Fleet, spec: Spec) -> Fleet:
+    updated = [engine for engine in fleet.healthy if engine.revision == spec.revision]
+    # With no surge, one that works stays until it is evicted.
+    displaced = [e for e in updated if e.displaced and (spec.rollout.max_surge or not e.works)]
+    current = [engine for engine in updated if engine not in displaced]
+    total = sizing.reachable(spec, spec.replicas)
+    # Those that stay already cannot be resized. What they leave is not rounded up to an engine.
+    to_share = total - sum(fleet.staying.values())
+    while sizing.reachable(spec, to_share) > to_share:
+        to_share -= 1
+    kept, missing = share_out(spec, to_share, current)
+    staying = {**kept, **fleet.staying}
+    pods_wanted = sum(map(spec.pods_for, [*staying.values(), *missing]))
+    fleet = replace(fleet, staying=staying, missing=tuple(missing), pods_wanted=pods_wanted)
+
+    overshoots = any(e.lasting_size < target <= e.size for e, target in staying.items())
+    needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
+    surplus = [engine for engine in current if engine not in kept]
+    fleet = fleet.retiring(surplus, needed_while_growing, "the deployment is shrinking")
+    out_of_reach = sum(max(n - fleet.attainable_size(e), 0) for e, n in staying.items())
+    return fleet.retiring(displaced, total - out_of_reach, "its node is going away")
+
+
+def share_out(
+    revision: Revision, total: int, engines: list[Group]
+) -> tuple[dict[Group, int], list[int]]:
+    """The engines to keep with their sizes, and the sizes of those that are missing."""
+    # One that has found no room is kept only if the others cannot take its ranks.
+    running = sum(not (engine.leaving or engine.pods[0].unschedulable) for engine in engines)
+    count = sizing.engine_count(revision, total, running)
+    best = sorted(
+        engines, key=lambda e: keep_priority(e, ceil(total / max(count, 1))), reverse=True
+    )
+    # In a fixed order, or a change in load would move ranks from one engine to another.
+    kept = sorted(best[:count], key=lambda engine: (engine.pods[0].created, engine.name))
+    sizes = [engine.planned_size for engine in kept] + [0] * (count - len(kept))
+    moving = {
+        index
+        for index, size in enumerate(sizes)
+        if index >= len(kept) or not kept[index].works or size != kept[index].size
+    }
+    shares = sizing.share_out(revision, total, sizes, moving)
+    return dict(zip(kept, shares, strict=False)), shares[len(kept) :]
+
+
+def keep_priority(
+    engine: Group, share: int = 0
+) -> tuple[bool, bool, bool, bool, int, float, float]:
+    """The lowest are removed first: those that never became ready, then the least loaded."""
+    assert engine.leader
+    # A silent sidecar may be a busy one.
+    load = engine.state.load.requests if engine.state else float("inf")
+    scheduled = engine.leader.node is not None
+    sound = engine.works and not engine.unresponsive
+    # Before the load, or two engines would take turns to grow in each other's place.
+    head_start = min(engine.planned_size, share)
+    return (
+        sound,
+        not engine.leaving,
+        engine.routable,
+        scheduled,
+        head_start,
+        load,
+        -engine.leader.created.timestamp(),
+    )
