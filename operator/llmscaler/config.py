@@ -8,6 +8,7 @@ import yaml
 from pydantic import ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from llmscaler.api.base import Model, explain
+from llmscaler.common.models import merged
 from llmscaler.engines import ENGINES
 from llmscaler.gpu.settings import EvidenceSettings
 from llmscaler.manifests.params import PodSettings
@@ -47,7 +48,8 @@ class Settings(Model):
             for kind, engine in ENGINES.items()
             if engine.default_image
         }
-        return pods.model_copy(update={"engine_images": mirrored | pods.engine_images})
+        images = mirrored | pods.engine_images
+        return merged(pods, PodSettings(sidecar_image=pods.sidecar_image, engine_images=images))
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -88,6 +88,13 @@ def test_a_size_is_laid_out_as_engines_and_followers():
     assert roles == ["leader", "follower", "follower", "leader", "follower"]
 
 
+def test_the_pdb_counts_the_pods_of_each_engine():
+    spec = "  replicas: 6\n  elastic: {maxRanksPerEngine: 3, ranksPerPod: 2}"
+    objects = rendered("-", stdin=PLAIN + spec)
+    [pdb] = (each for each in objects if each["kind"] == "PodDisruptionBudget")
+    assert (sum(each["kind"] == "Pod" for each in objects), pdb["spec"]["minAvailable"]) == (4, 3)
+
+
 def test_every_rule_of_the_crd_is_evaluated(monkeypatch):
     root, evaluated, holds = crd.root_schema(), set(), admission.holds
     monkeypatch.setattr(admission, "holds", lambda r, value: evaluated.add(r) or holds(r, value))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmscaler.api import names
 from llmscaler.cli.runner import CommandError
+from llmscaler.common.models import merged
 from llmscaler.config import Settings, SettingsError
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kubeconfig import Access
@@ -16,18 +17,24 @@ NAMESPACE = "llmscaler"
 
 
 def settings(
-    config: Path | None, image: str | None, engine_image: str | None, **others: str | None
+    config: Path | None,
+    image: str | None,
+    engine_image: str | None,
+    namespace: str | None = None,
+    watch_namespace: str | None = None,
 ) -> Settings:
     try:
         base = Settings.load(config) if config else _defaults()
     except SettingsError as error:
         raise CommandError(str(error)) from error
     engine_images = base.pods.engine_images | ({"vllm": engine_image} if engine_image else {})
-    pods = base.pods.model_copy(
-        update={"sidecar_image": image or base.pods.sidecar_image, "engine_images": engine_images}
+    pods = PodSettings(sidecar_image=image or base.pods.sidecar_image, engine_images=engine_images)
+    flags = Settings(
+        namespace=namespace or base.namespace,
+        watch_namespace=watch_namespace or base.watch_namespace,
+        pods=merged(base.pods, pods),
     )
-    given = {name: value for name, value in others.items() if value}
-    return base.model_copy(update={**given, "pods": pods})
+    return merged(base, flags)
 
 
 async def check_cluster(access: Access, settings: Settings) -> None:

@@ -30,7 +30,11 @@ def min_available(world: World, drain: Drain, fleet: Fleet, now: datetime) -> in
     expected = fleet.pods_wanted
     if not _has_just_lost_a_pod(world, drain, now):
         expected = min(expected, serving + coming)
-    return max(serving, expected, 1) - 1
+    return all_but_one(max(serving, expected))
+
+
+def all_but_one(pods: int) -> int:
+    return max(pods - 1, 0)
 
 
 def _is_hopeless(pod: Pod, now: datetime) -> bool:

@@ -7,6 +7,7 @@ from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.manifests import activator, network_policy, pdb, pod, ray_token, service
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
+from llmscaler.plan.disruption import all_but_one
 from llmscaler.plan.groups import sizing
 
 UID = "00000000-0000-0000-0000-000000000000"
@@ -23,19 +24,20 @@ def objects(namespace: str, name: str, spec: Spec, settings: PodSettings) -> Ite
         return PodParams(owner, revision, name, name, image, SECRET, SECRET)
 
     ranks = sizing.reachable(spec, spec.replicas)
+    engines = sizing.engine_count(spec, ranks, running=0)
+    pod_counts = [spec.pods_for(size) for size in sizing.share_out(spec, ranks, [0] * engines)]
     if spec.service.enabled:
         yield service.service(owner, spec.service.port)
-    yield pdb.budget(owner, max(spec.pods_for(ranks) - 1, 0))
+    yield pdb.budget(owner, all_but_one(sum(pod_counts)))
     if spec.network_policy.enabled:
         yield network_policy.network_policy(owner, spec.network_policy)
     if spec.elastic and ranks:
         yield ray_token.secret(owner, SECRET)
     if spec.activator_revision:
         yield activator.pod(leader(spec.activator_revision, f"{name}-activator-00000"), settings)
-    engines = sizing.engine_count(spec, ranks, running=0)
-    for number, size in enumerate(sizing.share_out(spec, ranks, [0] * engines)):
+    for number, pod_count in enumerate(pod_counts):
         first = leader(spec.revision, f"{name}-{number:05}")
         yield pod.pod(first, settings)
-        for each in range(1, spec.pods_for(size)):
+        for each in range(1, pod_count):
             follower = replace(first, name=f"{first.name}-{each:05}", leader_ip=LEADER_IP)
             yield pod.pod(follower, settings)

@@ -14,6 +14,7 @@ from llmscaler.kube.client import Kube
 from llmscaler.kube.kinds import PODS
 from llmscaler.kube.objects import deployment_of, is_ready
 from llmscaler.state import parse
+from llmscaler.state.phase import phase_of
 from llmscaler.state.pod_errors import trouble_of
 from llmscaler.state.world import Node, Pod
 
@@ -97,20 +98,20 @@ def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
     role = labels.get(names.ROLE_LABEL, "activator")
     parsed = parse.pod(pod, owner_uid=None, public_key="", state=state, view_node=_unseen_node)
     leaving = _explanation(parsed, status)
-    trouble = None if is_ready(pod) else trouble_of(pod.get("status", {}), pod["spec"])
+    error = None if is_ready(pod) else trouble_of(pod.get("status", {}), pod["spec"])
     load = state.load if state and role != "follower" else None
     return PodView(
         name=name,
         role=role,
         engine=labels.get(names.ENGINE_LABEL),
-        phase=leaving.phase if leaving else _phase(pod, status),
+        phase=leaving.phase if leaving else _phase(parsed, status),
         node=pod["spec"].get("nodeName"),
         created=metadata["creationTimestamp"],
         gpus=parsed.progress.devices,
         in_flight=load.in_flight if load else None,
         queued=load.queued if load else None,
         kv_cache=load.kv_cache if load else None,
-        problem=f"{trouble.reason}: {trouble.message}" if trouble else state and state.problem,
+        problem=f"{error.reason}: {error.message}" if error else state and state.problem,
         leaving=leaving,
     )
 
@@ -119,15 +120,16 @@ def _unseen_node(name: str, resource: str, can_move: bool) -> Node:
     return Node(name)
 
 
-def _phase(pod: Json, status: Status) -> str:
+def _phase(pod: Pod, status: Status) -> str:
     """For a pod of which the operator has written no explanation."""
-    if "deletionTimestamp" in pod["metadata"]:
+    if pod.deleted:
         return "Terminating"
-    if not pod["spec"].get("nodeName"):
+    if pod.node is None:
         return "Pending"
-    phases = (each.phase for each in status.engines if pod["metadata"]["name"] in each.pods)
-    phase = next(phases, "Serving")
-    return "Starting" if phase == "Serving" and not is_ready(pod) else phase
+    # Only a leader's sidecar tells of a resize, and this user may not be allowed to ask it.
+    if any(each.phase == "Resizing" and pod.name in each.pods for each in status.engines):
+        return "Resizing"
+    return phase_of(pod)
 
 
 def _explanation(pod: Pod, status: Status) -> Explanation | None:
