@@ -2,9 +2,10 @@
 
 from datetime import datetime, timedelta
 
+from llmscaler.api.progress import Progress
 from llmscaler.api.spec import Drain
 from llmscaler.plan.actions import Record, record
-from llmscaler.plan.groups.replicas import Fleet
+from llmscaler.plan.groups.replica_plan import Fleet
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, World
 
@@ -29,7 +30,11 @@ def min_available(world: World, drain: Drain, fleet: Fleet, now: datetime) -> in
     expected = fleet.pods_wanted
     if not _has_just_lost_a_pod(world, drain, now):
         expected = min(expected, serving + coming)
-    return max(serving, expected, 1) - 1
+    return all_but_one(max(serving, expected))
+
+
+def all_but_one(pods: int) -> int:
+    return max(pods - 1, 0)
 
 
 def _is_hopeless(pod: Pod, now: datetime) -> bool:
@@ -59,4 +64,4 @@ def protection(engine: Group, pod: Pod, now: datetime) -> Record | None:
     is_the_users = pod.do_not_disrupt and not pod.progress.do_not_disrupt
     if wanted == pod.progress.do_not_disrupt or is_the_users:
         return None
-    return record(pod, do_not_disrupt=wanted)
+    return record(pod, Progress(do_not_disrupt=wanted))

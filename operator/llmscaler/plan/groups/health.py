@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.spec import Revision
 from llmscaler.api.status import RecentFailure
+from llmscaler.common.models import merged
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, Problem, World, digest
 
@@ -27,7 +29,7 @@ def timed_out(pod: Pod, now: datetime) -> Pod:
         return pod
     if now - state.stalled_since < timedelta(seconds=pod.settings.health.unresponsive_seconds):
         return pod
-    return replace(pod, state=state.model_copy(update={"dead": True}))
+    return replace(pod, state=merged(state, SidecarState(dead=True)))
 
 
 def out_of_rotation(world: World, kept: list[Group]) -> set[str]:
@@ -87,7 +89,9 @@ def _one_at_a_time(dead: list[Group], engines: list[Group], now: datetime) -> li
     return [] if replacement_under_way else overdue[:1]
 
 
-def recent(world: World, causes: Mapping[Group, str | None], now: datetime) -> list[RecentFailure]:
+def recent(
+    world: World, causes: Mapping[Group, str | None], now: datetime
+) -> tuple[RecentFailure, ...]:
     """Oldest first."""
     stored = world.deployment.status.recent_failures if world.deployment else None
     earlier = [each for each in stored or [] if now - each.time < REMEMBERED_FOR]
@@ -95,7 +99,9 @@ def recent(world: World, causes: Mapping[Group, str | None], now: datetime) -> l
     failed += [(pod, pod.failure) for pod in (*world.pods, *world.activators)]
     known = {pod.name: _failure(pod, cause, earlier, now) for pod, cause in failed if cause}
     known |= {each.pod: each for each in earlier}
-    return sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
+    return tuple(
+        sorted(known.values(), key=lambda each: (each.time, each.pod))[-REMEMBERED_AT_MOST:]
+    )
 
 
 def _failure(pod: Pod, cause: str, earlier: list[RecentFailure], now: datetime) -> RecentFailure:

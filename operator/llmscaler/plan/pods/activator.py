@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from llmscaler.api.spec import Revision
-from llmscaler.plan.groups.replicas import Fleet
+from llmscaler.plan.groups.replica_plan import Fleet
 from llmscaler.plan.pods.desired import Fate, Relief, Stay, may_linger, retired
 from llmscaler.state.group import Group, groups_of
 from llmscaler.state.world import Problem, World
@@ -41,7 +41,7 @@ def activation(world: World, fleet: Fleet, now: datetime) -> Activation:
     if wanted and not plan.trouble:
         plan.relief = "There" if chosen and chosen.routable else "Coming"
     uncovered = needed and plan.relief != "There"
-    cover_is_coming = plan.relief == "Coming" or fleet.capacity_is_coming
+    cover_is_coming = plan.relief == "Coming" or fleet.cover_is_coming
     for other in activators:
         if other is not chosen:
             lingers = uncovered and cover_is_coming and may_linger(other, now)

@@ -6,9 +6,10 @@ import httpx
 import pytest
 
 from llmscaler.api.signing import Signer
-from llmscaler.cli.gpu_nodes import Installation, Sources
+from llmscaler.cli.doctor.base import Installation
+from llmscaler.cli.doctor.gpus import GpuSources
 from llmscaler.controller.cluster.cache import Cache
-from llmscaler.controller.gpu.readers import Evidence
+from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.gpu.settings import EvidenceSettings
 
 NVIDIA = "nvidia.com/gpu"
@@ -47,14 +48,14 @@ async def test_each_node_gets_its_best_source_and_a_failing_agent_is_passed_over
     no_driver = httpx.MockTransport(lambda _: httpx.Response(200, json={"error": "no driver"}))
 
     def source(node, resource=NVIDIA):
-        return type(evidence.source(node, resource)).__name__
+        return type(readers.source(node, resource)).__name__
 
     async with httpx.AsyncClient(transport=no_driver) as client, asyncio.TaskGroup() as tasks:
-        evidence = Evidence(EvidenceSettings(), cache, client, prometheus, Signer(), tasks)
-        await evidence.discover(ExportersOnAAndB())
+        readers = GpuReaders(EvidenceSettings(), cache, client, prometheus, Signer(), tasks)
+        await readers.discover(ExportersOnAAndB())
         assert [source(node) for node in "abc"] == ["NodeAgent", "ExporterPod", last_resort]
         assert source("a", "amd.com/gpu") == "NoneType"
-        evidence.refresh("a", NVIDIA)
+        readers.refresh("a", NVIDIA)
     assert source("a") == "ExporterPod"
 
 
@@ -71,6 +72,6 @@ class ExporterInMonitoring:
 async def test_doctor_counts_only_an_exporter_that_the_operator_would_find(watched, dcgm, result):
     settings = {"watchNamespace": watched, "gpuEvidence": {"exporters": {"dcgm": dcgm}}}
     installation = Installation.model_validate({"namespace": "llmscaler", **settings})
-    sources = await Sources.find(ExporterInMonitoring(), installation)
+    sources = await GpuSources.find(ExporterInMonitoring(), installation)
     node = {"metadata": {"name": "a"}, "status": {"allocatable": {NVIDIA: "8"}}}
-    assert sources.finding(node, NVIDIA).result == result
+    assert sources.check(node, NVIDIA).result == result
