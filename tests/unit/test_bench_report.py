@@ -22,7 +22,7 @@ def test_a_row_is_replaced_alone_and_one_bad_repeat_misses_a_goal(tmp_path, monk
 
 
 def test_the_manual_gets_readable_names_and_only_the_missed_goals(tmp_path, monkeypatch):
-    page = tmp_path / "docs/benchmarks.md"
+    page = tmp_path / "manual/benchmarks.md"
     page.parent.mkdir()
     page.write_text(f"before\n{report.BEGIN}stale\n{report.END}after\n")
     monkeypatch.setattr(report, "PAGE", page)
