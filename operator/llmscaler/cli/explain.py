@@ -1,7 +1,6 @@
 """`llmscaler explain`: why a pod is as it is."""
 
 from datetime import UTC, datetime, timedelta
-from http import HTTPStatus
 
 from rich.text import Text
 
@@ -14,7 +13,7 @@ from llmscaler.cli.options import Format
 from llmscaler.cli.runner import CommandError
 from llmscaler.cli.status.fetch import PodView, pod_view
 from llmscaler.cli.status.view import coloured
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.client import Kube, or_none
 from llmscaler.kube.kinds import ANY_PODS
 from llmscaler.kube.objects import deployment_of, has_ended
 from llmscaler.state.parse import stored_status
@@ -61,11 +60,7 @@ async def _answer(kube: Kube, name: str) -> PodExplanation:
     deployments = {
         each["metadata"]["name"]: each for each in await lookup.deployments(kube, kube.namespace)
     }
-    try:
-        pod = await kube.get(ANY_PODS, kube.namespace, name)
-    except KubeError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
+    if (pod := await or_none(kube.get(ANY_PODS, kube.namespace, name))) is None:
         return _gone(name, kube.namespace, deployments)
     if not (key := deployment_of(pod)):
         raise CommandError(f"pod {name} does not belong to an {names.KIND}")

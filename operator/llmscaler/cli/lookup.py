@@ -11,7 +11,7 @@ from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import STATE_PATH, SidecarState
 from llmscaler.cli.runner import CommandError
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.client import Kube, KubeError, or_none
 from llmscaler.kube.kinds import LLM_DEPLOYMENTS, PODS
 from llmscaler.kube.objects import has_ended
 
@@ -41,11 +41,8 @@ async def deployments(kube: Kube, namespace: str | None) -> list[Json]:
 
 async def deployment(kube: Kube, name: str) -> Json:
     name = bare(name, DEPLOYMENT_WORDS)
-    try:
-        return await kube.get(LLM_DEPLOYMENTS, kube.namespace, name)
-    except KubeError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
+    if body := await or_none(kube.get(LLM_DEPLOYMENTS, kube.namespace, name)):
+        return body
     others = [each["metadata"]["name"] for each in await deployments(kube, kube.namespace)]
     hint = "".join(f"; did you mean {each}?" for each in get_close_matches(name, others, 1))
     raise CommandError(f"namespace {kube.namespace} has no {names.KIND} {name}{hint}")

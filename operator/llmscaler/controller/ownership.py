@@ -12,7 +12,7 @@ from llmscaler.api.base import Json
 from llmscaler.controller import events
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube import kinds
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.client import Kube, KubeError, or_none
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.objects import deployment_of, is_activator
 from llmscaler.kube.store import Key
@@ -137,12 +137,7 @@ class OwnerRefManager:
         return patched
 
     async def _get(self, kind: Kind, name: str) -> Json | None:
-        try:
-            return await self.kube.get(kind, self.key[0], name)
-        except KubeError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
+        return await or_none(self.kube.get(kind, self.key[0], name))
 
 
 def _has_a_controller(body: Json) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -180,6 +180,16 @@ class Kube:
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise KubeError(answer.get("message", response.reason), response.status)
         return answer
+
+
+async def or_none(request: Awaitable[Json]) -> Json | None:
+    """None if the object does not exist."""
+    try:
+        return await request
+    except KubeError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return None
+        raise
 
 
 def _parsed(content: bytes) -> Any:

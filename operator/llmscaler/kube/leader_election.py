@@ -9,14 +9,13 @@ import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from http import HTTPStatus
 from typing import Any
 
 from prometheus_client import Counter
 
 from llmscaler.api.base import Json
 from llmscaler.common.tasks import in_background
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.client import Kube, KubeError, or_none
 from llmscaler.kube.kinds import LEASES
 
 log = logging.getLogger(__name__)
@@ -168,11 +167,8 @@ class Lease:
                         raise
 
     async def _read(self) -> Json:
-        try:
-            return await self._kube.get(LEASES, self._namespace, self._name)
-        except KubeError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
+        if lease := await or_none(self._kube.get(LEASES, self._namespace, self._name)):
+            return lease
         metadata = {"namespace": self._namespace, "name": self._name}
         return await self._kube.create(LEASES, {"metadata": metadata, "spec": {}})
 

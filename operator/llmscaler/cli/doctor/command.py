@@ -4,7 +4,6 @@ import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from http import HTTPStatus
 
 import yaml
 from pydantic import ValidationError
@@ -20,7 +19,7 @@ from llmscaler.cli.options import Format
 from llmscaler.cli.runner import CommandError
 from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.kube import kinds, leader_election
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.client import Kube, KubeError, or_none
 
 # Native sidecars are on by default from here.
 OLDEST_KUBERNETES = (1, 29)
@@ -71,14 +70,10 @@ class Doctor:
 
     async def _crd(self) -> AsyncIterator[CheckResult]:
         ours = crd.definition()
-        try:
-            installed = await self.kube.get(kinds.CRDS, None, ours["metadata"]["name"])
-        except KubeError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
+        installed = await or_none(self.kube.get(kinds.CRDS, None, ours["metadata"]["name"]))
+        if installed is None:
             yield CheckResult("fail", "CRD", "is not installed: install the chart")
-            return
-        if missing := sorted(crd.missing_fields(ours, installed)):
+        elif missing := sorted(crd.missing_fields(ours, installed)):
             listed = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
             yield CheckResult("warn", "CRD", f"is older than this command, and lacks {listed}")
         else:
@@ -101,12 +96,8 @@ class Doctor:
 
     async def _leader(self, installation: Installation) -> CheckResult:
         namespace, name = installation.namespace, installation.name
-        try:
-            spec = (await self.kube.get(kinds.LEASES, namespace, name))["spec"]
-        except KubeError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            spec = {}
+        lease = await or_none(self.kube.get(kinds.LEASES, namespace, name))
+        spec = lease["spec"] if lease else {}
         if holder := spec.get("holderIdentity"):
             age = datetime.now(UTC) - datetime.fromisoformat(spec["renewTime"])
             # Generous, since this clock is not the cluster's.

@@ -8,12 +8,11 @@ import asyncio
 import base64
 import logging
 from dataclasses import dataclass
-from http import HTTPStatus
 
 from llmscaler.api import names
 from llmscaler.api.signing import Signer
 from llmscaler.controller.cluster.cache import Cache
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.client import Kube, KubeError, or_none
 from llmscaler.kube.kinds import PODS, SECRETS
 
 log = logging.getLogger(__name__)
@@ -50,12 +49,8 @@ class SigningKey:
         return found
 
     async def _load(self) -> Signer | None:
-        try:
-            secret = await self.kube.get(SECRETS, self.namespace, self.secret)
-        except KubeError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
+        if (secret := await or_none(self.kube.get(SECRETS, self.namespace, self.secret))) is None:
+            return None
         return Signer.from_pem(base64.b64decode(secret["data"]["private.pem"]).decode())
 
     async def _store(self, signer: Signer) -> Signer:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from http import HTTPStatus
 
 import httpx
 
@@ -13,7 +12,7 @@ from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.router import Router
 from llmscaler.kube import kinds
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube.client import Kube, KubeError, or_none
 from llmscaler.kube.store import Key
 from llmscaler.routers import ROUTERS
 from llmscaler.routers.endpoint import Endpoint
@@ -36,12 +35,9 @@ class RouterPod:
 
 async def find_pods(kube: Kube, namespace: str, router: Router) -> list[RouterPod]:
     """Not by endpoints: anyone's address can be put there, and an empty router is not Ready."""
-    try:
-        spec = (await kube.get(kinds.SERVICES, namespace, router.service))["spec"]
-    except KubeError as error:
-        if error.status == HTTPStatus.NOT_FOUND:
-            raise NoRouterError("does not exist") from None
-        raise
+    if (service := await or_none(kube.get(kinds.SERVICES, namespace, router.service))) is None:
+        raise NoRouterError("does not exist")
+    spec = service["spec"]
     if spec.get("type") == "ExternalName":
         raise NoRouterError("is an ExternalName, but must select the router's pods")
     if not spec.get("selector"):
