@@ -101,7 +101,7 @@ class Capacity:
             for pod in self.engines
             if pod is leader or pod.stage in ("Pending", "Starting") or self._surely(pod)
             if not (is_deleted(pod.body) or progress_of(pod.body).leaving_since)
-            if pod is leader or pod.name in self.view.bodies
+            if pod.created_at == leader.created_at or pod.name in self.view.bodies
             if not (pod.revision.elastic or pod.doomed)
         ]
         most = self.spec.replicas + self.spec.rollout.max_surge

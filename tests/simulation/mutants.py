@@ -1,11 +1,23 @@
-"""Plausible bugs in the planner. Each comes with a history in which it does its harm."""
+"""Plausible bugs in the planner or the sidecar, each with a history in which it does its harm."""
 
 from dataclasses import dataclass, replace
 from unittest.mock import patch
 
-from llmscaler.plan import conditions, decide, elastic, fates, fleet, teardown, vacancy, verdict
+from llmscaler.plan import (
+    conditions,
+    decide,
+    elastic,
+    failures,
+    fates,
+    fleet,
+    teardown,
+    vacancy,
+    verdict,
+)
 from llmscaler.plan.actions import DeletePod, Event
+from llmscaler.sidecar import drain
 from tests.simulation.history import History
+from tests.simulation.regressions import REGRESSIONS
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,20 @@ def _rollout_with_no_floor(*arguments, rollout=fleet.rollout, **options):
     return replace(rollout(*arguments, **options), floor=0)
 
 
+def _rollout_that_forgets(world, *arguments, rollout=fleet.rollout, **options):
+    """Its floor is counted from what runs now."""
+    status = world.deployment.status
+    if status.rollout:
+        forgetful = status.rollout.model_copy(update={"placed_ranks": 0})
+        status = status.model_copy(update={"rollout": forgetful})
+    world = replace(world, deployment=replace(world.deployment, status=status))
+    return rollout(world, *arguments, **options)
+
+
+def _as_the_eighth_attempt(*arguments, failure=failures._failure):
+    return failure(*arguments).model_copy(update={"attempt": 8})
+
+
 def _stall_beside_ready(which, reason, message, standing=conditions.standing):
     claims = standing(which, reason, message)
     return [*claims[:2], conditions.Claim("Stalled", "True", reason, message)]
@@ -46,7 +72,7 @@ def _restamp(claims, deployment, now, stamped=conditions.stamped):
 MUTANTS = {
     "a drain is not waited for": Mutant(
         "no early deletion",
-        History(((0, "load", 9, 30), (None, "scale", 1))),
+        History(((0, "load", 9, 30), (60, "scale", 1))),
         *(teardown, "_await_drain", _delete_at_once),
     ),
     "a follower is taken to be empty": Mutant(
@@ -59,6 +85,51 @@ MUTANTS = {
         History(((None, "set_image", "b"),)),
         *(fleet, "rollout", _rollout_with_no_floor),
     ),
+    "a rollout's floor sinks": Mutant(
+        "capacity",
+        REGRESSIONS["a revision fits nowhere"],
+        *(fleet, "rollout", _rollout_that_forgets),
+    ),
+    "a cordoned pool is replaced at once": Mutant(
+        "surge",
+        History(((None, "cordon_all"),), replicas=4),
+        *(fleet, "_room", lambda fleet, spec, missing, *_: missing),
+    ),
+    "the last pod does not wait for its replacement": Mutant(
+        "no lost request",
+        History(((None, "evict", 0),), replicas=1),
+        *(fates, "may_linger", lambda *_: False),
+    ),
+    "a router is not waited for": Mutant(
+        "no lost request",
+        History(((None, "upset_router", 10), (0, "scale", 1)), routed=True, clients=0),
+        *(teardown, "_await_routers", lambda *_: None),
+    ),
+    "a load balancer is not waited for": Mutant(
+        "no lost request",
+        History(((None, "scale", 1),), deregistration_seconds=10, clients=0),
+        *(drain.Drain, "_quiet_ends", lambda self, since: since),
+    ),
+    "a hook does not wait for requests": Mutant(
+        "no lost request",
+        History(((0, "load", 9, 30), (60, "evict", 0))),
+        *(drain.Drain, "done", True),
+    ),
+    "nothing is repaired from the last revision": Mutant(
+        "repair",
+        REGRESSIONS["the old pod is deleted while a crashing revision is stalled"],
+        *(fleet, "_restore", lambda *_: None),
+    ),
+    "a shutdown earns the longest back-off": Mutant(
+        "repair",
+        REGRESSIONS["a node's shutdown ends eight pods"],
+        *(failures, "_failure", _as_the_eighth_attempt),
+    ),
+    "a pod serves on through its node's shutdown": Mutant(
+        "repair",
+        History(((None, "shut_down_node", 0, 25), (20, "scale", 1)), replicas=1),
+        *(fates, "_is_ended_by_the_kubelet", lambda engine: False),
+    ),
     "a leak is waited out": Mutant(
         "true release",
         History(((None, "scale", 1),), memory_lingers=40),
@@ -67,7 +138,11 @@ MUTANTS = {
     "a vacated GPU is not looked at": Mutant(
         "clean growth",
         History(
-            ((None, "scale", 3), (None, "scale", 4)), replicas=4, shape=(2, 4, 2), memory_lingers=40
+            ((None, "scale", 3), (None, "scale", 4)),
+            replicas=4,
+            shape=(2, 4, 2),
+            memory_lingers=40,
+            seed=1,
         ),
         *(vacancy, "obstacle", lambda engine, now: None),
     ),
