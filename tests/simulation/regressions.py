@@ -25,4 +25,7 @@ REGRESSIONS = {
     "a pool is cordoned during a stalled rollout": History(
         ((None, "cordon_all"), (20, "set_image", "huge")), replicas=3
     ),
+    "an elastic engine fills the cluster, and one more rank is asked for": History(
+        ((None, "scale", 5),), replicas=4, shape=(2, 4, 1), gpus_per_node=2
+    ),
 }

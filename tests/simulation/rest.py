@@ -122,7 +122,8 @@ def _is_true(cluster, pods, reason):
             if any(map(capacity.is_outdated, capacity.engines)):
                 return waits and _allowance_is_spent(cluster)
             short = cluster.checks.repair.serving() < desired(capacity.spec)
-            return waits and short and not _wastes_gpus(pods)
+            may_not_shrink = capacity.spec.rollout.max_unavailable == 0
+            return waits and (short or may_not_shrink) and not _wastes_gpus(pods)
     return False
 
 

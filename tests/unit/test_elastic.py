@@ -236,10 +236,25 @@ def test_a_new_engine_whose_resize_failed_is_replaced_in_a_rollout_without_a_sur
     assert len(Planned(world(wanted, pods)).all(CreateLeader)) == 1
 
 
-@pytest.mark.parametrize(("reason", "share"), [("CrashLoop", []), ("Unschedulable", ["c"])])
-def test_an_engine_shrinks_for_another_in_trouble_only_if_that_needs_its_gpus(reason, share):
-    other = starting("M", SHAPE, trouble=Trouble(reason, "Insufficient"))
-    assert at(5, [*elastic_engine("L", SHAPE, ["a", "b", "c"]), other]).victims == share
+@pytest.mark.parametrize(
+    ("reason", "placed", "rollout", "share"),
+    [
+        ("Unschedulable", True, {}, ["c"]),
+        ("CrashLoop", True, {}, []),
+        ("Unschedulable", False, {}, []),
+        ("Unschedulable", True, {"maxUnavailable": 0}, []),
+    ],
+)
+def test_an_engine_shrinks_first_only_if_that_lets_another_start(reason, placed, rollout, share):
+    trouble = Trouble(reason, "Insufficient")
+    other = [
+        starting("M", SHAPE) if placed else pending("M", SHAPE, trouble=trouble),
+        pending("m", SHAPE, engine="M", trouble=trouble),
+    ]
+    pods = [*elastic_engine("L", SHAPE, ["a", "b", "c"]), *other]
+    seen = world(spec(elastic=ELASTIC, replicas=5, rollout=rollout), pods)
+    assert Planned(seen).victims == []
+    assert after_the_scheduling_timeout(seen).victims == share
 
 
 def test_an_engine_that_is_half_placed_does_not_block_a_rollout_on_a_full_cluster():

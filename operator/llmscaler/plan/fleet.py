@@ -9,7 +9,7 @@ from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import FailedResize, RecentFailure, Status
 from llmscaler.plan import failed_resizes, failures, sizing
 from llmscaler.plan.engine import Engine
-from llmscaler.plan.rollout import Rollout, last_served, rollout
+from llmscaler.plan.rollout import Rollout, has_waited_for_room, last_served, rollout
 from llmscaler.plan.world import Rejection, Trouble, World
 
 # A pod is often unschedulable for a moment, while another gives its GPU back.
@@ -48,6 +48,8 @@ class Fleet:
     rollout: Rollout | None = None
     # An engine is wanted, but old ones use up the surge.
     awaits_room: bool = False
+    # Spare ranks may go before those that replace them serve, to make room for these.
+    may_make_room: bool = False
     # The pods that the desired size takes.
     pods_wanted: int = 0
     # Recent ones, oldest first.
@@ -81,10 +83,12 @@ class Fleet:
         """Giving them up early would help only an engine that finds no room."""
         if any((self.awaits_room or s.to_start) and not s.rejection for s in self.supplies):
             return True
+        short = [e for e, target in self.staying.items() if not e.routable or e.size < target]
+        if not self.may_make_room:
+            return bool(short or self.to_start or self.awaits_room)
         return self.capacity_is_coming or any(
             engine.troubled and not any(pod.unschedulable for pod in engine.pods)
-            for engine, target in self.staying.items()
-            if not engine.routable or engine.size < target
+            for engine in short
         )
 
     @property
@@ -211,6 +215,11 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     shares = [*fleet.staying.values(), *missing]
     fleet.pods_wanted = sum(map(spec.pods_for, shares))
 
+    has_waited = has_waited_for_room(world, spec, now)
+    placed = sum(pod.node is not None for engine in current for pod in engine.pods)
+    # Only if the pods that have room are enough, once they are shared out anew.
+    can_make_room = spec.rollout.max_unavailable != 0 and placed >= fleet.pods_wanted
+    fleet.may_make_room = can_make_room and has_waited
     overshoots = any(e.lasting_size < target <= e.size for e, target in fleet.staying.items())
     needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
     surplus = sorted((e for e in current if e not in kept), key=_worth, reverse=True)
@@ -221,9 +230,13 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
     has_old = any(engine.revision != spec.revision for engine in engines)
     # With nothing to replace, as on waking, the new revision gets the first try.
     fallback = fallback if has_old or _is_failing(fleet, supply, now) else None
-    # Also while a spoilt one is leaving, or the wait for room would start again and take it back.
-    if has_old or fallback or any(engine.resize_failed for engine in engines):
-        finds_room = not _lacks_room(fleet, supply, wants_engines=bool(missing))
+    finds_room = not _lacks_room(fleet, supply, wants_engines=bool(missing))
+    has_spare = bool(surplus) or any(engine.size > n for engine, n in fleet.staying.items())
+    # Also while what makes room is leaving, or the wait would start again and take it back.
+    makes_room = any(e.resize_failed for e in engines) or (
+        has_spare and (has_waited or not finds_room)
+    )
+    if has_old or fallback or makes_room:
         fleet.rollout = rollout(
             world, spec, engines, shares, finds_room=finds_room, fallback=fallback, now=now
         )

@@ -28,6 +28,12 @@ def last_served(world: World, spec: Spec | None, engines: list[Engine]) -> Revis
     return world.served or next(reversed(serving), None)
 
 
+def has_waited_for_room(world: World, spec: Spec, now: datetime) -> bool:
+    status = world.deployment.status.rollout if world.deployment else None
+    since = status.no_room_since if status else None
+    return now - (since or now) >= timedelta(seconds=spec.rollout.scheduling_timeout_seconds)
+
+
 def rollout(
     world: World,
     spec: Spec,
@@ -48,8 +54,7 @@ def rollout(
     before = status.rollout or RolloutStatus(
         placed_ranks=status.ready_replicas, desired_ranks=total
     )
-    timeout = timedelta(seconds=spec.rollout.scheduling_timeout_seconds)
-    timed_out = now - (before.no_room_since or now) >= timeout
+    timed_out = has_waited_for_room(world, spec, now)
     placed = max(before.placed_ranks, sum(_placed_ranks(engine, spec) for engine in engines))
     after = RolloutStatus(
         placed_ranks=placed,
