@@ -92,22 +92,6 @@ class Capacity:
         if left < floor:
             self._fail(f"{leader.name} goes to {after} ranks: {left} serve, and {floor} must")
 
-    def created(self, leader, fail):
-        """Those that are lost or on their way out may be replaced at once."""
-        if self.stands_still:
-            return
-        living = [
-            pod
-            for pod in self.engines
-            if pod is leader or pod.stage in ("Pending", "Starting") or self._surely(pod)
-            if not (is_deleted(pod.body) or progress_of(pod.body).leaving_since)
-            if pod.created_at == leader.created_at or pod.name in self.view.bodies
-            if not (pod.revision.elastic or pod.doomed)
-        ]
-        most = self.spec.replicas + self.spec.rollout.max_surge
-        if len(living) > most and not self.spec.elastic:
-            fail(f"{leader.name} makes {len(living)} engines, and {most} may run")
-
     def perhaps(self, pod):
         """Its ranks that serve, or that the operator has every reason to think do."""
         body = pod.body

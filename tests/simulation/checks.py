@@ -11,8 +11,9 @@ from tests.simulation.api_server import DEPLOYMENTS, PODS, holds, is_deleted
 from tests.simulation.capacity import Capacity, is_in_service
 from tests.simulation.clock import seconds_of
 from tests.simulation.machines import EXPORTER_AGE
-from tests.simulation.repair import Repair
+from tests.simulation.repair import SHORT_STEP, Repair
 from tests.simulation.service import Service
+from tests.simulation.surge import Surge
 from tests.simulation.traffic import address_of
 from tests.simulation.view import View
 
@@ -30,11 +31,12 @@ class Checks:
     def __init__(self, cluster, weather):
         # Kept, not raised: the operator's own error handling lies between here and the caller.
         self.violations = []
-        self._cluster = cluster
+        self._cluster, self._weather = cluster, weather
         self._view = None
         self.capacity = Capacity(cluster, partial(self._fail, "capacity"))
         self.service = Service(cluster, self.capacity, partial(self._fail, "no lost request"))
-        self.repair = Repair(cluster, weather, self.capacity, partial(self._fail, "repair"))
+        self.surge = Surge(self.capacity, partial(self._fail, "surge"))
+        self.repair = Repair(cluster, self.capacity, partial(self._fail, "repair"))
         # Followers that the operator has deleted, and whose engine it means to keep.
         self._spared = set()
         # Pods whose GPUs no exporter had listed yet when their engine was last asked for a size.
@@ -53,7 +55,9 @@ class Checks:
         self.repair.restart()
 
     def stepped(self, operator, seconds):
-        self.repair.step(operator, seconds)
+        seconds = 0 if self._links_fail(operator) else seconds
+        self.repair.step(seconds)
+        self.surge.step(min(seconds, SHORT_STEP))
 
     def cut(self, request, pod):
         self.service.cut(request, pod)
@@ -81,10 +85,6 @@ class Checks:
             self._judged(pod, after.verdict)
         if after.vacancy and after.vacancy != before.vacancy:
             self._judged_vacancy(pod, after.vacancy)
-
-    def created(self, pod):
-        if pod.engine:
-            self.capacity.created(pod, partial(self._fail, "surge"))
 
     def resizing(self, pod):
         """Its sidecar is about to call the engine."""
@@ -115,6 +115,16 @@ class Checks:
             can_be_known = machine.source and now > machine.blind_until + EXPORTER_AGE
             if gpu.leftovers and can_be_known and gpu.pod not in self._unlisted:
                 self._fail("clean growth", f"{engine.leader.name} grows onto {gpu.id}")
+
+    def _links_fail(self, operator):
+        cluster, now = self._cluster, self._cluster.clock.seconds
+        if operator is None or self._weather.mishap_at == now or operator.is_behind:
+            return True
+        silences = [cluster.router.unreachable_until]
+        silences += [machine.blind_until for machine in cluster.machines.values()]
+        silences += [pod.cut_off_until for pod in cluster.pods.values()]
+        silences += [pod.sidecar.ray_silent_until for pod in self.capacity.engines if pod.sidecar]
+        return now < max(silences)
 
     def _deleted(self, pod, progress):
         cluster = self._cluster

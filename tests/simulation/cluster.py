@@ -120,7 +120,7 @@ class Cluster:
         body = self.api.create(PODS, manifest)
         pod.uid, self.pods[pod.name] = body["metadata"]["uid"], pod
         self.all_pods.append(pod)
-        self.checks.created(pod)
+        self.checks.surge.created()
         return body
 
     def step(self):

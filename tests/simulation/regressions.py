@@ -28,4 +28,7 @@ REGRESSIONS = {
     "an elastic engine fills the cluster, and one more rank is asked for": History(
         ((None, "scale", 5),), replicas=4, shape=(2, 4, 1), gpus_per_node=2
     ),
+    "a revision that crashes is started from zero": History(
+        ((None, "scale", 0), (None, "set_image", "crashing"), (0, "scale", 4))
+    ),
 }

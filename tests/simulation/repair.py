@@ -11,14 +11,15 @@ REPLACED_WITHIN = 20
 SERVES_WITHIN = 120
 # Until a pod that its kubelet is ending is out of the Service.
 LEAVES_WITHIN = 10
+SHORT_STEP, LONG_STEP = 4, 16
 FIRST_BACK_OFF, LONGEST_BACK_OFF = 10, 300
 
 
 class Repair:
     """Its clocks run only while nothing but the operator is in the way."""
 
-    def __init__(self, cluster, weather, capacity, fail):
-        self._cluster, self._weather, self._capacity, self._fail = cluster, weather, capacity, fail
+    def __init__(self, cluster, capacity, fail):
+        self._cluster, self._capacity, self._fail = cluster, capacity, fail
         self._pods = self._serving = 0
         self.restart()
 
@@ -28,13 +29,14 @@ class Repair:
     @property
     def longest_step(self):
         """The operator acts once in a step, so a long one would be counted against it."""
-        return 4 if self._without_pods else 16 if self._without_ranks else NEVER
+        return SHORT_STEP if self._without_pods else LONG_STEP if self._without_ranks else NEVER
 
-    def step(self, operator, seconds):
+    def step(self, seconds):
+        """`seconds` is 0 while a link of the operator is at fault."""
         capacity = self._capacity
         if capacity.spec is None:
             return self.restart()
-        self._watch_shutdowns(operator, seconds)
+        self._watch_shutdowns(seconds)
         due = self.due(capacity.served)
         pods, serving = self._ranks_in_pods(), self.serving()
         if pods > self._pods or pods >= due:
@@ -42,11 +44,11 @@ class Repair:
         if serving > self._serving or serving >= due:
             self._without_ranks = 0
         self._pods, self._serving = pods, serving
-        if serving >= due or self._links_fail(operator) or self.lacks_room() or self._is_held_up():
+        if serving >= due or self.lacks_room() or self._is_held_up():
             return None
         # The first step may have been a long one, with the loss at its end.
-        self._without_pods += min(seconds, self.longest_step, 4) * (pods < due)
-        self._without_ranks += min(seconds, 16)
+        self._without_pods += min(seconds, SHORT_STEP) * (pods < due)
+        self._without_ranks += min(seconds, LONG_STEP)
         if self._without_pods > REPLACED_WITHIN + self._back_off():
             self._fail(f"pods that can run have room for {pods} ranks, and {due} are due")
         start = self._cluster.history.start_seconds
@@ -81,14 +83,14 @@ class Repair:
         failed_twice = max(self._cluster.failed_resizes.values(), default=0) >= 2
         return failed_twice or any(each and each.phase == "Refused" for each in resizes)
 
-    def _watch_shutdowns(self, operator, seconds):
+    def _watch_shutdowns(self, seconds):
         ending = (
             pod for pod in self._capacity.engines if pod.sidecar and pod.machine.off_at < NEVER
         )
         if not (pod := next((each for each in ending if each.is_endpoint), None)):
             self._still_in_service = 0
-        elif not self._links_fail(operator):
-            self._still_in_service += min(seconds, 4)
+        else:
+            self._still_in_service += min(seconds, SHORT_STEP)
             if self._still_in_service > LEAVES_WITHIN:
                 self._fail(f"{pod.name} is still in the Service, though its node shuts down")
 
@@ -104,16 +106,6 @@ class Repair:
             for pod in pods
             if lives(pod) and (not pod.follows or (pod.leader and lives(pod.leader)))
         )
-
-    def _links_fail(self, operator):
-        cluster, now = self._cluster, self._cluster.clock.seconds
-        if operator is None or self._weather.mishap_at == now or operator.is_behind:
-            return True
-        silences = [cluster.router.unreachable_until]
-        silences += [machine.blind_until for machine in cluster.machines.values()]
-        silences += [pod.cut_off_until for pod in cluster.pods.values()]
-        silences += [pod.sidecar.ray_silent_until for pod in self._capacity.engines if pod.sidecar]
-        return now < max(silences)
 
     def _is_held_up(self):
         cluster, now = self._cluster, self._cluster.clock.seconds

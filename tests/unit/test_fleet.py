@@ -258,3 +258,10 @@ def test_an_old_engine_that_makes_way_for_a_larger_one_is_not_made_again():
     seen = world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision)
     planned = after_the_scheduling_timeout(seen)
     assert (len(planned.victims), planned.all(CreateLeader)) == (1, [])
+
+
+def test_engines_that_crash_on_waking_leave_as_repairs_take_their_place():
+    pods = [starting(name, trouble=Trouble("CrashLoop", "it exited")) for name in "abc"]
+    seen = world(spec(replicas=3), pods, revisions=(OLD.revision,), served=OLD.revision)
+    planned = Planned(seen)
+    assert (len(planned.victims), len(planned.all(CreateLeader))) == (2, 3)

@@ -248,6 +248,7 @@ def arrange(world: World, spec: Spec, engines: list[Engine], now: datetime) -> F
         size = fleet.rollout.repair_size - sum(engine.size for engine in others)
         ours = [engine for engine in ours if engine in fleet.standing_in or not engine.works]
         _restore(fleet, _supply(world, fleet, fallback, now), size, ours)
+        _keep_within_the_surge(fleet, spec, len(shares))
     if missing:
         supply.to_start = min(len(missing), _room(fleet, spec, len(missing), displaced, now))
         fleet.awaits_room = not supply.to_start
@@ -339,6 +340,16 @@ def _restore(fleet: Fleet, supply: Supply, size: int, engines: list[Engine]) -> 
     fleet.standing_in = [engine for engine in fleet.standing_in if engine not in kept]
     supply.to_start = len(missing)
     fleet.supplies.insert(0, supply)
+
+
+def _keep_within_the_surge(fleet: Fleet, spec: Spec, count: int) -> None:
+    """More than that were started before a repair was needed, as on waking. One goes on trying."""
+    new = sorted(fleet.staying_of(spec.revision), key=_worth)
+    excess = len(fleet.kept) + fleet.to_start - count - spec.rollout.max_surge
+    for engine in new[: max(min(excess, len(new) - 1), 0)]:
+        if not engine.works:
+            del fleet.staying[engine]
+            fleet.leaving[engine] = "it makes way for the last revision that served"
 
 
 def _in_the_way(
