@@ -32,6 +32,7 @@ class Capacity:
         self._owed = 0
         # The most ranks that have had GPUs since the last moment with no rollout.
         self.had_room = 0
+        self.has_grown = False
         self.served_revision = None
         self._ranks = {}
         self._largest_old = 0
@@ -109,7 +110,11 @@ class Capacity:
             return 0
         if self.view.has_as_isolated(pod):
             return 0
-        return _less_shrink(pod, min(len(pod.engine.ranks), self.view.ranks_of(pod.name)))
+        ranks, resize = min(len(pod.engine.ranks), self.view.ranks_of(pod.name)), pod.sidecar.resize
+        # A call that has been made cannot be taken back.
+        if resize and resize.phase == "Calling":
+            ranks = min(ranks, resize.target)
+        return _less_shrink(pod, ranks)
 
     def _heard_of(self):
         pods = (pod for pod in self._cluster.all_pods if pod.name in self.view.bodies)
@@ -130,6 +135,7 @@ class Capacity:
         old = [pod for pod in self._ranks if self.is_outdated(pod)]
         if not any(pod.can_run for pod in old):
             self.had_room, self._largest_old, self._waited_for_room = 0, 0, False
+        self.has_grown = bool(self.had_room) and (self.has_grown or placed > self.had_room)
         self.had_room = max(self.had_room, placed)
         self._largest_old = max([self._largest_old, *(len(pod.engine.ranks) for pod in old)])
         # The API server's times are in whole seconds.

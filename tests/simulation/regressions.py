@@ -31,4 +31,7 @@ REGRESSIONS = {
     "a revision that crashes is started from zero": History(
         ((None, "scale", 0), (None, "set_image", "crashing"), (0, "scale", 4))
     ),
+    "a revision that fits nowhere is started from zero": History(
+        ((None, "scale", 0), (None, "set_image", "huge"), (0, "scale", 4)), rollout=(1, 1)
+    ),
 }

@@ -123,7 +123,7 @@ def _is_true(cluster, pods, reason):
                 return waits and _allowance_is_spent(cluster)
             short = cluster.checks.repair.serving() < desired(capacity.spec)
             may_not_shrink = capacity.spec.rollout.max_unavailable == 0
-            return waits and (short or may_not_shrink) and not _wastes_gpus(pods)
+            return waits and (short or may_not_shrink) and not _wastes_gpus(cluster, pods)
     return False
 
 
@@ -135,11 +135,17 @@ def _allowance_is_spent(cluster):
         for pod in capacity.engines
         if capacity.is_outdated(pod) and pod.accepts
     ]
-    return bool(old) and serving - min(old) < capacity.floor(capacity.had_room)
+    # Old engines that have grown up to the allowance cannot tell that they fill the cluster.
+    has_filled_it = capacity.has_grown and serving >= capacity.floor(desired(capacity.spec))
+    size = desired(capacity.spec) if has_filled_it else capacity.had_room
+    return bool(old) and serving - min(old) < capacity.floor(size)
 
 
-def _wastes_gpus(pods):
+def _wastes_gpus(cluster, pods):
     """Only one engine's pods may stand idle, while it waits for the rest of its first ones."""
+    # Pods are not scheduled in gangs, so a size that cannot fit may leave several half placed.
+    if sum(len(pod.gpus) for pod in pods) < desired(cluster.checks.capacity.spec):
+        return False
     idle = {
         pod.leader or pod
         for pod in pods

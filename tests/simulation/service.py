@@ -59,7 +59,7 @@ class Service:
     def _dead_member(self, pod, router_is_away):
         if _is_struck(pod) or pod in self._alone:
             return
-        if router_is_away and self._has_waited(pod, PATIENCE):
+        if (router_is_away or not self._endpoints) and self._has_waited(pod, PATIENCE):
             self._alone.add(pod)
         elif address_of(pod) not in self._cluster.router.stranded:
             self._fail(f"the router sends requests to {pod.name}, which refuses them")

@@ -265,3 +265,18 @@ def test_engines_that_crash_on_waking_leave_as_repairs_take_their_place():
     seen = world(spec(replicas=3), pods, revisions=(OLD.revision,), served=OLD.revision)
     planned = Planned(seen)
     assert (len(planned.victims), len(planned.all(CreateLeader))) == (2, 3)
+
+
+def test_a_drain_is_not_taken_back_on_a_dead_node_whose_containers_still_read_as_ready():
+    wanted, dead = spec(rollout={"maxSurge": 0}), Node("node", departing=True)
+    lost = pod("a", wanted, node=dead, state=None, gate=False, ready=False, progress=DRAINING)
+    assert len(Planned(world(wanted, [lost])).all(CreateLeader)) == 1
+
+
+def test_the_allowance_is_not_taken_again_from_what_repair_has_brought_up():
+    wanted = spec(replicas=3, rollout={"maxUnavailable": 1})
+    stored = {"revisions": (OLD.revision,), "served": OLD.revision}
+    pods = [pending("new", wanted, trouble=NO_GPU)]
+    status = Planned(world(wanted, pods, **stored), now=ago(600)).status
+    pods += [pod("a", OLD), pod("b", OLD)]
+    assert Planned(world(wanted, pods, status, **stored)).victims == []

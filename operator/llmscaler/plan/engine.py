@@ -47,7 +47,9 @@ class Engine:
         if self.leader is None or self.leader.ended:
             return False
         # On an unreachable node the containers go on reading as ready, but the pod does not.
-        return self.leader.ready if self.leader.gate else self.leader.containers_ready
+        if self.leader.gate:
+            return self.leader.ready
+        return self.leader.containers_ready and not self.displaced
 
     @property
     def troubled(self) -> bool:

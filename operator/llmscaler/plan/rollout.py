@@ -51,11 +51,19 @@ def rollout(
     """
     assert world.deployment
     total, status = sum(shares), world.deployment.status
+    placed_now = {engine: _placed_ranks(engine, spec) for engine in engines}
+    placed = sum(placed_now.values())
     before = status.rollout or RolloutStatus(
-        placed_ranks=status.ready_replicas, desired_ranks=total
+        placed_ranks=max(status.ready_replicas, placed), desired_ranks=total
     )
     timed_out = has_waited_for_room(world, spec, now)
-    placed = max(before.placed_ranks, sum(_placed_ranks(engine, spec) for engine in engines))
+    placed = max(before.placed_ranks, placed)
+    # Repair stops short of the size by the allowance. That must not pass for a small cluster,
+    # or the allowance would be taken a second time.
+    repaired = sum(ranks for engine, ranks in placed_now.items() if engine.revision == fallback)
+    allowance = spec.rollout.max_unavailable or int(not spec.rollout.max_surge)
+    if before.placed_ranks < total - allowance * max(shares, default=0) <= repaired:
+        placed = max(placed, total)
     after = RolloutStatus(
         placed_ranks=placed,
         desired_ranks=before.desired_ranks if timed_out else total,
