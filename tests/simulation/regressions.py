@@ -25,4 +25,13 @@ REGRESSIONS = {
     "a pool is cordoned during a stalled rollout": History(
         ((None, "cordon_all"), (20, "set_image", "huge")), replicas=3
     ),
+    "an elastic engine fills the cluster, and one more rank is asked for": History(
+        ((None, "scale", 5),), replicas=4, shape=(2, 4, 1), gpus_per_node=2
+    ),
+    "a revision that crashes is started from zero": History(
+        ((None, "scale", 0), (None, "set_image", "crashing"), (0, "scale", 4))
+    ),
+    "a revision that fits nowhere is started from zero": History(
+        ((None, "scale", 0), (None, "set_image", "huge"), (0, "scale", 4)), rollout=(1, 1)
+    ),
 }

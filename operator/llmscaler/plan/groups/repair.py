@@ -54,20 +54,27 @@ def fallback_of(fleet: Fleet, spec: Spec, engines: list[Group], now: datetime) -
     return fleet.served if is_needed else None
 
 
-def during_rollout(fleet: Fleet, world: World, fallback: Revision, now: datetime) -> Fleet:
+def during_rollout(
+    fleet: Fleet, world: World, spec: Spec, fallback: Revision, now: datetime
+) -> Fleet:
     assert fleet.rollout
     ours = [e for e in fleet.healthy if e.revision == fallback and not e.displaced]
     # The new revision has the surge, so one on a departing node stays until it is evicted.
     others = (
         engine
         for engine in fleet.standing_in
-        if engine in fleet.healthy
-        and engine not in ours
-        and engine.revision != fleet.supplies[-1].revision
+        if engine in fleet.healthy and engine not in ours and engine.revision != spec.revision
     )
     size = fleet.rollout.repair_size - sum(engine.size for engine in others)
     ours = [engine for engine in ours if engine in fleet.standing_in or not engine.works]
-    return _restore(fleet, _supply(world, fleet, fallback, now), size, ours)
+    most = len(fleet.staying) + len(fleet.missing) + spec.rollout.max_surge
+    fleet = _restore(fleet, _supply(world, fleet, fallback, now), size, ours)
+    # More than that were started before a repair was needed, as on waking. One goes on trying.
+    new = sorted(fleet.staying_of(spec.revision), key=scale.keep_priority)
+    excess = min(len(fleet.kept) + fleet.to_start - most, len(new) - 1)
+    in_excess = [engine for engine in new[: max(excess, 0)] if not engine.works]
+    fleet = replace(fleet, staying={e: n for e, n in fleet.staying.items() if e not in in_excess})
+    return fleet.retiring(in_excess, 0, "it makes way for the last revision that served")
 
 
 def while_paused(world: World, size: int, engines: list[Group], now: datetime) -> Fleet:

@@ -16,11 +16,13 @@ def plan_replicas(world: World, engines: list[Group], now: datetime) -> Fleet:
     if spec is None or spec.paused:
         return repair.while_paused(world, paused_size(world.deployment.status), engines, now)
     fleet = repair.remove_failed(world, spec, engines, now)
-    fleet = scale.scale(fleet, spec)
+    fleet = scale.scale(
+        fleet, spec, has_waited_for_room=rollout.has_waited_for_room(world, spec, now)
+    )
     fallback = repair.fallback_of(fleet, spec, engines, now)
     fleet = rollout.replace_outdated(fleet, world, spec, engines, fallback, now)
     if fallback:
-        fleet = repair.during_rollout(fleet, world, fallback, now)
+        fleet = repair.during_rollout(fleet, world, spec, fallback, now)
     return rollout.surge(fleet, spec, now)
 
 

@@ -22,8 +22,12 @@ def replace_outdated(
     fallback: Revision | None,
     now: datetime,
 ) -> Fleet:
-    # Also while one is leaving, or the wait for room would start again and take it back.
-    if not (fallback or any(e.revision != spec.revision or e.resize_failed for e in engines)):
+    has_spare = fleet.surplus or any(engine.size > n for engine, n in fleet.staying.items())
+    # Also while what makes room is leaving, or the wait would start again and take it back.
+    makes_room = any(engine.resize_failed for engine in engines) or (
+        has_spare and (has_waited_for_room(world, spec, now) or _lacks_room(fleet))
+    )
+    if not (fallback or makes_room or any(e.revision != spec.revision for e in engines)):
         return fleet
     limits = _limits(fleet, world, spec, engines, fallback, now)
     outdated = [engine for engine in fleet.healthy if engine.revision != spec.revision]
@@ -48,6 +52,12 @@ def surge(fleet: Fleet, spec: Spec, now: datetime) -> Fleet:
     return replace(fleet, supplies=(*fallback, replace(supply, to_start=to_start)))
 
 
+def has_waited_for_room(world: World, spec: Spec, now: datetime) -> bool:
+    status = world.deployment.status.rollout if world.deployment else None
+    since = status.no_room_since if status else None
+    return now - (since or now) >= timedelta(seconds=spec.rollout.scheduling_timeout_seconds)
+
+
 def _limits(
     fleet: Fleet,
     world: World,
@@ -63,12 +73,19 @@ def _limits(
     assert world.deployment
     shares, finds_room = [*fleet.staying.values(), *fleet.missing], not _lacks_room(fleet)
     total, status = sum(shares), world.deployment.status
+    placed_now = {engine: _placed_ranks(engine, spec) for engine in engines}
+    placed = sum(placed_now.values())
     before = status.rollout or RolloutStatus(
-        placed_ranks=status.ready_replicas, desired_ranks=total
+        placed_ranks=max(status.ready_replicas, placed), desired_ranks=total
     )
-    timeout = timedelta(seconds=spec.rollout.scheduling_timeout_seconds)
-    timed_out = now - (before.no_room_since or now) >= timeout
-    placed = max(before.placed_ranks, sum(_placed_ranks(engine, spec) for engine in engines))
+    timed_out = has_waited_for_room(world, spec, now)
+    placed = max(before.placed_ranks, placed)
+    # Repair stops short of the size by the allowance. That must not pass for a small cluster,
+    # or the allowance would be taken a second time.
+    repaired = sum(ranks for engine, ranks in placed_now.items() if engine.revision == fallback)
+    allowance = spec.rollout.max_unavailable or int(not spec.rollout.max_surge)
+    if before.placed_ranks < total - allowance * max(shares, default=0) <= repaired:
+        placed = max(placed, total)
     after = RolloutStatus(
         placed_ranks=placed,
         desired_ranks=before.desired_ranks if timed_out else total,

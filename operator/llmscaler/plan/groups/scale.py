@@ -9,7 +9,7 @@ from llmscaler.plan.groups.replica_plan import Fleet
 from llmscaler.state.group import Group
 
 
-def scale(fleet: Fleet, spec: Spec) -> Fleet:
+def scale(fleet: Fleet, spec: Spec, *, has_waited_for_room: bool) -> Fleet:
     updated = [engine for engine in fleet.healthy if engine.revision == spec.revision]
     # With no surge, one that works stays until it is evicted.
     displaced = [e for e in updated if e.displaced and (spec.rollout.max_surge or not e.works)]
@@ -22,12 +22,21 @@ def scale(fleet: Fleet, spec: Spec) -> Fleet:
     kept, missing = share_out(spec, to_share, current)
     staying = {**kept, **fleet.staying}
     pods_wanted = sum(map(spec.pods_for, [*staying.values(), *missing]))
-    fleet = replace(fleet, staying=staying, missing=tuple(missing), pods_wanted=pods_wanted)
+    placed = sum(pod.node is not None for engine in current for pod in engine.pods)
+    # Only if the pods that have room are enough, once they are shared out anew.
+    can_make_room = spec.rollout.max_unavailable != 0 and placed >= pods_wanted
+    fleet = replace(
+        fleet,
+        staying=staying,
+        surplus=tuple(engine for engine in current if engine not in kept),
+        missing=tuple(missing),
+        pods_wanted=pods_wanted,
+        may_make_room=can_make_room and has_waited_for_room,
+    )
 
     overshoots = any(e.lasting_size < target <= e.size for e, target in staying.items())
     needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
-    surplus = [engine for engine in current if engine not in kept]
-    fleet = fleet.retiring(surplus, needed_while_growing, "the deployment is shrinking")
+    fleet = fleet.retiring(fleet.surplus, needed_while_growing, "the deployment is shrinking")
     out_of_reach = sum(max(n - fleet.attainable_size(e), 0) for e, n in staying.items())
     return fleet.retiring(displaced, total - out_of_reach, "its node is going away")
 
