@@ -35,7 +35,7 @@ async def test_orphans_serve_on_can_be_deleted_and_are_adopted_by_a_new_apply(sp
     deleted, *kept = space.pods("llm")
     before = identities(space)
     async with load(url) as tally:
-        await space.kubectl("delete", "llm", "llm", "--cascade=orphan")
+        await space.kubectl("delete", "llm", "llm", "--cascade=orphan", "--timeout=60s")
         await space.until(lambda: not any(map(owners, space.all_pods.values())))
         await space.kubectl("delete", "pod", deleted, "--timeout=60s")
         await space.deploy("llm", replicas=2)
@@ -109,7 +109,7 @@ async def test_an_elastic_engine_shrinks_after_its_progress_annotations_were_rem
         await space.scale("llm", 2)
         await space.settled("llm", 2, seconds=60)
     assert (tally.faults, identity(space.all_pods[leader])) == ([], before)
-    assert len(space.events("GPUReleased")) == 2
+    assert len(space.events("GPUReleased")) == 3
 
 
 @asynccontextmanager

@@ -50,19 +50,30 @@ async def test_a_lost_pod_is_replaced_as_it_was_while_the_spec_is_not_acted_on(s
     assert command_line(space.all_pods[new]) == command_line(pod)
 
 
-async def test_pods_that_end_together_are_all_replaced_at_once(space, figure):
-    replicas = 6
-    await serving(space, replicas)
+async def seconds_to_replace_all(space, patch, *options):
+    pods, seen = space.pods("llm"), set(space.pods_seen)
+    await patch_pods(space, patch, *pods, *options)
+    began = time.monotonic()
+    await space.until(lambda: len(space.pods_seen - seen) >= len(pods), "their replacements", 15)
+    took = time.monotonic() - began
+    await gone(space, *pods)
+    return took
 
-    async def end_all(how, patch, *options):
-        seen = set(space.pods_seen)
-        await patch_pods(space, patch, *space.pods("llm"), *options)
-        began = time.monotonic()
-        await space.until(lambda: len(space.pods_seen - seen) >= replicas, "new pods", 20)
-        figure(f"seconds from {how} until all had a replacement", time.monotonic() - began)
-        await space.until(lambda: len(ready_pods(space) - seen) == replicas, "them to serve")
-        await space.settled("llm", replicas)
 
-    await end_all("a shutdown", SHUT_DOWN, "--subresource=status")
-    assert not space.deployments["llm"]["status"].get("recentFailures")
-    await end_all("the kubelet's ending them", ENDED_BY_THE_KUBELET)
+async def test_pods_that_the_kubelet_ends_together_are_all_replaced_at_once(space, figure):
+    await serving(space, 6)
+    took = await seconds_to_replace_all(space, ENDED_BY_THE_KUBELET)
+    figure("seconds until 6 pods had replacements", took)
+    await space.settled("llm", 6)
+
+
+async def test_one_node_shutdown_after_another_brings_no_back_off(space, figure):
+    """On a node with no kubelet, as a live one would write its own status over this one."""
+    await space.deploy("llm", replicas=8, podTemplate={"spec": {"nodeName": "spot"}})
+    await space.until(lambda: len(space.pods("llm")) == 8)
+    # If they counted as failures, the third would wait for 20 s.
+    waits = [
+        await seconds_to_replace_all(space, SHUT_DOWN, "--subresource=status") for _ in range(3)
+    ]
+    figure("seconds until 8 pods had replacements, at most", max(waits))
+    assert max(waits) < 8
