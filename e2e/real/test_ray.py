@@ -17,8 +17,8 @@ from e2e.harness.namespace import identity
 from e2e.real.build import DYNAMO_WORKER, MODEL_PATH, build_dynamo_image
 from e2e.real.clients import Clients
 from llmscaler.api import names
-from llmscaler.engines import ray
 from llmscaler.engines.base import POD_IP, EngineError
+from llmscaler.engines.runtimes.ray import Ray, join_command
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.needs.with_args(build_dynamo_image)]
 
@@ -61,7 +61,7 @@ async def check_ranks(space, leader, dashboard, size):
     truth = json.loads(await space.kubectl("exec", leader, "--", "cat", "/tmp/ranks.json"))
     pod_ips = sorted(pod["status"]["podIP"] for pod in space.pods(NAME).values())
     assert sorted(truth) == pod_ips
-    placement = await ray.read_placement(dashboard, lingering=True)
+    placement = await Ray().read_placement(dashboard, lingering=True)
     assert (placement.rank_ips, placement.lingering_ips) == (truth, [])
     # A node that has left must not count as room to grow.
     assert (placement.node_ips, placement.gpus) == (pod_ips, size)
@@ -74,12 +74,12 @@ async def check_strangers_are_refused(space, leader, follower, dashboard):
 
     async with client_with("wrong", dashboard.base_url) as stranger:
         with pytest.raises(EngineError, match="403"):
-            await ray.read_placement(stranger)
+            await Ray().read_placement(stranger)
 
-    join = [word.replace(POD_IP, follower_ip) for word in ray.join_command(leader_ip, 1)]
+    join = [word.replace(POD_IP, follower_ip) for word in join_command(leader_ip, 1)]
     with pytest.raises(KubectlError, match=r"(?i)token"):
-        await space.kubectl("exec", follower, "--", "env", f"{ray.TOKEN_ENV}=wrong", *join)
-    assert (await ray.read_placement(dashboard)).gpus == 2
+        await space.kubectl("exec", follower, "--", "env", f"{Ray.token_env}=wrong", *join)
+    assert (await Ray().read_placement(dashboard)).gpus == 2
 
 
 def is_ready(space):
@@ -98,7 +98,7 @@ def client_with(token, url):
 
 @asynccontextmanager
 async def dashboard_of(space, leader):
-    token = await space.kubectl("exec", leader, "--", "printenv", ray.TOKEN_ENV)
+    token = await space.kubectl("exec", leader, "--", "printenv", Ray.token_env)
     forward = await asyncio.create_subprocess_exec(
         *("kubectl", "--namespace", space.name, "port-forward", "--address=127.0.0.1", leader),
         f":{names.RAY_DASHBOARD_PORT}",

@@ -6,7 +6,8 @@ import yaml
 
 from llmscaler.api.gpus import GpuReport
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
-from llmscaler.sidecar.journal import Journal
+from llmscaler.sidecar.main import role_of
+from llmscaler.sidecar.resize.checkpoint import CheckpointFile
 from llmscaler.state import leak_annotation, parse
 from llmscaler.state.world import Node
 from tests.compatibility.releases import documents, for_each, losses
@@ -70,12 +71,19 @@ def test_a_nodes_leaks(stored):
 @for_each("resize-journals")
 def test_a_resize_journal(stored, tmp_path):
     (path := tmp_path / "resize.json").write_text(json.dumps(stored))
-    assert losses(stored, Journal(path).read().to_dict()) == []
+    assert losses(stored, CheckpointFile(path).read().to_dict()) == []
 
 
 @for_each("sidecar-configs")
 def test_a_sidecars_config(stored):
     assert losses(stored, SidecarConfig.model_validate(stored).to_dict()) == []
+
+
+def test_a_config_that_states_no_role_still_gives_the_right_one():
+    configs = (doc for name, doc in documents("sidecar-configs").items() if "70e1eef" in name)
+    roles = [role_of(SidecarConfig.model_validate(each)) for each in configs]
+    assert roles == ["ElasticLeader", "Activator", "Follower"]
+    assert role_of(SidecarConfig.model_construct()) == "Engine"
 
 
 @for_each("sidecar-states")

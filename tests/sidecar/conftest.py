@@ -3,13 +3,13 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
-from llmscaler.sidecar import drain
+from llmscaler.sidecar.roles import serving
 from tests.sidecar.rig import Sidecar
 
 
 @pytest.fixture
 async def start_sidecar(tmp_path, monkeypatch):
-    monkeypatch.setattr(drain, "QUIET_SECONDS", 0.3)
+    monkeypatch.setattr(serving, "QUIET_SECONDS", 0.3)
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(aiohttp.ClientSession(auto_decompress=False))
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from llmscaler.api.sidecar import HOOK_HEADER, Intent, SidecarConfig, SidecarState
 from llmscaler.api.signing import Signer
 from llmscaler.sidecar import main
-from llmscaler.sidecar.surroundings import Surroundings
+from llmscaler.sidecar.pod import PodEnv
 
 SCALING = {"error": "The model is currently scaling. Please try again later."}
 FIXED_REPLIES = {"/v1/models": {"data": [{"id": "m"}]}, "/v1/rerank": {"results": [{"index": 0}]}}
@@ -157,8 +157,8 @@ class Sidecar:
             "public_key_path": str(self.folder / f"{self.ip}.pem"),
         }
         url = f"http://{self.ip}:8200"
-        pod = Surroundings(
-            self.pod_ip or self.ip, "uid", self.ip, api_key="key", engine_url=url, dashboard_url=url
+        pod = PodEnv(
+            self.pod_ip or self.ip, "uid", self.ip, api_key="key", engine_url=url, runtime_url=url
         )
         self.run = lambda: main.run(SidecarConfig(**fields | config), pod, self.sigterm)
         self.task = asyncio.create_task(self.run())

@@ -1,7 +1,7 @@
 import asyncio
 import time
 
-from llmscaler.sidecar.proxy import client
+from llmscaler.sidecar.http import downstream
 from tests.sidecar.rig import eventually
 
 
@@ -48,7 +48,7 @@ async def test_an_old_connection_is_told_to_reconnect(sidecar, monkeypatch):
     async def is_told():
         return (await sidecar.echo())[2].get("Connection") == "close"
 
-    monkeypatch.setattr(client, "MAX_AGE_SECONDS", (0.5, 0.5))
+    monkeypatch.setattr(downstream, "MAX_AGE_SECONDS", (0.5, 0.5))
     began = time.monotonic()
     await eventually(is_told)
     assert time.monotonic() - began >= 0.5

@@ -12,7 +12,7 @@ from aiohttp import web
 from llmscaler.engines import ELASTIC_ENGINES
 from llmscaler.engines.base import EngineError, ResizeBusyError, ResizeRefusedError
 from llmscaler.engines.dynamo import WORKER_PORT
-from llmscaler.sidecar import health
+from llmscaler.sidecar.health import probe
 from tests.sidecar.rig import Engine, eventually
 
 DYNAMO = ELASTIC_ENGINES["dynamo"]
@@ -83,7 +83,7 @@ async def stack():
 
 @pytest.fixture
 async def start(start_sidecar, stack, monkeypatch):
-    monkeypatch.setattr(health, "PROBE_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(probe, "PROBE_RETRY_SECONDS", 0.05)
 
     async def start(release="1.6"):
         sidecar = await start_sidecar(

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmscaler.sidecar import control, watchdog
-from llmscaler.sidecar.proxy import client
-from llmscaler.sidecar.proxy.limits import CONTROL_LIMITS, PROXY_LIMITS, Limits
+from llmscaler.sidecar import control
+from llmscaler.sidecar.health import watchdog
+from llmscaler.sidecar.http import downstream
+from llmscaler.sidecar.http.limits import CONTROL_LIMITS, PROXY_LIMITS, Limits
 from tests.sidecar.proxy.wire import request
 from tests.sidecar.rig import eventually
 
@@ -72,7 +73,7 @@ async def test_a_flood_of_the_control_port_keeps_nobody_out(start_sidecar, send,
 
 
 async def test_unfinished_uploads_do_not_hold_a_drain(sidecar, send, monkeypatch):
-    monkeypatch.setattr(client, "BODY_SECONDS", 1)
+    monkeypatch.setattr(downstream, "BODY_SECONDS", 1)
     for data in UPLOADS:
         await send(sidecar, data)
     await sidecar.reaches(lambda state: state.load.requests == 2)

@@ -3,7 +3,7 @@
 import aiohttp
 import pytest
 
-from llmscaler.sidecar import gauges
+from llmscaler.sidecar.health import scraper
 from tests.sidecar.rig import eventually
 
 
@@ -60,7 +60,7 @@ async def test_passive_paths_do_not_wait_for_an_engine_that_has_gone(start_sidec
 async def test_an_idle_engine_without_gauges_is_not_scraped_again(
     start_sidecar, monkeypatch, engine, scrapes
 ):
-    monkeypatch.setattr(gauges, "INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr(scraper, "INTERVAL_SECONDS", 0.01)
     # This engine's page has only vLLM's names, and always shows some KV cache in use.
     sidecar, clock = await start_sidecar(engine=engine), await start_sidecar()
     await eventually(lambda: clock.engine.paths.count("/metrics") > 20)

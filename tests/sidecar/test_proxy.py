@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from yarl import URL
 
-from llmscaler.sidecar.valve import OverflowedError, Valve
+from llmscaler.sidecar.proxy.queue import QueueLimitError, RequestQueue
 from tests.sidecar.rig import eventually
 
 HIDDEN = [
@@ -78,19 +78,19 @@ async def test_an_engine_that_closes_its_port_stops_serving_and_clients_are_told
 
 
 async def test_the_queue_is_bounded_in_count_bytes_and_time():
-    valve = Valve([], max_seconds=0.1, max_requests=1, max_bytes=10)
+    queue = RequestQueue([], max_seconds=0.1, max_requests=1, max_bytes=10)
     deadline = asyncio.get_running_loop().time() + 0.1
-    first = asyncio.create_task(valve.next_route("/", deadline, may_detour=True))
+    first = asyncio.create_task(queue.next_route("/", deadline, may_fail_over=True))
     await asyncio.sleep(0)
-    with pytest.raises(OverflowedError, match="too many requests"):
-        await valve.next_route("/", deadline, may_detour=True)
-    with pytest.raises(OverflowedError, match="waited"):
+    with pytest.raises(QueueLimitError, match="too many requests"):
+        await queue.next_route("/", deadline, may_fail_over=True)
+    with pytest.raises(QueueLimitError, match="waited"):
         await first
     for _ in range(2):
         with (
-            valve.keeping(6),
-            pytest.raises(OverflowedError, match="too many bytes"),
-            valve.keeping(6),
+            queue.keeping(6),
+            pytest.raises(QueueLimitError, match="too many bytes"),
+            queue.keeping(6),
         ):
             pass
 

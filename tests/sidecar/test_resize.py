@@ -6,14 +6,15 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from llmscaler.sidecar import resize, watchdog, workers
+from llmscaler.sidecar.health import watchdog
+from llmscaler.sidecar.resize import placement, resizer
 from tests.builders import ELASTIC
 from tests.sidecar.rig import eventually
 
 
 @pytest.fixture(autouse=True)
 def _quick_looks(monkeypatch):
-    monkeypatch.setattr(workers, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(placement, "LOOK_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -218,7 +219,7 @@ async def test_a_commit_that_never_ends_fails_and_its_requests_go_to_the_replace
 ):
     leader = await start_sidecar(gpus_per_elastic_rank=1, drain={"timeoutSeconds": 1})
     # Only now, so that a request may be held for longer than the commit takes to fail.
-    monkeypatch.setattr(resize, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(resizer, "COMMIT_SECONDS", 0)
     leader.engine.prepared.set()
     await leader.intend(ranks=3)
     await eventually(lambda: leader.engine.gate_shut)
@@ -255,7 +256,7 @@ async def test_requests_frozen_by_a_failed_commit_do_not_hold_up_the_drain(leade
 async def test_a_shrink_has_deadlines_for_the_requests_in_its_way_and_for_its_commit(
     start_sidecar, monkeypatch
 ):
-    monkeypatch.setattr(resize, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(resizer, "COMMIT_SECONDS", 0)
     leader = await start_sidecar(gpus_per_elastic_rank=1, drain={"timeoutSeconds": 1})
     leader.engine.size = 3
     endless = await leader.open_stream()
@@ -347,7 +348,7 @@ async def test_an_engine_whose_new_rank_died_takes_no_requests_when_it_is_about_
     leader.engine.joining, leader.engine.dead_ranks = 1, [2]
     await leader.reaches(lambda state: state.resize.still_serves)
     stream = await leader.open_stream()
-    monkeypatch.setattr(resize, "JOIN_TIMEOUT_SECONDS", resize.FINISH_SECONDS)
+    monkeypatch.setattr(resizer, "JOIN_TIMEOUT_SECONDS", resizer.FINISH_SECONDS)
     await leader.reaches(lambda state: not state.resize.still_serves)
     (await leader.first_held_echo()).cancel()
     leader.engine.finish.set()
@@ -376,7 +377,7 @@ async def test_a_long_commit_that_no_client_meets_is_not_taken_for_death(
 
 @pytest.mark.parametrize("limit", [0, 300])
 async def test_a_death_after_a_long_wait_for_a_new_rank_names_that_wait(leader, monkeypatch, limit):
-    monkeypatch.setattr(resize, "JOIN_TIMEOUT_SECONDS", limit)
+    monkeypatch.setattr(resizer, "JOIN_TIMEOUT_SECONDS", limit)
     await leader.intend(ranks=3)
     await eventually(lambda: leader.engine.resizes)
     leader.engine.dead_ranks = [0]

@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from llmscaler.api.sidecar import SidecarState
-from llmscaler.sidecar import health
+from llmscaler.sidecar.health import probe
 from tests.builders import spec
 from tests.sidecar.rig import eventually
 
@@ -61,7 +61,7 @@ async def test_a_sigterm_that_comes_with_the_engines_does_not_mean_that_it_has_g
 
 
 async def test_a_new_probe_that_fails_is_reported_and_not_used(start_sidecar, monkeypatch):
-    monkeypatch.setattr(health, "PROBE_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(probe, "PROBE_RETRY_SECONDS", 0.01)
     sidecar = await start_sidecar(health={"probe": "http"})
     sidecar.engine.works = False
     await sidecar.intend(settings=spec(health={"probe": "generate"}).settings)

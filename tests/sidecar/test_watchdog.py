@@ -7,7 +7,7 @@ from itertools import count, repeat
 
 import pytest
 
-from llmscaler.sidecar import gauges, watchdog
+from llmscaler.sidecar.health import scraper, watchdog
 from tests.sidecar.rig import eventually
 
 TICK = 0.05
@@ -18,7 +18,7 @@ LONG_ENOUGH = 2 * watchdog.UNRESPONSIVE_AFTER * TICK
 @pytest.fixture(autouse=True)
 def _quick_ticks(monkeypatch):
     monkeypatch.setattr(watchdog, "TICK_SECONDS", TICK)
-    monkeypatch.setattr(gauges, "INTERVAL_SECONDS", TICK)
+    monkeypatch.setattr(scraper, "INTERVAL_SECONDS", TICK)
 
 
 async def test_an_idle_engine_is_probed_and_a_probe_is_no_demand(sidecar):
@@ -208,7 +208,7 @@ async def test_no_probe_is_left_open_to_hold_up_the_engines_exit(sidecar):
 
 
 async def test_a_failed_scrape_does_not_forget_background_work(sidecar, monkeypatch):
-    monkeypatch.setattr(gauges, "BACKGROUND_SHOWS_SECONDS", 5 * TICK)
+    monkeypatch.setattr(scraper, "BACKGROUND_SHOWS_SECONDS", 5 * TICK)
     engine = sidecar.engine
     engine.tokens, engine.running = count(), 1
     await sidecar.echo()

@@ -20,10 +20,12 @@ from llmscaler.api.sidecar import (
     SidecarConfig,
 )
 from llmscaler.common import tasks
-from llmscaler.sidecar import drain, follower, front, presence, traffic
-from llmscaler.sidecar.resize import Resizer
-from llmscaler.sidecar.watchdog import SUSPECT_AFTER, UNRESPONSIVE_AFTER
-from llmscaler.sidecar.workers import LOOK_SECONDS
+from llmscaler.protocol.resize import is_hung, may_begin
+from llmscaler.sidecar import pod as sidecar_pod
+from llmscaler.sidecar.health.watchdog import SUSPECT_AFTER, UNRESPONSIVE_AFTER
+from llmscaler.sidecar.proxy import tracker
+from llmscaler.sidecar.resize.placement import LOOK_SECONDS
+from llmscaler.sidecar.roles import follower, serving
 from tests.simulation.clock import EPOCH, NEVER
 
 
@@ -34,7 +36,7 @@ def confined_to(cluster):
     time = SimpleNamespace(monotonic=clock.time, time=lambda: clock.now().timestamp())
     stand_ins = {"time": time, "datetime": clock, "asyncio": SimpleNamespace(sleep=_sleep)}
     with ExitStack() as stack:
-        for module in (drain, follower, front, presence, traffic, tasks):
+        for module in (serving, follower, sidecar_pod, tracker, tasks):
             for name in stand_ins.keys() & vars(module).keys():
                 stack.enter_context(patch.object(module, name, stand_ins[name]))
         stack.enter_context(patch.object(httpx, "AsyncClient", partial(_client, cluster)))
@@ -104,7 +106,7 @@ class Sidecar:
         self.pod = pod
         self.cluster = pod.cluster
         self.config = pod.sidecar.config if pod.sidecar else _config_of(pod.manifest)
-        self.operator = presence.OperatorPresence()
+        self.operator = sidecar_pod.OperatorConnection()
         self.intent = Intent()
         self.requests = []
         self.engine_stopped = False
@@ -124,7 +126,7 @@ class Sidecar:
 
     def obey(self, intent):
         self.intent, self.config = intent, self.config.updated(intent.settings)
-        self.duty.obey(intent)
+        self.duty.apply(intent)
 
     def pre_stop(self):
         """Called at each step, until it returns True."""
@@ -147,7 +149,7 @@ class Sidecar:
 class Follower(Sidecar):
     def __init__(self, pod):
         super().__init__(pod)
-        self.duty = follower.Follower(self.config, self.config.leader_ip, pod.ip)
+        self.duty = follower.FollowerRole(self.config, pod.ip)
 
     def pre_stop(self):
         leader = self.pod.leader and self.pod.leader.sidecar
@@ -162,14 +164,15 @@ class Front(Sidecar):
     """As it is, an activator."""
 
     serving = True
-    hopeless = False
+    hopeless = dead = False
 
     def __init__(self, pod):
         super().__init__(pod)
-        self.duty = front.Front(
-            self.config.drain, self.operator, lambda: self.serving, lambda: self.hopeless
-        )
-        self.traffic = self.duty.traffic
+        self.duty = serving.ServingRole(self.config.drain, self.operator)
+        self.duty._serves = lambda: self.serving
+        self.duty._is_dead = lambda: self.dead
+        self.duty._is_stuck = lambda: self.hopeless
+        self.traffic = self.duty.tracker
         self.traffic.close_connections = partial(self.cluster.clients.cut, self)
 
     @property
@@ -190,7 +193,7 @@ class Leader(Front):
         self.lost_worker = None
         self._phase_ends = NEVER
 
-    wedged = Resizer.wedged
+    wedged = property(is_hung)
 
     @property
     def hopeless(self):
@@ -263,14 +266,7 @@ class Leader(Front):
         target, placement = self.intent.ranks, self.placement
         if self.resize and self.resize.phase == "Refused" and self.resize.target != target:
             self.resize = None
-        as_resizer = SimpleNamespace(
-            config=self.config,
-            placement=SimpleNamespace(latest=placement),
-            health=self,
-            resize=self.resize,
-            lost_worker=self.lost_worker,
-        )
-        if target and Resizer._is_due(as_resizer, target):
+        if may_begin(self, target, self.config.gpus_per_elastic_rank):
             self._enter("Emptying", self.config.drain.timeout_seconds, target)
             if target > placement.size:
                 self._call()

@@ -72,7 +72,7 @@ class Clients:
             pods = self._cluster.pods.values()
             if peers := [pod for pod in pods if pod.ip in ips and pod.engine and pod.accepts]:
                 if front.pod.engine:
-                    request.counted.enter_context(front.traffic.detouring())
+                    request.counted.enter_context(front.traffic.failing_over())
                 else:
                     self._forward(request, front)
                 self._arrive(request, self._cluster.random.choice(peers).sidecar, now)

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from llmscaler.api.spec import Drain as DrainSpec
-from llmscaler.sidecar import drain, traffic
+from llmscaler.sidecar.proxy import tracker
+from llmscaler.sidecar.roles import serving
 
 
 @pytest.mark.parametrize(
@@ -15,15 +16,15 @@ from llmscaler.sidecar import drain, traffic
 )
 def test_the_quiet_time(monkeypatch, reply_seconds, stays_connected, min_seconds, ends):
     now = 0
-    for module in (drain, traffic):
+    for module in (serving, tracker):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
-    counts = traffic.Traffic()
-    draining = drain.Drain(DrainSpec(min_seconds=min_seconds), counts, lambda: True, lambda: False)
+    counts = tracker.RequestTracker()
+    draining = serving.Drain(DrainSpec(min_seconds=min_seconds), counts)
     draining.set(draining=True)
     with counts.connected(object()) if stays_connected else nullcontext():
         with counts.serving():
             now = reply_seconds
         now = ends - 0.1
-        assert not draining.done
+        assert not draining.is_quiet
         now = ends
-        assert draining.done
+        assert draining.is_quiet

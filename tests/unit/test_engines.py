@@ -7,9 +7,10 @@ import pytest
 
 from llmscaler.api.sidecar import API_KEY_ENV
 from llmscaler.api.spec import Spec
-from llmscaler.engines import ENGINES, ray
+from llmscaler.engines import ENGINES
 from llmscaler.engines.base import EngineError, Gauges, ProbeRefusedError
 from llmscaler.engines.probe import probe
+from llmscaler.engines.runtimes.ray import Ray
 from tests.unit.test_manifests import build, env
 
 KEY = {"name": "secret", "key": "key"}
@@ -85,9 +86,9 @@ async def test_garbage_fails_a_probe_and_a_look_at_ray(reply):
     transport = httpx.MockTransport(lambda _: httpx.Response(200, text=reply))
     async with httpx.AsyncClient(transport=transport, base_url="http://engine") as client:
         with pytest.raises(EngineError, match="cannot read"):
-            await probe(client, "generate")
+            await probe(client, "generate", ENGINES["vllm"])
         with pytest.raises(EngineError, match="cannot read"):
-            await ray.read_placement(client)
+            await Ray().read_placement(client)
 
 
 def test_sglangs_queue_is_counted_once_for_each_scheduler():
@@ -116,7 +117,7 @@ async def test_dynamos_frontend_alone_does_not_pass_a_probe(kind, reply, words):
     frontend = httpx.MockTransport(lambda _: httpx.Response(200, text=reply))
     async with httpx.AsyncClient(transport=frontend, base_url="http://127.0.0.1") as client:
         with pytest.raises(EngineError, match=words):
-            await probe(client, kind)
+            await probe(client, kind, ENGINES["dynamo"])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ async def test_a_refused_probe_tells_the_status(kind, status):
     engine = httpx.MockTransport(lambda _: httpx.Response(status))
     async with httpx.AsyncClient(transport=engine, base_url="http://127.0.0.1") as client:
         with pytest.raises(ProbeRefusedError) as refused:
-            await probe(client, kind)
+            await probe(client, kind, ENGINES["vllm"])
     assert refused.value.status == status
 
 
@@ -149,4 +150,4 @@ async def test_mooncake_keeps_requests_through_a_resize(release, backend, keeps)
     engine = httpx.MockTransport(lambda _: httpx.Response(200, json={"version": release}))
     settings = ENGINES["vllm"].resize_settings([f"--all2all-backend={backend}"], {})
     async with httpx.AsyncClient(transport=engine, base_url="http://127.0.0.1") as client:
-        assert (await ENGINES["vllm"].manner(client, settings)).keeps_requests is keeps
+        assert (await ENGINES["vllm"].resize_capabilities(client, settings)).keeps_requests is keeps

@@ -144,7 +144,7 @@ async def test_every_query_of_the_dashboard_has_data_and_two_replicas_count_once
 ):
     async def sidecar_page(_):
         queue.DURATIONS.observe(0.1)
-        readings = sidecar_metrics.Readings(in_flight=5, queued=1, kv_cache=0.5, replies={200: 1})
+        readings = sidecar_metrics.Readings(in_flight=5, queued=1, kv_cache=0.5, responses={200: 1})
         return web.Response(body=sidecar_metrics.page("llm", readings))
 
     async def answer(query):

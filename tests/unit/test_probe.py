@@ -6,6 +6,7 @@ import wave
 import httpx
 import pytest
 
+from llmscaler.engines import ENGINES
 from llmscaler.engines.base import EngineError, ProbeRefusedError
 from llmscaler.engines.probe import probe
 
@@ -26,7 +27,7 @@ async def ask(routes, kind="generate", **options):
     async with httpx.AsyncClient(
         transport=engine, base_url="http://127.0.0.1", **options
     ) as client:
-        await probe(client, kind)
+        await probe(client, kind, ENGINES["vllm"])
     return seen
 
 

@@ -16,7 +16,7 @@ import httptools
 import uvloop
 
 from llmscaler.api.names import ENGINE_PORT
-from llmscaler.sidecar.proxy.listener import accepting
+from llmscaler.sidecar.http.listener import accepting
 
 STREAM_PATH = "/v1/chat/completions"
 CHUNKS_PER_SECOND = 50

@@ -31,10 +31,14 @@ HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
 # knows, and the operator waits for an equal echo.
 PROTOCOL = 2
 
+SidecarRole = Literal["Engine", "ElasticLeader", "Follower", "Activator"]
+
 
 class SidecarConfig(Model):
     """What a pod is made with."""
 
+    # Older operators write none, and older sidecars tell it from the fields that only one role has.
+    role: SidecarRole | None = None
     deployment: str
     engine: EngineType
     drain: Drain
@@ -128,7 +132,7 @@ class Resize(Model):
     message: str = ""
     # After a failure: it still answers, and can be used until its replacement does.
     still_serves: bool = False
-    # The size before. Ray goes on listing the ranks of a growth that has failed.
+    # The size before. The runtime goes on listing the ranks of a growth that has failed.
     from_ranks: int | None = None
 
     @property

@@ -15,10 +15,12 @@ from llmscaler.controller import events
 from llmscaler.controller.dependencies import Dependencies
 from llmscaler.controller.observe import Snapshot
 from llmscaler.controller.rejections import Subject
+from llmscaler.engines import runtime_of
+from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.kube import kinds
 from llmscaler.kube.client import KubeError
 from llmscaler.kube.kinds import Kind
-from llmscaler.manifests import activator, pdb, pod, ray_token, service
+from llmscaler.manifests import activator, pdb, pod, runtime_token, service
 from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import network_policy
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
@@ -96,8 +98,8 @@ class Creator:
             self._reject(batch, "HostAccessRefused", message)
             return
         with self._recording_rejection(batch, "Pod", params.name):
-            if params.revision.elastic and params.leads:
-                await self._ensure_ray_token()
+            if params.leads and (runtime := runtime_of(params.revision)):
+                await self._ensure_token(runtime)
             self._deps.cache.pods.put(await kube.create(kinds.PODS, manifest))
         self._failed.remove(batch)
         await events.publish(kube, self._owner, do.Event("PodCreated", f"created {params.name}"))
@@ -120,9 +122,9 @@ class Creator:
                 await kube.delete(kinds.REVISIONS, body)
                 store.remove(body)
 
-    async def _ensure_ray_token(self) -> None:
+    async def _ensure_token(self, runtime: Runtime) -> None:
         """Created blind: the operator may not read Secrets outside its own namespace."""
-        secret = ray_token.secret(self._owner, secrets.token_hex())
+        secret = runtime_token.secret(self._owner, runtime, secrets.token_hex())
         try:
             await self._deps.kube.create(kinds.SECRETS, secret)
         except KubeError as error:
@@ -179,7 +181,7 @@ def new_leader(
 
 
 def new_follower(owner: Owner, leader: Pod, leader_body: Json, public_key: str) -> PodParams:
-    """Made like its leader, whatever the defaults are by now: Ray's versions must match."""
+    """Made like its leader, whatever the defaults are now: the runtime's versions must match."""
     spec = leader_body["spec"]
     sidecar_env = _named(spec["initContainers"], names.SIDECAR_CONTAINER)["env"]
     config = SidecarConfig.model_validate_json(_named(sidecar_env, sidecar.CONFIG_ENV)["value"])

@@ -1,11 +1,18 @@
 """Inference servers, one file each behind `base.Engine`."""
 
 from llmscaler.api.engine import EngineType
+from llmscaler.api.spec import Revision
 from llmscaler.engines.base import ElasticEngine, Engine
 from llmscaler.engines.custom import Custom
 from llmscaler.engines.dynamo import Dynamo
+from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.engines.sglang import Sglang
 from llmscaler.engines.vllm import Vllm
 
 ELASTIC_ENGINES: dict[EngineType, ElasticEngine] = {"vllm": Vllm(), "dynamo": Dynamo()}
 ENGINES: dict[EngineType, Engine] = {**ELASTIC_ENGINES, "sglang": Sglang(), "custom": Custom()}
+
+
+def runtime_of(revision: Revision) -> Runtime | None:
+    """None where the engine starts all of its own processes, in one pod."""
+    return ELASTIC_ENGINES[revision.engine.type].runtime if revision.elastic else None

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 from typing import Protocol, Self, runtime_checkable
 
 import httpx
 
 from llmscaler.api.spec import Revision
+from llmscaler.engines.runtimes.base import Runtime
 
 # The kubelet expands this in commands and variables.
 POD_IP = "$(POD_IP)"
@@ -21,12 +23,19 @@ MODEL_PATHS = r"/v1/models(/(/|%2[Ff])?[\w-]([\w.:@+-]|(/|%2[Ff])[\w-])*)?"
 JOIN_TIMEOUT_SECONDS = 300
 # Beyond this a float no longer counts in ones.
 MAX_COUNT = 2**53
-# What picking a reply apart may raise, if it is not what we expect.
+# What picking a response apart may raise, if it is not what we expect.
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def any_of(*paths: re.Pattern[str]) -> re.Pattern[str]:
     return re.compile("|".join(each.pattern for each in paths), re.ASCII)
+
+
+def flag_value(args: Sequence[str], flag: str) -> str | None:
+    """In any spelling: with dashes or underscores, and with a space or `=`."""
+    words = [word for arg in args for word in arg.split("=", 1)]
+    values = (value for name, value in pairwise(words) if name.replace("_", "-") == flag)
+    return next(values, None)
 
 
 class EngineError(Exception):
@@ -50,7 +59,7 @@ class ResizeBusyError(EngineError):
 
 
 @dataclass(frozen=True)
-class Steering:
+class RankRouting:
     """How a request is sent to a rank of our choice."""
 
     header: str
@@ -58,8 +67,8 @@ class Steering:
 
 
 @dataclass(frozen=True)
-class Manner:
-    """How a running engine resizes. The defaults suit any: it is emptied first."""
+class ResizeCapabilities:
+    """How a running engine resizes. The defaults suit any: it is drained first."""
 
     # Why it must not be resized at all.
     refusal: str | None = None
@@ -67,7 +76,7 @@ class Manner:
     serves_while_preparing: bool = False
     # Requests on the ranks that stay outlive the commit, and do not delay it.
     keeps_requests: bool = False
-    steering: Steering | None = None
+    rank_routing: RankRouting | None = None
 
 
 @dataclass(frozen=True)
@@ -132,22 +141,31 @@ class Engine(Protocol):
 
 
 @runtime_checkable
-class Fronted(Protocol):
+class HasFrontend(Protocol):
     """An engine whose HTTP server is a process apart from the worker that runs the model."""
 
     frontend_command: Sequence[str]
 
     def worker_url(self, frontend: httpx.URL, path: str) -> httpx.URL: ...
 
+    def lacks_worker(self, health: bytes) -> bool:
+        """By its /health page: the frontend calls itself healthy even so."""
+
 
 class ElasticEngine(Engine, Protocol):
+    """An engine that can be resized in place."""
+
+    # What its ranks run on when it is started as elastic.
+    runtime: Runtime
     # Flags that older releases refuse: the package and the release that brought each.
     newer_flags: Mapping[str, tuple[str, str]]
 
     def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
-        """What `manner` needs to know of how the engine was started."""
+        """What `resize_capabilities` needs to know of how the engine was started."""
 
-    async def manner(self, client: httpx.AsyncClient, settings: Mapping[str, str]) -> Manner:
+    async def resize_capabilities(
+        self, client: httpx.AsyncClient, settings: Mapping[str, str]
+    ) -> ResizeCapabilities:
         """Ask an engine at rest how it resizes."""
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:

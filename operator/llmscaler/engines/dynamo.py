@@ -15,8 +15,8 @@ from llmscaler.engines.base import (
     PROXY_KEY_ENV,
     EngineError,
     Gauges,
-    Manner,
     ResizeBusyError,
+    ResizeCapabilities,
     ResizeRefusedError,
     any_of,
 )
@@ -72,6 +72,7 @@ class Dynamo:
     socket_paths = re.compile(r"/v1/realtime")
     unguarded_paths = any_of(inference_paths, socket_paths)
     passive_paths = re.compile(rf"{MODEL_PATHS}|/(health|live|metrics)", re.ASCII)
+    runtime = _VLLM.runtime
     newer_flags = _VLLM.newer_flags
     frontend_command: Sequence[str] = (
         *("python3", "-m", "dynamo.frontend"),
@@ -103,6 +104,9 @@ class Dynamo:
     def worker_url(self, frontend: httpx.URL, path: str) -> httpx.URL:
         return frontend.copy_with(port=WORKER_PORT, path=path)
 
+    def lacks_worker(self, health: bytes) -> bool:
+        return b'"instances":[]' in health
+
     def served_model(self, revision: Revision) -> str:
         return _VLLM.served_model(revision).partition(",")[0]
 
@@ -115,29 +119,31 @@ class Dynamo:
     def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
         return {}
 
-    async def manner(self, client: httpx.AsyncClient, settings: Mapping[str, str]) -> Manner:
+    async def resize_capabilities(
+        self, client: httpx.AsyncClient, settings: Mapping[str, str]
+    ) -> ResizeCapabilities:
         # With no size in it, the call only shows whether the route exists.
         if await self._post(client, _SCALE_PATHS, {}) is None:
-            return Manner(refusal=_NO_ROUTE)
+            return ResizeCapabilities(refusal=_NO_ROUTE)
         # Nothing in Dynamo holds requests back from a commit, so none may be open during one.
-        return Manner()
+        return ResizeCapabilities()
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         if before := await self._capacity(client):
             _check_room(before, ranks)
         # From 1.6 the worker exits when a resize fails, which shows as a dropped connection.
-        reply = await self._post(client, _SCALE_PATHS, {"new_data_parallel_size": ranks}, None)
-        if reply is None:
+        response = await self._post(client, _SCALE_PATHS, {"new_data_parallel_size": ranks}, None)
+        if response is None:
             raise ResizeRefusedError(_NO_ROUTE)
-        _check_outcome(reply)
+        _check_outcome(response)
         if (after := await self._capacity(client)) and after.data_parallel_size != ranks:
             raise EngineError(f"Dynamo claims {ranks} ranks, but has {after.data_parallel_size}")
 
     async def _capacity(self, client: httpx.AsyncClient) -> _Capacity | None:
         """None before 1.5."""
-        reply = await self._post(client, [_CAPACITY_PATH], {})
+        response = await self._post(client, [_CAPACITY_PATH], {})
         try:
-            return _Capacity.model_validate_json(reply.content) if reply else None
+            return _Capacity.model_validate_json(response.content) if response else None
         except ValidationError as error:
             raise EngineError(f"{_CAPACITY_PATH} gave a reply that we cannot read") from error
 
@@ -148,20 +154,15 @@ class Dynamo:
         body: Json,
         seconds: float | None = 30,
     ) -> httpx.Response | None:
-        """The reply from the first of these routes that the worker has."""
+        """The response from the first of these routes that the worker has."""
         for path in paths:
             url = self.worker_url(client.base_url, path)
-            reply = await client.post(url, json=body, timeout=seconds)
-            if reply.is_success:
-                return reply
-            if reply.status_code != httpx.codes.NOT_FOUND:
-                raise EngineError(f"{path} answered {reply.status_code}: {reply.text[:300]}")
+            response = await client.post(url, json=body, timeout=seconds)
+            if response.is_success:
+                return response
+            if response.status_code != httpx.codes.NOT_FOUND:
+                raise EngineError(f"{path} answered {response.status_code}: {response.text[:300]}")
         return None
-
-
-def lacks_worker(health: bytes) -> bool:
-    """The frontend calls itself healthy even so."""
-    return b'"instances":[]' in health
 
 
 def _check_room(capacity: _Capacity, ranks: int) -> None:
@@ -180,11 +181,11 @@ def _check_room(capacity: _Capacity, ranks: int) -> None:
     raise ResizeRefusedError(f"Dynamo sees GPUs for {size + room} ranks, not for {ranks}")
 
 
-def _check_outcome(reply: httpx.Response) -> None:
+def _check_outcome(response: httpx.Response) -> None:
     try:
-        outcome = _Outcome.model_validate_json(reply.content)
+        outcome = _Outcome.model_validate_json(response.content)
     except ValidationError as error:
-        raise EngineError(f"Dynamo answered a resize with {reply.text[:300]!r}") from error
+        raise EngineError(f"Dynamo answered a resize with {response.text[:300]!r}") from error
     if outcome.status == "ok":
         return
     if "already in progress" in outcome.message:

@@ -8,8 +8,7 @@ import httpx
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Probe
-from llmscaler.engines import dynamo
-from llmscaler.engines.base import UNREADABLE, EngineError, ProbeRefusedError
+from llmscaler.engines.base import UNREADABLE, Engine, EngineError, HasFrontend, ProbeRefusedError
 
 _TRANSCRIPTIONS = "/v1/audio/transcriptions"
 _PATHS: dict[Probe, str] = {
@@ -17,7 +16,7 @@ _PATHS: dict[Probe, str] = {
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
 }
-# By path, in the order in which they are tried: the request, and the field of the reply that
+# By path, in the order in which they are tried: the request, and the field of the response that
 # holds the results.
 _REQUESTS: dict[str, tuple[Json, str]] = {
     "/v1/completions": ({"prompt": "Hello", "max_tokens": 1}, "choices"),
@@ -26,7 +25,7 @@ _REQUESTS: dict[str, tuple[Json, str]] = {
     "/pooling": ({"input": "Hello"}, "data"),
     _TRANSCRIPTIONS: ({"max_completion_tokens": "1"}, "text"),
     "/v1/rerank": ({"query": "Hello", "documents": ["Hello"]}, "results"),
-    # Dynamo's spellings.
+    # Other spellings.
     "/v1/classify": ({"input": "Hello"}, "data"),
     "/v1/pooling": ({"input": "Hello"}, "data"),
 }
@@ -40,17 +39,18 @@ _UNSUITED = (
 )
 
 
-async def probe(client: httpx.AsyncClient, kind: Probe) -> None:
+async def probe(client: httpx.AsyncClient, kind: Probe, engine: Engine) -> None:
     if kind == "http":
-        if dynamo.lacks_worker(_check(await client.get("/health")).content):
+        page = _check(await client.get("/health")).content
+        if isinstance(engine, HasFrontend) and engine.lacks_worker(page):
             raise EngineError("the engine has no worker yet")
         return
     try:
         # The served name need not be spec.model: the user's flags can change it.
         if not (models := _check(await client.get("/v1/models")).json()["data"]):
             raise EngineError("the engine lists no model yet")
-        reply = _check(await _ask_any(client, _PATHS[kind], models[0]["id"]))
-        finish_reason = _finish_reason(reply)
+        response = _check(await _ask_any(client, _PATHS[kind], models[0]["id"]))
+        finish_reason = _finish_reason(response)
     except UNREADABLE as error:
         raise EngineError(f"the {kind} probe got a reply that it cannot read") from error
     if finish_reason in ("abort", "error"):
@@ -63,12 +63,12 @@ async def _ask_any(client: httpx.AsyncClient, path: str, model: str) -> httpx.Re
     if refusal.status_code != HTTPStatus.NOT_FOUND:
         return refusal
     for other in (each for each in _REQUESTS if each != path):
-        reply = await _ask(client, other, model)
-        if reply.status_code not in _UNSUITED:
-            return reply
-        if refusal.status_code == HTTPStatus.NOT_FOUND != reply.status_code:
+        response = await _ask(client, other, model)
+        if response.status_code not in _UNSUITED:
+            return response
+        if refusal.status_code == HTTPStatus.NOT_FOUND != response.status_code:
             # It says more than a 404 does.
-            refusal = reply
+            refusal = response
     return refusal
 
 
@@ -88,9 +88,9 @@ def _silence() -> bytes:
     return file.getvalue()
 
 
-def _finish_reason(reply: httpx.Response) -> object:
-    """Raises if the reply holds no result."""
-    path, body = reply.request.url.path, reply.json()
+def _finish_reason(response: httpx.Response) -> object:
+    """Raises if the response holds no result."""
+    path, body = response.request.url.path, response.json()
     # SGLang's reranking answers with the bare list.
     results = body if isinstance(body, list) else body[_REQUESTS[path][1]]
     if path == _TRANSCRIPTIONS and isinstance(results, str):
@@ -98,14 +98,14 @@ def _finish_reason(reply: httpx.Response) -> object:
     return results[0].get("finish_reason")
 
 
-def _check(reply: httpx.Response) -> httpx.Response:
-    if reply.is_success:
-        return reply
-    has_key = "Authorization" in reply.request.headers
+def _check(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    has_key = "Authorization" in response.request.headers
     hints = {
         401: "it expects another API key" if has_key else "set engine.apiKeySecretRef",
         404: "does health.probe suit the model?",
     }
-    detail = hints.get(reply.status_code, reply.text[:200])
-    message = f"{reply.request.url.path} answered {reply.status_code}: {detail}"
-    raise ProbeRefusedError(message, reply.status_code)
+    detail = hints.get(response.status_code, response.text[:200])
+    message = f"{response.request.url.path} answered {response.status_code}: {detail}"
+    raise ProbeRefusedError(message, response.status_code)

@@ -5,8 +5,7 @@ import re
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
 from llmscaler.common.prometheus_text import samples
-from llmscaler.engines.base import MODEL_PATHS, PROXY_KEY_ENV, Gauges, any_of
-from llmscaler.engines.flags import flag_value
+from llmscaler.engines.base import MODEL_PATHS, PROXY_KEY_ENV, Gauges, any_of, flag_value
 
 
 class Sglang:

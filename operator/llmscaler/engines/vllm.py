@@ -13,12 +13,14 @@ from llmscaler.engines.base import (
     POD_IP,
     EngineError,
     Gauges,
-    Manner,
+    RankRouting,
     ResizeBusyError,
+    ResizeCapabilities,
     ResizeRefusedError,
-    Steering,
+    flag_value,
 )
-from llmscaler.engines.flags import flag_value
+from llmscaler.engines.runtimes.base import Runtime
+from llmscaler.engines.runtimes.ray import Ray
 
 _RANK_HEADER = "X-data-parallel-rank"
 _OWN_DRAIN_ENV = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
@@ -27,6 +29,7 @@ _BACKEND_FLAG = "--all2all-backend"
 
 
 class Vllm:
+    runtime: Runtime = Ray()
     default_image = "vllm/vllm-openai:v0.33.0"
     api_key_env = "VLLM_API_KEY"
     fs_group: int | None = None
@@ -99,32 +102,38 @@ class Vllm:
         found[_BACKEND_FLAG] = flag_value(args, _BACKEND_FLAG)
         return {name: value for name, value in found.items() if value is not None}
 
-    async def manner(self, client: httpx.AsyncClient, settings: Mapping[str, str]) -> Manner:
-        reply = (await client.get("/version")).raise_for_status()
-        found = re.search(r'"version":\s*"(\d{1,9})\.(\d{1,9})\.\d', reply.text)
+    async def resize_capabilities(
+        self, client: httpx.AsyncClient, settings: Mapping[str, str]
+    ) -> ResizeCapabilities:
+        response = (await client.get("/version")).raise_for_status()
+        found = re.search(r'"version":\s*"(\d{1,9})\.(\d{1,9})\.\d', response.text)
         # A build from untagged source calls itself 0.1.dev1234, and may be anything.
-        return _manner((int(found[1]), int(found[2])), settings) if found else Manner()
+        return (
+            _capabilities((int(found[1]), int(found[2])), settings)
+            if found
+            else ResizeCapabilities()
+        )
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
-        # The engine's own drain must never time out, as that wedges it. The deadline is ours.
+        # The engine's own drain must never time out, as that hangs it. The deadline is ours.
         body = {"new_data_parallel_size": ranks, "drain_timeout": DAY}
-        reply = await client.post("/scale_elastic_ep", json=body, timeout=None)
-        if self.turned_away_by_resize(reply.content):
+        response = await client.post("/scale_elastic_ep", json=body, timeout=None)
+        if self.turned_away_by_resize(response.content):
             raise ResizeBusyError("the engine is still scaling")
-        if reply.is_success:
+        if response.is_success:
             return
         failure = (
-            ResizeRefusedError if reply.status_code == httpx.codes.BAD_REQUEST else EngineError
+            ResizeRefusedError if response.status_code == httpx.codes.BAD_REQUEST else EngineError
         )
-        raise failure(f"/scale_elastic_ep answered {reply.status_code}: {reply.text[:300]}")
+        raise failure(f"/scale_elastic_ep answered {response.status_code}: {response.text[:300]}")
 
     def turned_away_by_resize(self, body: bytes) -> bool:
         return b"The model is currently scaling" in body
 
 
-def _manner(release: tuple[int, int], settings: Mapping[str, str]) -> Manner:
+def _capabilities(release: tuple[int, int], settings: Mapping[str, str]) -> ResizeCapabilities:
     if release < (0, 10):
-        return Manner(
+        return ResizeCapabilities(
             refusal=f"vLLM {release[0]}.{release[1]} cannot be resized: use 0.10 or later"
         )
     drains_by_itself = release < (0, 17) or settings.get(_OWN_DRAIN_ENV, "0") != "0"
@@ -133,10 +142,12 @@ def _manner(release: tuple[int, int], settings: Mapping[str, str]) -> Manner:
     # It then waits for the ranks that stay to finish, with every new request turned away.
     finishes_first = v2_runner and settings.get(_BACKEND_FLAG) not in keep_their_kernels
     newer_routes = "|/v1/(responses|messages)" if release >= (0, 33) else ""
-    return Manner(
+    return ResizeCapabilities(
         serves_while_preparing=release >= (0, 27),
         keeps_requests=not (drains_by_itself or finishes_first),
-        steering=Steering(_RANK_HEADER, re.compile(f"/v1/(chat/)?completions{newer_routes}")),
+        rank_routing=RankRouting(
+            _RANK_HEADER, re.compile(f"/v1/(chat/)?completions{newer_routes}")
+        ),
     )
 
 

@@ -9,22 +9,23 @@ from llmscaler.manifests.params import PodParams, PodSettings
 from llmscaler.manifests.pod import GRACE_MARGIN_SECONDS
 
 
-def pod(member: PodParams, settings: PodSettings) -> Json:
-    revision = member.revision
+def pod(params: PodParams, settings: PodSettings) -> Json:
+    revision = params.revision
     served_model = ENGINES[revision.engine.type].served_model(revision)
-    config = sidecar_container.config(member).model_copy(update={"served_model": served_model})
+    config = sidecar_container.config(params, "Activator")
+    config = config.model_copy(update={"served_model": served_model})
     container = {
         **sidecar_container.defaults(settings, names.ACTIVATOR_CONTAINER),
         **sidecar_container.listening(),
         "command": ["llmscaler", "activator"],
         "env": [*sidecar_container.log_env(settings), *sidecar_container.identity_env(config)],
         "volumeMounts": [sidecar_container.KEY_MOUNT],
-        "lifecycle": {"preStop": sidecar_container.pre_stop_hook(member)},
+        "lifecycle": {"preStop": sidecar_container.pre_stop_hook(params)},
     }
     ours = {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": member.metadata({names.ACTIVATOR_LABEL: member.owner.name}),
+        "metadata": params.metadata({names.ACTIVATOR_LABEL: params.owner.name}),
         "spec": {
             "containers": [container],
             "imagePullSecrets": settings.image_pull_secrets,

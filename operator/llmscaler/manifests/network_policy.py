@@ -19,7 +19,7 @@ def network_policy(owner: Owner, wanted: NetworkPolicy) -> Json:
             "podSelector": own_pods,
             "policyTypes": ["Ingress"],
             "ingress": [
-                # Ray and NCCL pick their ports at random.
+                # The runtime and NCCL pick their ports at random.
                 {"from": [{"podSelector": own_pods}]},
                 {**clients, "ports": [{"protocol": "TCP", "port": names.PROXY_PORT}]},
                 # For any Prometheus. Commands there are signed.

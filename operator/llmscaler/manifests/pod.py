@@ -12,10 +12,10 @@ from llmscaler.manifests.params import PodParams, PodSettings
 GRACE_MARGIN_SECONDS = HOLD_MARGIN_SECONDS + 5
 
 
-def pod(member: PodParams, settings: PodSettings) -> Json:
-    defaults = merge(_defaults(member, settings), settings.template)
-    customised = merge(defaults, member.revision.pod_template or {})
-    return merge(customised, _essentials(member, _engine_env(customised)))
+def pod(params: PodParams, settings: PodSettings) -> Json:
+    defaults = merge(_defaults(params, settings), settings.template)
+    customised = merge(defaults, params.revision.pod_template or {})
+    return merge(customised, _essentials(params, _engine_env(customised)))
 
 
 def engine_image(revision: Revision, settings: PodSettings) -> str:
@@ -31,9 +31,9 @@ def grace_seconds(settings: LiveSettings) -> int:
     )
 
 
-def _defaults(member: PodParams, settings: PodSettings) -> Json:
-    revision = member.revision
-    # The runtime's 64 MiB of shared memory is too little for PyTorch, NCCL and Ray.
+def _defaults(params: PodParams, settings: PodSettings) -> Json:
+    revision = params.revision
+    # A container's default 64 MiB of shared memory is too little for PyTorch and NCCL.
     volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
     security: Json | None = None
     if revision.cache:
@@ -48,7 +48,7 @@ def _defaults(member: PodParams, settings: PodSettings) -> Json:
         },
         "spec": {
             "initContainers": [sidecar_container.defaults(settings)],
-            "containers": [engine_container.defaults(member)],
+            "containers": [engine_container.defaults(params)],
             "volumes": volumes,
             "securityContext": security,
             "imagePullSecrets": settings.image_pull_secrets,
@@ -68,24 +68,24 @@ def _engine_env(body: Json) -> list[Json]:
         return []
 
 
-def _essentials(member: PodParams, engine_env: list[Json]) -> Json:
-    owner, revision = member.owner, member.revision
+def _essentials(params: PodParams, engine_env: list[Json]) -> Json:
+    owner, revision = params.owner, params.revision
     labels = {
         names.DEPLOYMENT_LABEL: owner.name,
-        names.ENGINE_LABEL: member.engine,
-        names.ROLE_LABEL: "leader" if member.leads else "follower",
+        names.ENGINE_LABEL: params.engine,
+        names.ROLE_LABEL: "leader" if params.leads else "follower",
     }
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
-            **member.metadata(labels),
+            **params.metadata(labels),
             # It cannot be added once a deletion has begun.
             "finalizers": [names.FINALIZER] if revision.gpus_per_pod else [],
         },
         "spec": {
-            "initContainers": [sidecar_container.essentials(member, engine_env)],
-            "containers": [engine_container.essentials(member)],
+            "initContainers": [sidecar_container.essentials(params, engine_env)],
+            "containers": [engine_container.essentials(params)],
             "volumes": [sidecar_container.SHARED_VOLUME, sidecar_container.KEY_VOLUME],
             "readinessGates": [{"conditionType": names.GATE}],
             "restartPolicy": "Always",

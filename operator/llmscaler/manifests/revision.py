@@ -49,8 +49,8 @@ def _rendered(document: str, pod_defaults: str) -> object:
     revision = Revision.model_validate_json(document)
     gpu = revision.gpu.model_copy(update={"release": Release()})
     revision = revision.model_copy(update={"drain": Drain(), "health": Health(), "gpu": gpu})
-    member = PodParams(Owner("", "", ""), revision, "", "", revision.engine.image or "", "", "")
-    body = pod.pod(member, PodSettings(sidecar_image="", template=json.loads(pod_defaults)))
+    params = PodParams(Owner("", "", ""), revision, "", "", revision.engine.image or "", "", "")
+    body = pod.pod(params, PodSettings(sidecar_image="", template=json.loads(pod_defaults)))
     del body["metadata"]["annotations"][names.REVISION_ANNOTATION]
     return _without_empties(body)
 

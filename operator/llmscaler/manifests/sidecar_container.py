@@ -2,10 +2,10 @@
 
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
-from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS, SidecarConfig
+from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS, SidecarConfig, SidecarRole
 from llmscaler.common import logs
-from llmscaler.engines import ELASTIC_ENGINES, ENGINES, ray
-from llmscaler.manifests import env, ray_token
+from llmscaler.engines import ELASTIC_ENGINES, ENGINES, runtime_of
+from llmscaler.manifests import env, runtime_token
 from llmscaler.manifests.params import PodParams, PodSettings
 
 SHARED_MOUNT = {"name": "llmscaler", "mountPath": "/llmscaler"}
@@ -51,14 +51,14 @@ def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json
     }
 
 
-def essentials(member: PodParams, engine_env: list[Json]) -> Json:
+def essentials(params: PodParams, engine_env: list[Json]) -> Json:
     """What a podTemplate may not."""
     return {
         "name": names.SIDECAR_CONTAINER,
         "command": ["llmscaler", "sidecar"],
         "args": None,
         "restartPolicy": "Always",
-        "env": [*identity_env(_own_config(member, engine_env)), *_secrets_env(member, engine_env)],
+        "env": [*identity_env(_own_config(params, engine_env)), *_secrets_env(params, engine_env)],
         "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
         "lifecycle": {"preStop": {"exec": {"command": AWAIT_START}}},
         **listening(),
@@ -86,41 +86,42 @@ def log_env(settings: PodSettings) -> list[Json]:
     return env.plain({logs.FORMAT_ENV: settings.log_format})
 
 
-def pre_stop_hook(member: PodParams) -> Json:
+def pre_stop_hook(params: PodParams) -> Json:
     return {
         "httpGet": {
             "port": names.CONTROL_PORT,
             "path": sidecar.PRE_STOP_PATH,
-            "httpHeaders": [{"name": sidecar.HOOK_HEADER, "value": member.hook_token}],
+            "httpHeaders": [{"name": sidecar.HOOK_HEADER, "value": params.hook_token}],
         }
     }
 
 
-def config(member: PodParams) -> SidecarConfig:
-    revision = member.revision
+def config(params: PodParams, role: SidecarRole) -> SidecarConfig:
+    revision = params.revision
     return SidecarConfig(
-        deployment=member.owner.name,
+        role=role,
+        deployment=params.owner.name,
         engine=revision.engine.type,
         drain=revision.drain,
         health=revision.health,
         hold_seconds=revision.gpu.release.timeout_seconds + HOLD_MARGIN_SECONDS,
         on_gpu=revision.gpus_per_pod > 0,
-        hook_token=member.hook_token,
+        hook_token=params.hook_token,
         launcher_path=LAUNCHER_PATH,
         public_key_path=PUBLIC_KEY_PATH,
-        leader_ip=member.leader_ip,
+        leader_ip=params.leader_ip,
         extra_paths=revision.engine.extra_paths,
     )
 
 
-def _own_config(member: PodParams, engine_env: list[Json]) -> SidecarConfig:
-    revision = member.revision
-    if not (revision.elastic and member.leads):
-        return config(member)
+def _own_config(params: PodParams, engine_env: list[Json]) -> SidecarConfig:
+    revision = params.revision
+    if not (revision.elastic and params.leads):
+        return config(params, "Engine" if params.leads else "Follower")
     # A value that comes from a Secret or a ConfigMap is unknown here.
     values = {str(each.get("name")): str(each.get("value", "")) for each in engine_env}
     engine = ELASTIC_ENGINES[revision.engine.type]
-    return config(member).model_copy(
+    return config(params, "ElasticLeader").model_copy(
         update={
             "gpus_per_elastic_rank": revision.gpus_per_rank,
             "elastic": revision.elastic,
@@ -138,14 +139,14 @@ def _probe(path: str, failures: int) -> Json:
     }
 
 
-def _secrets_env(member: PodParams, engine_env: list[Json]) -> list[Json]:
-    if not member.leads:
+def _secrets_env(params: PodParams, engine_env: list[Json]) -> list[Json]:
+    if not params.leads:
         return []
     # The probe needs the API key, whichever way the engine was given it.
-    key_name = ENGINES[member.revision.engine.type].api_key_env
+    key_name = ENGINES[params.revision.engine.type].api_key_env
     variables = [
         each | {"name": sidecar.API_KEY_ENV} for each in engine_env if each.get("name") == key_name
     ]
-    if member.revision.elastic:
-        variables += env.from_secret(ray.TOKEN_ENV, ray_token.reference(member.owner))
+    if runtime := runtime_of(params.revision):
+        variables += runtime_token.variable(params.owner, runtime)
     return variables

@@ -9,11 +9,11 @@ import time
 
 from llmscaler.api.names import CONTROL_PORT
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 def main() -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         with socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", CONTROL_PORT)) == 0:

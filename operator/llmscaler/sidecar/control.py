@@ -14,12 +14,12 @@ from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.signing import RefusedError, Verifier
 from llmscaler.sidecar import metrics, settings_file
-from llmscaler.sidecar.duty import Duty
-from llmscaler.sidecar.presence import OperatorPresence
-from llmscaler.sidecar.proxy.client import Client
-from llmscaler.sidecar.proxy.limits import CONTROL_LIMITS, Budget
-from llmscaler.sidecar.proxy.listener import accepting
-from llmscaler.sidecar.proxy.messages import HttpError, Request
+from llmscaler.sidecar.http.downstream import Downstream
+from llmscaler.sidecar.http.limits import CONTROL_LIMITS, Budget
+from llmscaler.sidecar.http.listener import accepting
+from llmscaler.sidecar.http.messages import HttpError, Request
+from llmscaler.sidecar.pod import OperatorConnection
+from llmscaler.sidecar.roles.base import Role
 
 LOOK_SECONDS = 0.1
 LOAD_REPORT_SECONDS = 0.5
@@ -29,10 +29,10 @@ SURGE_SHARE, SURGE_REQUESTS = 0.25, 8
 
 class Control:
     def __init__(
-        self, duty: Duty, operator: OperatorPresence, verifier: Verifier, config: SidecarConfig
+        self, role: Role, operator: OperatorConnection, verifier: Verifier, config: SidecarConfig
     ) -> None:
         self.engine_stopped = False
-        self._duty = duty
+        self._role = role
         self._operator = operator
         self._verifier = verifier
         self._config = config
@@ -53,12 +53,12 @@ class Control:
 
     def state(self) -> SidecarState:
         ours = {"protocol": sidecar.PROTOCOL, "engine_stopped": self.engine_stopped}
-        return self._duty.state().model_copy(update=ours)
+        return self._role.state().model_copy(update=ours)
 
     async def _serve(self, sock: socket.socket) -> None:
-        await (await Client.over(sock, self._budget)).serve(self._handle)
+        await (await Downstream.over(sock, self._budget)).serve(self._handle)
 
-    async def _handle(self, client: Client, request: Request) -> None:
+    async def _handle(self, client: Downstream, request: Request) -> None:
         if not (route := self._routes.get((request.method, request.path))):
             raise HttpError(HTTPStatus.NOT_FOUND, "the sidecar has no such route")
         await route(client, request)
@@ -69,7 +69,7 @@ class Control:
         except RefusedError as error:
             raise HttpError(HTTPStatus.FORBIDDEN, str(error)) from error
 
-    async def _put_intent(self, client: Client, request: Request) -> None:
+    async def _put_intent(self, client: Downstream, request: Request) -> None:
         try:
             intent = Intent.model_validate(self._claims(request).get("intent"))
         except ValidationError as error:
@@ -77,12 +77,12 @@ class Control:
         last = self.state().intent
         if intent.serial < last.serial:
             raise HttpError(HTTPStatus.CONFLICT, "a later intent has already arrived")
-        self._duty.obey(intent)
+        self._role.apply(intent)
         if intent.settings and intent.settings != last.settings:
             settings_file.write(self._config, intent.settings)
         client.answer(HTTPStatus.NO_CONTENT)
 
-    async def _watch(self, client: Client, request: Request) -> None:
+    async def _watch(self, client: Downstream, request: Request) -> None:
         """One line of JSON for each change of state, and as a heartbeat."""
         self._claims(request)
         client.begin(HTTPStatus.OK, [(b"Content-Type", b"application/x-ndjson")], None, last=True)
@@ -96,26 +96,26 @@ class Control:
                     sent, sent_at = state, time.monotonic()
                 await next_look()
 
-    async def _get_state(self, client: Client, _: Request) -> None:
+    async def _get_state(self, client: Downstream, _: Request) -> None:
         # The engine's own words can quote its configuration, and anyone may ask here.
         public = self.state().model_copy(update={"problem": None, "probe_problem": None})
         client.answer(HTTPStatus.OK, public.to_json().encode())
 
-    async def _metrics(self, client: Client, _: Request) -> None:
-        page = metrics.page(self._config.deployment, self._duty.metrics())
+    async def _metrics(self, client: Downstream, _: Request) -> None:
+        page = metrics.page(self._config.deployment, self._role.metrics())
         client.answer(HTTPStatus.OK, page, metrics.CONTENT_TYPE)
 
-    async def _started(self, client: Client, _: Request) -> None:
+    async def _started(self, client: Downstream, _: Request) -> None:
         client.answer(HTTPStatus.OK)
 
-    async def _ready(self, client: Client, _: Request) -> None:
-        client.answer(HTTPStatus.OK if self._duty.ready() else HTTPStatus.SERVICE_UNAVAILABLE)
+    async def _ready(self, client: Downstream, _: Request) -> None:
+        client.answer(HTTPStatus.OK if self._role.ready() else HTTPStatus.SERVICE_UNAVAILABLE)
 
-    async def _pre_stop(self, client: Client, request: Request) -> None:
+    async def _pre_stop(self, client: Downstream, request: Request) -> None:
         token = request.values.get(sidecar.HOOK_HEADER.lower().encode(), b"")
         if not hmac.compare_digest(token, self._config.hook_token.encode()):
             raise HttpError(HTTPStatus.FORBIDDEN, "wrong hook token")
-        await self._duty.pre_stop()
+        await self._role.pre_stop()
         client.answer(HTTPStatus.OK)
 
 

@@ -1,4 +1,4 @@
-"""A sidecar's life: place the launcher, do its duty, outlive the engine."""
+"""A sidecar's life: place the launcher, play its role, outlive the engine."""
 
 import asyncio
 import gc
@@ -6,34 +6,43 @@ import logging
 import os
 import resource
 import signal
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
 from llmscaler.api import sidecar
-from llmscaler.api.sidecar import Intent, SidecarConfig
+from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarRole
 from llmscaler.api.signing import Verifier
 from llmscaler.common.tasks import until
-from llmscaler.engines import ray
+from llmscaler.engines import ELASTIC_ENGINES
 from llmscaler.sidecar import settings_file
-from llmscaler.sidecar.activator import Activator
 from llmscaler.sidecar.control import Control
-from llmscaler.sidecar.duty import Duty
-from llmscaler.sidecar.follower import Follower
-from llmscaler.sidecar.leader import Leader
-from llmscaler.sidecar.presence import OperatorPresence
-from llmscaler.sidecar.surroundings import Surroundings
+from llmscaler.sidecar.pod import OperatorConnection, PodEnv
+from llmscaler.sidecar.roles.activator import ActivatorRole
+from llmscaler.sidecar.roles.base import Role
+from llmscaler.sidecar.roles.elastic import ElasticLeaderRole
+from llmscaler.sidecar.roles.engine import EngineRole
+from llmscaler.sidecar.roles.follower import FollowerRole
 
 log = logging.getLogger(__name__)
+
+ROLES: dict[SidecarRole, Callable[[SidecarConfig, PodEnv, OperatorConnection], Role]] = {
+    "Engine": EngineRole,
+    "ElasticLeader": ElasticLeaderRole,
+    "Follower": lambda config, pod, _: FollowerRole(config, pod.pod_ip),
+    "Activator": ActivatorRole,
+}
 
 
 async def main() -> None:
     config = SidecarConfig.model_validate_json(os.environ[sidecar.CONFIG_ENV])
-    pod = Surroundings(
+    elastic = ELASTIC_ENGINES.get(config.engine)
+    pod = PodEnv(
         pod_ip=os.environ["POD_IP"],
         pod_uid=os.environ["POD_UID"],
         # A Secret made from a file often ends in a newline, which no header may hold.
         api_key=os.environ.get(sidecar.API_KEY_ENV, "").strip(),
-        ray_token=os.environ.get(ray.TOKEN_ENV),
+        runtime_token=os.environ.get(elastic.runtime.token_env) if elastic else None,
     )
     # Each request takes two descriptors, and some runtimes start a container with 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -45,34 +54,39 @@ async def main() -> None:
     await run(config, pod, sigterm)
 
 
-async def run(config: SidecarConfig, pod: Surroundings, sigterm: asyncio.Event) -> None:
-    operator = OperatorPresence()
-    duty = _duty(config, pod, operator)
+async def run(config: SidecarConfig, pod: PodEnv, sigterm: asyncio.Event) -> None:
+    operator = OperatorConnection()
+    name = role_of(config)
+    if name != "Activator":
+        _place_launcher(Path(config.launcher_path))
+    role = ROLES[name](config, pod, operator)
     if settings := settings_file.read(config):
-        duty.obey(Intent(settings=settings))
+        role.apply(Intent(settings=settings))
     verifier = Verifier(Path(config.public_key_path), pod.pod_uid)
-    control = Control(duty, operator, verifier, config)
-    async with duty.running(), control.listening(pod.listen_on):
+    control = Control(role, operator, verifier, config)
+    async with role.running(), control.listening(pod.listen_on):
         # The kubelet signals a native sidecar after the engine's container has exited.
         await sigterm.wait()
-        await duty.engine_exit()
+        await role.engine_exit()
         control.engine_stopped = True
         log.info("the engine has stopped")
         # While any container lives, the kubelet keeps the pod's GPUs from the next pod.
         await until(
-            lambda: not (duty.state().intent.hold and operator.is_around),
-            config.updated(duty.state().intent.settings).hold_seconds,
+            lambda: not (role.state().intent.hold and operator.is_around),
+            config.updated(role.state().intent.settings).hold_seconds,
         )
         log.info("letting the pod go")
 
 
-def _duty(config: SidecarConfig, pod: Surroundings, operator: OperatorPresence) -> Duty:
+def role_of(config: SidecarConfig) -> SidecarRole:
+    if config.role:
+        return config.role
+    # An older operator has made the pod.
     if config.served_model:
-        return Activator(config, config.served_model, pod, operator)
-    _place_launcher(Path(config.launcher_path))
+        return "Activator"
     if config.leader_ip:
-        return Follower(config, config.leader_ip, pod.pod_ip)
-    return Leader(config, pod, operator)
+        return "Follower"
+    return "ElasticLeader" if config.gpus_per_elastic_rank else "Engine"
 
 
 def _place_launcher(path: Path) -> None:

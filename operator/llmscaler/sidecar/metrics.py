@@ -19,7 +19,7 @@ class Readings:
     queued: int | None = None
     kv_cache: float | None = None
     ranks: int | None = None
-    replies: Mapping[int, int] = field(default_factory=dict)
+    responses: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -43,12 +43,12 @@ class _Page(Collector):
                 gauge = GaugeMetricFamily(name, meaning, labels=[LABEL])
                 gauge.add_metric([self.deployment], value)
                 yield gauge
-        replies = CounterMetricFamily(
+        responses = CounterMetricFamily(
             "llmscaler_replies", "Replies by status.", labels=[LABEL, "code"]
         )
-        for code, count in readings.replies.items():
-            replies.add_metric([self.deployment, str(code)], count)
-        yield replies
+        for code, count in readings.responses.items():
+            responses.add_metric([self.deployment, str(code)], count)
+        yield responses
 
 
 def page(deployment: str, readings: Readings) -> bytes:

@@ -7,8 +7,8 @@ import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmscaler.sidecar.proxy.messages import HttpError
-from llmscaler.sidecar.proxy.parsing import END, ReplyParser, RequestParser
+from llmscaler.sidecar.http.messages import HttpError
+from llmscaler.sidecar.http.parsing import END, RequestParser, ResponseParser
 from tests.sidecar.proxy.wire import Wire, request
 
 ADMIN = request("/scale_elastic_ep")
@@ -69,7 +69,7 @@ def parse(parser, parts):
     return whole, False
 
 
-SIDES = st.sampled_from([(RequestParser, requests), (ReplyParser, replies)])
+SIDES = st.sampled_from([(RequestParser, requests), (ResponseParser, replies)])
 
 
 @settings(quick, max_examples=150)

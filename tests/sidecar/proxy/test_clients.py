@@ -131,11 +131,11 @@ async def test_a_reader_that_stalls_holds_back_both_directions_in_bounded_memory
     tracemalloc.start()
     try:
         uploading = asyncio.create_task(upload())
-        await eventually(lambda: wire.traffic.in_flight)
+        await eventually(lambda: wire.tracker.in_flight)
         while sent != before:
             before = sent
             await asyncio.sleep(0.2)
-        assert (sent < BLOCKS, wire.traffic.in_flight) == (True, 1)
+        assert (sent < BLOCKS, wire.tracker.in_flight) == (True, 1)
         await client.reader.readuntil(b"\r\n\r\n")
         for _ in range(BLOCKS):
             assert await client.reader.readexactly(len(BLOCK)) == BLOCK
@@ -155,23 +155,23 @@ async def test_a_socket_carries_frames_and_is_a_request_on_an_unknown_rank(unsta
         for data in (b"x", BLOCK * 128):
             await socket.send_bytes(data)
             assert await socket.receive_bytes() == data
-        assert (wire.traffic.in_flight, [*wire.traffic.ranks_of.values()]) == (1, [None])
-        assert wire.traffic.chunks == 0
+        assert (wire.tracker.in_flight, [*wire.tracker.ranks_of.values()]) == (1, [None])
+        assert wire.tracker.chunks == 0
     assert socket.close_code == aiohttp.WSCloseCode.OK
-    await eventually(lambda: not wire.traffic.requests)
+    await eventually(lambda: not wire.tracker.requests)
 
 
 async def test_a_socket_waits_in_the_queue_and_its_breaking_shows(unstarted, session):
     wire = await unstarted.start(echo_socket)
-    wire.valve.shut()
+    wire.queue.close()
     opening = asyncio.ensure_future(session.ws_connect(f"{wire.url}/v1/realtime"))
-    await eventually(lambda: wire.traffic.load.queued)
-    wire.valve.open()
+    await eventually(lambda: wire.tracker.load.queued)
+    wire.queue.open()
     async with await opening as socket:
         await socket.send_bytes(b"crash")
         assert [message.data async for message in socket] == ["hello"]
         assert socket.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE
-    await eventually(lambda: not wire.traffic.requests)
+    await eventually(lambda: not wire.tracker.requests)
 
 
 async def test_a_socket_that_the_engine_leaves_open_needs_the_api_key(unstarted, session):

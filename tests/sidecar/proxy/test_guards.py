@@ -112,7 +112,7 @@ async def test_what_is_not_http_gets_400_and_the_engine_no_request(wire, data):
     reply = await wire.ask(data)
     assert (reply.head.status_code, b"malformed" in reply.body) == (400, True)
     await eventually(lambda: not wire.open)
-    assert (wire.seen, wire.traffic.requests) == ([], 0)
+    assert (wire.seen, wire.tracker.requests) == ([], 0)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import asyncio
 import h11
 import pytest
 
-from llmscaler.sidecar.proxy import client as client_module
+from llmscaler.sidecar.http import downstream as client_module
 from llmscaler.sidecar.proxy import upstream
-from llmscaler.sidecar.valve import DETOUR_HEADER
+from llmscaler.sidecar.proxy.queue import FAILOVER_HEADER
 from tests.sidecar.proxy.wire import CLOSE, OK, RESET, STREAM, Wire, request
 from tests.sidecar.rig import eventually
 
@@ -32,7 +32,7 @@ async def test_both_connections_are_kept_and_pipelined_replies_keep_their_order(
     client.writer.write(b"".join(request(body=b"%d" % number) for number in range(3)))
     assert [(await client.receive()).body for _ in range(3)] == [b"first", b"ok", b"busy"]
     assert ([each.body for each in wire.seen], wire.connections) == ([b"0", b"1", b"2"], 1)
-    await eventually(lambda: wire.traffic.replies_by_status == {200: 2, 503: 1})
+    await eventually(lambda: wire.tracker.responses_by_status == {200: 2, 503: 1})
 
 
 async def test_end_to_end_headers_pass_both_ways_and_others_do_not(wire):
@@ -101,18 +101,18 @@ async def test_a_reply_that_ends_with_its_connection_is_framed_for_the_client(wi
 async def test_a_broken_reply_never_looks_whole(wire, version, start, ending):
     wire.scripts = [[start, then := asyncio.Event(), ending]]
     asking = asyncio.create_task(wire.ask(request(version=version)))
-    await eventually(lambda: wire.traffic.chunks)
+    await eventually(lambda: wire.tracker.chunks)
     then.set()
     with pytest.raises((h11.RemoteProtocolError, ConnectionResetError)):
         await asking
-    assert wire.traffic.requests == 0
+    assert wire.tracker.requests == 0
 
 
 async def test_a_stream_that_a_drain_cuts_looks_broken_to_an_http_1_0_client(wire):
     wire.scripts = [[STREAM]]
     asking = asyncio.create_task(wire.ask(request(version="1.0")))
-    await eventually(lambda: wire.traffic.chunks)
-    wire.traffic.close_connections()
+    await eventually(lambda: wire.tracker.chunks)
+    wire.tracker.close_connections()
     with pytest.raises(ConnectionResetError):
         await asking
 
@@ -182,7 +182,7 @@ async def test_idle_connections_are_closed(wire, monkeypatch):
 
 async def test_only_a_503_for_scaling_is_sent_again(unstarted):
     turned_away = []
-    wire = await unstarted.start(on_turned_away=lambda: turned_away.append(wire.traffic.in_flight))
+    wire = await unstarted.start(on_turned_away=lambda: turned_away.append(wire.tracker.in_flight))
     wire.scripts = [[refusal(b"The model is currently scaling.")], [refusal(b"x" * 2**18)]]
     reply = await wire.ask(request(body=b"hi"))
     assert (reply.head.status_code, reply.body == b"x" * 2**18, turned_away) == (503, True, [0])
@@ -193,16 +193,16 @@ async def test_a_detour_is_marked_counted_apart_and_taken_only_once(wire):
     async with Wire() as peer:
         await peer.start()
         peer.scripts = [[STREAM, finish := asyncio.Event(), b"0\r\n\r\n"]]
-        wire.valve.shut()
-        wire.valve.detour_to([peer.url])
-        marked = asyncio.create_task(wire.ask(request("/v1/completions", f"{DETOUR_HEADER}: 1")))
-        detoured = asyncio.create_task(wire.ask(request()))
-        await eventually(lambda: peer.traffic.chunks and wire.traffic.requests == 2)
-        assert (wire.traffic.detoured, wire.traffic.in_flight, wire.traffic.chunks) == (1, 0, 0)
+        wire.queue.close()
+        wire.queue.fail_over_to([peer.url])
+        marked = asyncio.create_task(wire.ask(request("/v1/completions", f"{FAILOVER_HEADER}: 1")))
+        failed_over = asyncio.create_task(wire.ask(request()))
+        await eventually(lambda: peer.tracker.chunks and wire.tracker.requests == 2)
+        assert (wire.tracker.failed_over, wire.tracker.in_flight, wire.tracker.chunks) == (1, 0, 0)
         finish.set()
-        wire.valve.open()
-        assert [(await detoured).body, (await marked).body] == [b"first", b"ok"]
-        assert DETOUR_HEADER.lower() in peer.seen[0].headers
+        wire.queue.open()
+        assert [(await failed_over).body, (await marked).body] == [b"first", b"ok"]
+        assert FAILOVER_HEADER.lower() in peer.seen[0].headers
 
 
 @pytest.mark.parametrize(
@@ -222,7 +222,7 @@ async def test_the_engine_is_let_go_when_a_client_leaves(wire, data, script):
     await eventually(lambda: wire.open and (script is None or wire.seen))
     client.writer.close()
     await eventually(lambda: not wire.open)
-    assert (wire.traffic.requests, wire.traffic.in_flight, wire.traffic.bodies) == (0, 0, set())
+    assert (wire.tracker.requests, wire.tracker.in_flight, wire.tracker.bodies) == (0, 0, set())
 
 
 async def test_clients_that_reset_at_any_moment_leave_nothing_behind(wire):
@@ -233,24 +233,24 @@ async def test_clients_that_reset_at_any_moment_leave_nothing_behind(wire):
         for _ in range(number % 20):
             await asyncio.sleep(0)
         client.reset()
-    await eventually(lambda: not wire.open and not wire.traffic.requests)
+    await eventually(lambda: not wire.open and not wire.tracker.requests)
     assert wire.seen
 
 
 async def test_a_client_that_leaves_the_queue_gives_its_bytes_back(wire):
-    wire.valve.shut()
+    wire.queue.close()
     for _ in range(2):
         client = await wire.connect()
         client.writer.write(request(body=b"x" * 40 * 2**20))
         await client.writer.drain()
-        await eventually(lambda: wire.traffic.load.queued)
+        await eventually(lambda: wire.tracker.load.queued)
         client.writer.close()
-        await eventually(lambda: not wire.traffic.requests)
-    assert (wire.traffic.replies_by_status, wire.connections) == ({}, 0)
+        await eventually(lambda: not wire.tracker.requests)
+    assert (wire.tracker.responses_by_status, wire.connections) == ({}, 0)
 
 
 async def test_a_client_that_sends_all_before_it_reads_still_hears_a_refusal(wire):
-    wire.valve.shut()
+    wire.queue.close()
     client = await wire.connect()
     client.writer.write(request(body=b"x" * 80 * 2**20))
     await client.writer.drain()
@@ -268,7 +268,7 @@ async def test_opening_events_comments_and_errors_are_no_tokens(wire):
     await wire.ask(request())
     (await wire.connect()).writer.write(request())
     for count, step in enumerate(steps, 1):
-        await eventually(lambda count=count: wire.traffic.chunks == count)
-        assert wire.traffic.token_chunks == 0
+        await eventually(lambda count=count: wire.tracker.chunks == count)
+        assert wire.tracker.token_chunks == 0
         step.set()
-    await eventually(lambda: wire.traffic.token_chunks == 1)
+    await eventually(lambda: wire.tracker.token_chunks == 1)

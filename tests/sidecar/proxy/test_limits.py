@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 from aiohttp import web
 
-from llmscaler.sidecar.proxy import client as client_module
-from llmscaler.sidecar.proxy import limits
-from llmscaler.sidecar.proxy.limits import Limits
+from llmscaler.sidecar.http import downstream as client_module
+from llmscaler.sidecar.http import limits
+from llmscaler.sidecar.http.limits import Limits
 from tests.sidecar.proxy.wire import STREAM, request
 from tests.sidecar.rig import eventually
 
@@ -33,8 +33,8 @@ async def sent(wire, data):
 async def open_stream(wire):
     """Returns what ends it, and gives its body."""
     wire.scripts = [[STREAM, finish := asyncio.Event(), b"4\r\nlast\r\n0\r\n\r\n"]]
-    chunks, asking = wire.traffic.chunks, asyncio.create_task(wire.ask(request()))
-    await eventually(lambda: wire.traffic.chunks > chunks)
+    chunks, asking = wire.tracker.chunks, asyncio.create_task(wire.ask(request()))
+    await eventually(lambda: wire.tracker.chunks > chunks)
 
     async def end():
         finish.set()
@@ -119,7 +119,7 @@ async def test_refused_connections_are_bounded_too(unstarted, monkeypatch):
     wire = await unstarted.start(limits=Limits(16, 64 * MIB))
     for _ in range(40):
         await wire.ask(request("/nowhere"))
-    await eventually(lambda: len(wire.traffic._connections) == 2)
+    await eventually(lambda: len(wire.tracker._connections) == 2)
 
 
 async def test_a_queue_that_fills_the_budget_is_kept_and_gives_its_room_back(
@@ -129,13 +129,13 @@ async def test_a_queue_that_fills_the_budget_is_kept_and_gives_its_room_back(
     monkeypatch.setattr(limits, "SPARED_SECONDS", 0)
     wire = await unstarted.start(limits=Limits(1000, MIB))
     for _ in range(3):
-        wire.valve.shut()
+        wire.queue.close()
         queued = []
         for count in range(1, 13):
             queued.append(await sent(wire, request(body=b"x" * 58_000)))
-            await eventually(lambda count=count: wire.traffic.load.queued == count)
+            await eventually(lambda count=count: wire.tracker.load.queued == count)
         assert await refusal(await sent(wire, request(body=b"x" * 58_000))) == (503, "5")
-        wire.valve.open()
+        wire.queue.open()
         assert {(await client.receive()).body for client in queued} == {b"ok"}
 
 
@@ -144,7 +144,7 @@ async def test_a_client_that_does_not_read_goes_only_when_room_is_short(unstarte
     wire = await unstarted.start(limits=Limits(1, 64 * MIB))
     wire.scripts = [[b"HTTP/1.1 200 OK\r\n\r\n" + b"x" * 32 * MIB]]
     await sent(wire, request())
-    await eventually(lambda: any(body.client.is_behind for body in wire.traffic.bodies))
+    await eventually(lambda: any(body.client.is_behind for body in wire.tracker.bodies))
 
     async def is_served():
         return (await wire.ask(request())).body == b"ok"
@@ -159,17 +159,17 @@ async def test_unread_replies_stay_within_the_budget(unstarted):
         await sent(wire, request())
     await eventually(lambda: len(wire.seen) == 6)
     send.set()
-    await eventually(lambda: wire.traffic.requests <= 3)
+    await eventually(lambda: wire.tracker.requests <= 3)
 
 
 async def test_a_stalled_upload_yields_the_queues_bytes(wire, monkeypatch):
     monkeypatch.setattr(client_module, "STALLED_SECONDS", 0.2)
-    wire.valve.shut()
+    wire.queue.close()
     stalled = await sent(wire, request(body=b"x" * 63 * MIB)[:-1])
-    await eventually(lambda: wire.traffic.requests and not wire.traffic.load.queued)
+    await eventually(lambda: wire.tracker.requests and not wire.tracker.load.queued)
     honest = await sent(wire, request(body=b"x" * 2 * MIB))
     assert await refusal(stalled) == (503, "5")
-    wire.valve.open()
+    wire.queue.open()
     assert (await honest.receive()).body == b"ok"
 
 
@@ -190,7 +190,7 @@ async def test_a_trickle_gets_408_and_frees_the_engine(wire, start, piece):
     dripping = asyncio.create_task(drip(client, piece, 1000))
     assert await refusal(client) == (408, "5")
     dripping.cancel()
-    await eventually(lambda: not wire.open and not wire.traffic.requests)
+    await eventually(lambda: not wire.open and not wire.tracker.requests)
 
 
 @pytest.mark.usefixtures("_impatient")
@@ -225,11 +225,11 @@ async def test_a_stalled_upload_is_no_load_until_it_goes_on(wire, monkeypatch, s
     monkeypatch.setattr(client_module, "STALLED_SECONDS", 0.2)
     wire.scripts, data = [[STREAM]], request(body=b"x" * size)
     client = await sent(wire, data[:200])
-    await eventually(lambda: wire.traffic.requests and not wire.traffic.load.requests, 10)
+    await eventually(lambda: wire.tracker.requests and not wire.tracker.load.requests, 10)
     # The watchdog gives a prompt time by its size.
-    assert all(body.size < 200 for body in wire.traffic.bodies)
+    assert all(body.size < 200 for body in wire.tracker.bodies)
     client.writer.write(data[200:])
-    await eventually(lambda: wire.traffic.load.in_flight == 1)
+    await eventually(lambda: wire.tracker.load.in_flight == 1)
 
 
 def test_connections_fit_the_descriptors(monkeypatch):

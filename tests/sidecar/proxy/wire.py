@@ -14,9 +14,9 @@ import h11
 from aiohttp import web
 
 from llmscaler.engines import ENGINES
-from llmscaler.sidecar.proxy import Proxy, Role
-from llmscaler.sidecar.traffic import Traffic
-from llmscaler.sidecar.valve import Valve
+from llmscaler.sidecar.proxy.proxy import Proxy, ProxyOptions
+from llmscaler.sidecar.proxy.queue import RequestQueue
+from llmscaler.sidecar.proxy.tracker import RequestTracker
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nfirst\r\n"
@@ -42,13 +42,13 @@ class Message:
 
 
 class End:
-    def __init__(self, role, reader, writer):
-        self.role, self.reader, self.writer, self.unread = role, reader, writer, b""
+    def __init__(self, options, reader, writer):
+        self.options, self.reader, self.writer, self.unread = options, reader, writer, b""
 
     async def receive(self, method="POST"):
         """The next whole message, or None if the connection ends before one begins."""
-        parser, message = h11.Connection(self.role, max_incomplete_event_size=2**20), None
-        if self.role is h11.CLIENT:
+        parser, message = h11.Connection(self.options, max_incomplete_event_size=2**20), None
+        if self.options is h11.CLIENT:
             parser.send(h11.Request(method=method, target="/", headers=[("Host", "x")]))
         data = self.unread or await self.reader.read(2**16)
         if not data:
@@ -81,10 +81,13 @@ class Wire(AsyncExitStack):
         super().__init__()
         self.ip = "127." + ".".join(str(random.SystemRandom().randint(1, 254)) for _ in range(3))
         self.url = f"http://{self.ip}:8000"
-        self.traffic, self.valve = Traffic(), Valve([f"http://{self.ip}:8200"], max_seconds=20)
+        self.tracker, self.queue = (
+            RequestTracker(),
+            RequestQueue([f"http://{self.ip}:8200"], max_seconds=20),
+        )
         self.scripts, self.seen, self.connections, self.open = [], [], 0, 0
 
-    async def start(self, handler=None, engine=ENGINES["vllm"], **role):
+    async def start(self, handler=None, engine=ENGINES["vllm"], **options):
         """With a handler, the engine is an aiohttp server instead."""
         if handler:
             server = web.Server(
@@ -96,7 +99,7 @@ class Wire(AsyncExitStack):
             await web.TCPSite(runner, self.ip, 8200).start()
         else:
             self.callback((await asyncio.start_server(self._serve, self.ip, 8200)).close)
-        proxy = Proxy(engine, self.traffic, self.valve, Role(**role))
+        proxy = Proxy(engine, self.tracker, self.queue, ProxyOptions(**options))
         await self.enter_async_context(proxy.listening(self.ip, 8000))
         return self
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision, Spec
-from llmscaler.manifests import activator, network_policy, pdb, pod, ray_token, service
+from llmscaler.engines import runtime_of
+from llmscaler.manifests import activator, network_policy, pdb, pod, runtime_token, service
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
 from llmscaler.plan.groups import sizing
 
@@ -28,8 +29,8 @@ def objects(namespace: str, name: str, spec: Spec, settings: PodSettings) -> Ite
     yield pdb.budget(owner, max(spec.pods_for(ranks) - 1, 0))
     if spec.network_policy.enabled:
         yield network_policy.network_policy(owner, spec.network_policy)
-    if spec.elastic and ranks:
-        yield ray_token.secret(owner, SECRET)
+    if ranks and (runtime := runtime_of(spec)):
+        yield runtime_token.secret(owner, runtime, SECRET)
     if spec.activator_revision:
         yield activator.pod(leader(spec.activator_revision, f"{name}-activator-00000"), settings)
     engines = sizing.engine_count(spec, ranks, running=0)

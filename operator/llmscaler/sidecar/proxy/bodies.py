@@ -3,16 +3,16 @@
 import asyncio
 from contextlib import ExitStack
 
-from llmscaler.sidecar.proxy.client import Client
-from llmscaler.sidecar.proxy.messages import Request
-from llmscaler.sidecar.valve import OverflowedError, Valve
+from llmscaler.sidecar.http.downstream import Downstream
+from llmscaler.sidecar.http.messages import Request
+from llmscaler.sidecar.proxy.queue import QueueLimitError, RequestQueue
 
 # No more than a connection buffers anyway.
 SMALL_BYTES = 64 * 1024
 
 
 class Body:
-    def __init__(self, client: Client, request: Request) -> None:
+    def __init__(self, client: Downstream, request: Request) -> None:
         self.client = client
         # What has been read. Unless that is the whole, the rest is still with the client.
         self.pieces: list[bytes] = []
@@ -41,12 +41,12 @@ class Body:
 
     @property
     def waits_for_its_client(self) -> bool:
-        """To send the rest of the request, or to read what there is of the reply."""
+        """To send the rest of the request, or to read what there is of the response."""
         return not self.client.has_sent_all or self.client.is_behind
 
-    async def keep(self, valve: Valve) -> None:
-        """What is kept of a large body counts against the valve's bytes until `forget`."""
-        if not self.is_small and valve.is_open and not valve.unsteady:
+    async def keep(self, queue: RequestQueue) -> None:
+        """What is kept of a large body counts against the queue's bytes until `forget`."""
+        if not self.is_small and queue.is_open and not queue.resizing:
             return
         # A client may send a byte at a time, and each piece costs far more than that.
         kept, size = bytearray(), 0
@@ -60,9 +60,9 @@ class Body:
                 self.pieces.append(bytes(kept))
                 kept.clear()
                 try:
-                    await self._count(valve, len(self.pieces[-1]))
-                except OverflowedError:
-                    if not valve.is_open:
+                    await self._count(queue, len(self.pieces[-1]))
+                except QueueLimitError:
+                    if not queue.is_open:
                         raise
                     # The engine serves, so it is better tried once than not at all.
                     return
@@ -75,8 +75,8 @@ class Body:
         self._kept.close()
         self.client.note_kept(0)
 
-    async def _count(self, valve: Valve, size: int) -> None:
-        if not valve.has_room_for(size) and self.client.refuse_stalled_uploads(SMALL_BYTES):
+    async def _count(self, queue: RequestQueue, size: int) -> None:
+        if not queue.has_room_for(size) and self.client.refuse_stalled_uploads(SMALL_BYTES):
             # Their tasks give the bytes back.
             await asyncio.sleep(0)
-        self._kept.enter_context(valve.keeping(size))
+        self._kept.enter_context(queue.keeping(size))

@@ -1,4 +1,4 @@
-"""Connections to an engine, or to another sidecar: sending a request and reading its reply."""
+"""Connections to an engine, or to another sidecar: sending a request and reading its response."""
 
 import asyncio
 from collections import deque
@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from llmscaler.sidecar.proxy.bodies import Body
-from llmscaler.sidecar.proxy.client import Client
-from llmscaler.sidecar.proxy.connection import ClosedError, Connection, Deliver
-from llmscaler.sidecar.proxy.messages import (
+from llmscaler.sidecar.http.connection import ClosedError, Connection, Deliver
+from llmscaler.sidecar.http.downstream import Downstream
+from llmscaler.sidecar.http.messages import (
     CHUNKED,
     LAST_CHUNK,
     WEBSOCKET,
     HttpError,
-    Reply,
     Request,
+    Response,
     chunk,
     content_length,
     head_bytes,
 )
-from llmscaler.sidecar.proxy.parsing import ReplyParser
+from llmscaler.sidecar.http.parsing import ResponseParser
+from llmscaler.sidecar.proxy.bodies import Body
 
 CONNECT_SECONDS = 5
 # uvicorn closes an idle connection after 5 s, which would race with our next request.
@@ -36,13 +36,13 @@ class UnreachableError(HttpError):
         super().__init__(HTTPStatus.BAD_GATEWAY, message)
 
 
-class Upstream(Connection[Reply]):
-    reply: Reply
+class Upstream(Connection[Response]):
+    response: Response
 
     def __init__(self, origin: str) -> None:
-        super().__init__(ReplyParser())
+        super().__init__(ResponseParser())
         self.origin = origin
-        self._client: Client | None = None
+        self._client: Downstream | None = None
         self._upload: asyncio.Task[None] | None = None
         self._peeked = b""
         self._has_sent_all = self._has_read_all = False
@@ -52,13 +52,13 @@ class Upstream(Connection[Reply]):
         return (
             self._has_sent_all
             and self._has_read_all
-            and self.reply.keep_alive
+            and self.response.keep_alive
             and self._parser.is_between_messages
             and not self.transport.is_closing()
         )
 
     async def ask(self, request: Request, replaced: Mapping[str, str], body: Body) -> None:
-        """Returns with the head of the reply, which may come before the body has all gone."""
+        """Returns with the head of the response, which may come before the body has all gone."""
         self._has_sent_all = self._has_read_all = False
         self._client, self._upload, self._peeked = body.client, None, b""
         head = self._head(request, replaced, body.length)
@@ -69,25 +69,25 @@ class Upstream(Connection[Reply]):
         else:
             self.write(head)
             self._upload = asyncio.create_task(self._send_body(body, deque(body.pieces)))
-        self.reply = await self.read_head()
-        while self.reply.status < HTTPStatus.OK:
-            if self.reply.status == HTTPStatus.SWITCHING_PROTOCOLS:
+        self.response = await self.read_head()
+        while self.response.status < HTTPStatus.OK:
+            if self.response.status == HTTPStatus.SWITCHING_PROTOCOLS:
                 self._open_tunnel(request, body.client)
                 return
             await self._skip_body()
-            self.reply = await self.read_head()
+            self.response = await self.read_head()
 
     async def peek(self) -> bytes:
-        """The start of the reply's body, which `relay` still delivers."""
+        """The start of the response's body, which `relay` still delivers."""
         while len(self._peeked) < PEEK_BYTES and (piece := await self.read()):
             self._peeked += piece
         return self._peeked
 
-    async def relay(self, client: Client, deliver: Deliver) -> None:
+    async def relay(self, client: Downstream, deliver: Deliver) -> None:
         if self._peeked:
             deliver(self._peeked)
         if not self._has_read_all:
-            await self.pour(client, deliver)
+            await self.pipe(client, deliver)
 
     async def read(self) -> bytes:
         piece = await super().read()
@@ -95,7 +95,7 @@ class Upstream(Connection[Reply]):
         return piece
 
     def close(self) -> None:
-        """With a reply unfinished, this is what makes the engine stop."""
+        """With a response unfinished, this is what makes the engine stop."""
         if self._upload:
             self._upload.cancel()
         self.leave_client()
@@ -132,9 +132,9 @@ class Upstream(Connection[Reply]):
             await self.flush()
         try:
             if not body.is_whole:
-                await body.client.pour(self, send)
+                await body.client.pipe(self, send)
         except HttpError as error:
-            # The client's fault, and it ends the wait for the engine's reply.
+            # The client's fault, and it ends the wait for the engine's response.
             self._parser.fail(error)
             self.transport.abort()
             return
@@ -146,15 +146,15 @@ class Upstream(Connection[Reply]):
         if await super().read():
             raise self._parser.malformed("an interim reply has a body")
 
-    def _open_tunnel(self, request: Request, client: Client) -> None:
+    def _open_tunnel(self, request: Request, client: Downstream) -> None:
         """The only place where bytes that we have not parsed go to an engine."""
-        if not (request.is_socket and self.reply.is_socket):
+        if not (request.is_socket and self.response.is_socket):
             raise self._parser.malformed("it switches to a protocol that was not asked for")
         self._upload = asyncio.create_task(self._send_frames(client))
 
-    async def _send_frames(self, client: Client) -> None:
+    async def _send_frames(self, client: Downstream) -> None:
         try:
-            await client.pour(self, self.write)
+            await client.pipe(self, self.write)
         except HttpError:
             self.transport.abort()
 

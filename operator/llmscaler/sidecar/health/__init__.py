@@ -1,0 +1,1 @@
+"""Whether the engine works, and what it reports of its load."""

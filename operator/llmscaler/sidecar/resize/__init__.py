@@ -1,0 +1,1 @@
+"""Resizes an elastic engine in place."""

@@ -1,0 +1,1 @@
+"""What a sidecar does in each kind of pod, one file each behind `base.Role`."""

@@ -1,0 +1,154 @@
+"""A pod whose engine takes requests."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+
+from llmscaler.api import names
+from llmscaler.api.redaction import redacted
+from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
+from llmscaler.api.spec import LiveSettings
+from llmscaler.common.http_client import PlainTransport
+from llmscaler.common.tasks import POLL_SECONDS, in_background
+from llmscaler.engines import ENGINES
+from llmscaler.sidecar.health.probe import EngineHealth
+from llmscaler.sidecar.health.scraper import Scraper
+from llmscaler.sidecar.health.watchdog import Watchdog
+from llmscaler.sidecar.metrics import Readings
+from llmscaler.sidecar.pod import OperatorConnection, PodEnv
+from llmscaler.sidecar.proxy.proxy import Proxy, ProxyOptions
+from llmscaler.sidecar.proxy.queue import RequestQueue
+from llmscaler.sidecar.resize.resizer import commit_seconds
+from llmscaler.sidecar.roles.serving import ServingRole
+
+# A probe queues behind real requests, so it gets as long as a slow one of those.
+PROBE_TIMEOUT_SECONDS = 120
+# An engine's page of metrics grows with its ranks.
+MAX_RESPONSE_BYTES = 32 << 20
+
+Job = Coroutine[Any, Any, None]
+
+
+class EngineRole(ServingRole):
+    def __init__(self, config: SidecarConfig, pod: PodEnv, operator: OperatorConnection) -> None:
+        super().__init__(config.drain, operator)
+        self._pod = pod
+        self._let_go = asyncio.Event()
+        self._engine = ENGINES[config.engine]
+        self._client = local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS)
+        self._health = EngineHealth(self._engine, self._client, config.health.probe)
+        self._queue = RequestQueue([pod.engine_url], commit_seconds(config))
+        self._options = ProxyOptions(
+            api_key=pod.api_key, extra_paths=config.extra_paths or (), is_serving=self._serves
+        )
+        unresponsive_seconds = config.health.unresponsive_seconds
+        self._scraper = Scraper(
+            self._engine, self._client, self.tracker, self._queue, unresponsive_seconds
+        )
+        self._watchdog = Watchdog(
+            self._health,
+            self._scraper,
+            self.tracker,
+            self._is_excused,
+            config.on_gpu,
+            unresponsive_seconds,
+        )
+
+    def apply(self, intent: Intent) -> None:
+        if intent.settings and intent.settings != self.intent.settings:
+            self._use(intent.settings)
+        super().apply(intent)
+        peers = (names.host_port(ip, names.PROXY_PORT) for ip in intent.upstreams or [])
+        self._queue.fail_over_to([f"http://{peer}" for peer in peers])
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        proxy = Proxy(self._engine, self.tracker, self._queue, self._options)
+        async with (
+            self._client,
+            proxy.listening(self._pod.listen_on, names.PROXY_PORT),
+            in_background(self._run_jobs()),
+        ):
+            yield
+
+    async def pre_stop(self) -> None:
+        await super().pre_stop()
+        # An engine that gets SIGTERM with a probe of ours open freezes it, and waits for us.
+        self._let_go.set()
+
+    async def engine_exit(self) -> None:
+        # When the grace period runs out, the kubelet signals both containers at once.
+        while self._terminating and await self._health.listens():
+            await asyncio.sleep(POLL_SECONDS)
+
+    def state(self) -> SidecarState:
+        state, gauges = super().state(), self._scraper.latest
+        load = {"waiting_in_engine": gauges.waiting, "kv_cache": gauges.kv_cache}
+        problem = self._health.problem or self._watchdog.problem
+        probe_problem = self._health.new_probe_problem
+        details = {
+            "problem": problem and redacted(problem, self._pod.api_key),
+            "probe": self._health.kind,
+            "probe_problem": probe_problem and redacted(probe_problem, self._pod.api_key),
+            "stalled_since": self._watchdog.stalled_since,
+            "recovered_at": self._watchdog.recovered_at,
+            "unresponsive": self._watchdog.unresponsive,
+            "dead": self._watchdog.dead,
+            "load": state.load.model_copy(update=load),
+        }
+        return state.model_copy(update=details)
+
+    def metrics(self) -> Readings:
+        load = self.state().load
+        return Readings(
+            in_flight=load.requests,
+            queued=load.waiting,
+            kv_cache=load.kv_cache,
+            ranks=self._ranks() if self._health.serving else 0,
+            responses=self.tracker.responses_by_status,
+        )
+
+    async def _run_jobs(self) -> None:
+        async with in_background(*self._jobs()):
+            await self._let_go.wait()
+
+    def _jobs(self) -> list[Job]:
+        return [
+            self._health.run(),
+            self._health.try_new_probes(),
+            self._scraper.run(self._health, self._ranks),
+            self._watchdog.run(),
+        ]
+
+    def _use(self, settings: LiveSettings) -> None:
+        self._health.want(settings.health.probe)
+        self._watchdog.unresponsive_seconds = settings.health.unresponsive_seconds
+        self._scraper.unresponsive_seconds = settings.health.unresponsive_seconds
+
+    def _serves(self) -> bool:
+        return self._health.serving
+
+    def _is_dead(self) -> bool:
+        return self._watchdog.dead
+
+    def _has_work(self) -> bool:
+        # It can go on working after it has answered.
+        return super()._has_work() or not self._scraper.shows_no_background_work()
+
+    def _is_excused(self) -> bool:
+        return not self._health.serving
+
+    def _ranks(self) -> int | None:
+        return 1
+
+
+def local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        base_url=url,
+        headers={"Authorization": f"Bearer {token}"} if token else {},
+        timeout=timeout,
+        transport=PlainTransport(MAX_RESPONSE_BYTES, keepalive_seconds=2),
+    )
