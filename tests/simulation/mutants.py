@@ -1,4 +1,4 @@
-"""Plausible bugs in the planner. Each comes with a history in which it does its harm."""
+"""Plausible bugs in the planner or the sidecar, each with a history in which it does its harm."""
 
 from dataclasses import dataclass, replace
 from unittest.mock import patch
@@ -6,10 +6,12 @@ from unittest.mock import patch
 from llmscaler.plan import decide
 from llmscaler.plan.actions import DeletePod, Event
 from llmscaler.plan.gpu import rank_release, release
-from llmscaler.plan.groups import replica_plan, resize, rollout
+from llmscaler.plan.groups import health, repair, replica_plan, resize, rollout
 from llmscaler.plan.pods import desired, termination
 from llmscaler.plan.status import conditions
+from llmscaler.sidecar import drain
 from tests.simulation.history import History
+from tests.simulation.regressions import REGRESSIONS
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,20 @@ def _rollout_with_no_floor(*arguments, limits=rollout._limits):
     return replace(limits(*arguments), floor=0)
 
 
+def _rollout_that_forgets(plan, world, *arguments, limits=rollout._limits):
+    """Its floor is counted from what runs now."""
+    status = world.deployment.status
+    if status.rollout:
+        forgetful = status.rollout.model_copy(update={"placed_ranks": 0})
+        status = status.model_copy(update={"rollout": forgetful})
+    world = replace(world, deployment=replace(world.deployment, status=status))
+    return limits(plan, world, *arguments)
+
+
+def _as_the_eighth_attempt(*arguments, failure=health._failure):
+    return failure(*arguments).model_copy(update={"attempt": 8})
+
+
 def _stall_beside_ready(which, reason, message, standing=conditions.standing):
     claims = standing(which, reason, message)
     return [*claims[:2], conditions.Claim("Stalled", "True", reason, message)]
@@ -51,7 +67,7 @@ def _restamp(claims, deployment, now, stamped=conditions.stamped):
 MUTANTS = {
     "a drain is not waited for": Mutant(
         "no early deletion",
-        History(((0, "load", 9, 30), (None, "scale", 1))),
+        History(((0, "load", 9, 30), (60, "scale", 1))),
         *(termination, "_await_drain", _delete_at_once),
     ),
     "a follower is taken to be empty": Mutant(
@@ -64,6 +80,51 @@ MUTANTS = {
         History(((None, "set_image", "b"),)),
         *(rollout, "_limits", _rollout_with_no_floor),
     ),
+    "a rollout's floor sinks": Mutant(
+        "capacity",
+        REGRESSIONS["a revision fits nowhere"],
+        *(rollout, "_limits", _rollout_that_forgets),
+    ),
+    "a cordoned pool is replaced at once": Mutant(
+        "surge",
+        History(((None, "cordon_all"),), replicas=4),
+        *(rollout, "_room", lambda plan, *_: len(plan.missing)),
+    ),
+    "the last pod does not wait for its replacement": Mutant(
+        "no lost request",
+        History(((None, "evict", 0),), replicas=1),
+        *(desired, "may_linger", lambda *_: False),
+    ),
+    "a router is not waited for": Mutant(
+        "no lost request",
+        History(((None, "upset_router", 10), (0, "scale", 1)), routed=True, clients=0),
+        *(termination, "_await_routers", lambda *_: None),
+    ),
+    "a load balancer is not waited for": Mutant(
+        "no lost request",
+        History(((None, "scale", 1),), deregistration_seconds=10, clients=0),
+        *(drain.Drain, "_quiet_ends", lambda self, since: since),
+    ),
+    "a hook does not wait for requests": Mutant(
+        "no lost request",
+        History(((0, "load", 9, 30), (60, "evict", 0))),
+        *(drain.Drain, "done", True),
+    ),
+    "nothing is repaired from the last revision": Mutant(
+        "repair",
+        REGRESSIONS["the old pod is deleted while a crashing revision is stalled"],
+        *(repair, "_restore", lambda plan, *_: plan),
+    ),
+    "a shutdown earns the longest back-off": Mutant(
+        "repair",
+        REGRESSIONS["a node's shutdown ends eight pods"],
+        *(health, "_failure", _as_the_eighth_attempt),
+    ),
+    "a pod serves on through its node's shutdown": Mutant(
+        "repair",
+        History(((None, "shut_down_node", 0, 25), (20, "scale", 1)), replicas=1),
+        *(desired, "_is_ended_by_the_kubelet", lambda engine: False),
+    ),
     "a leak is waited out": Mutant(
         "true release",
         History(((None, "scale", 1),), memory_lingers=40),
@@ -72,7 +133,11 @@ MUTANTS = {
     "a vacated GPU is not looked at": Mutant(
         "clean growth",
         History(
-            ((None, "scale", 3), (None, "scale", 4)), replicas=4, shape=(2, 4, 2), memory_lingers=40
+            ((None, "scale", 3), (None, "scale", 4)),
+            replicas=4,
+            shape=(2, 4, 2),
+            memory_lingers=40,
+            seed=1,
         ),
         *(rank_release, "obstacle", lambda engine, now: None),
     ),

@@ -50,6 +50,8 @@ class Fleet:
     standing_in: tuple[Group, ...] = ()
     # With the reason.
     leaving: Mapping[Group, str] = field(default_factory=dict)
+    # Engines of the spec's revision that its size does not need.
+    surplus: tuple[Group, ...] = ()
     # The sizes of the engines that the spec still lacks.
     missing: tuple[int, ...] = ()
     # Of the last revision that served while it is needed, and then of the spec's.
@@ -58,6 +60,8 @@ class Fleet:
     rollout: Rollout | None = None
     # An engine is wanted, but old ones use up the surge.
     awaits_room: bool = False
+    # Spare ranks may go before those that replace them serve, to make room for these.
+    may_make_room: bool = False
     # The pods that the desired size takes.
     pods_wanted: int = 0
     # Recent ones, oldest first.
@@ -103,10 +107,12 @@ class Fleet:
         """Giving them up early would help only an engine that finds no room."""
         if any((self.awaits_room or s.to_start) and not s.rejection for s in self.supplies):
             return True
+        short = [e for e, target in self.staying.items() if not e.routable or e.size < target]
+        if not self.may_make_room:
+            return bool(short or self.to_start or self.awaits_room)
         return self.capacity_is_coming or any(
             engine.troubled and not any(pod.unschedulable for pod in engine.pods)
-            for engine, target in self.staying.items()
-            if not engine.routable or engine.size < target
+            for engine in short
         )
 
     @property
