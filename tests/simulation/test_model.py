@@ -8,11 +8,12 @@ from unittest.mock import Mock
 import pytest
 
 from llmscaler.api.sidecar import Placement
-from llmscaler.engines.base import EngineError, Gauges, Manner, ResizeRefusedError
-from llmscaler.sidecar import emptying, resize, watchdog
-from llmscaler.sidecar.journal import Journal
-from llmscaler.sidecar.traffic import Traffic
-from llmscaler.sidecar.valve import Valve
+from llmscaler.engines.base import EngineError, Gauges, ResizeCapabilities, ResizeRefusedError
+from llmscaler.sidecar.health import watchdog
+from llmscaler.sidecar.proxy.queue import RequestQueue
+from llmscaler.sidecar.proxy.tracker import RequestTracker
+from llmscaler.sidecar.resize import quiesce, resizer
+from llmscaler.sidecar.resize.checkpoint import CheckpointFile
 from tests.simulation import process, sidecars
 from tests.simulation.clock import NEVER, Clock
 from tests.simulation.history import History
@@ -37,7 +38,7 @@ class Pair:
     def __init__(self, play):
         self.cluster = play.cluster
         self.model = next(pod.sidecar for pod in self.cluster.pods.values())
-        self.traffic = Traffic()
+        self.traffic = RequestTracker()
 
     async def watch(self, real, seconds, each_tick):
         """What `each_tick` returns, for the model and for the real code."""
@@ -56,12 +57,12 @@ class Pair:
 @pytest.fixture
 def pair(monkeypatch):
     clock = Clock()
-    for module in (resize, emptying):
+    for module in (resizer, quiesce):
         monkeypatch.setattr(module, "time", clock)
     play = Play(History(replicas=3, shape=(2, 4, 4), clients=1), clock)
     with process.confined_to(play.cluster), sidecars.confined_to(play.cluster):
         # The hooks are stepped by hand, but these pieces run as tasks.
-        monkeypatch.setattr("llmscaler.sidecar.waiting.asyncio", asyncio)
+        monkeypatch.setattr("llmscaler.common.tasks.asyncio", asyncio)
         clock.run_until_complete(play.through())
         play.cluster.clients.count = 0
         yield Pair(play)
@@ -78,11 +79,11 @@ class Backend:
         self._fault = fault
         self._place(3)
 
-    async def look(self, **_):
+    async def read(self, **_):
         pass
 
-    async def manner(self, *_):
-        return Manner(serves_while_preparing=True)
+    async def resize_capabilities(self, *_):
+        return ResizeCapabilities(serves_while_preparing=True)
 
     async def resize(self, _, ranks):
         if self._fault == "refused":
@@ -104,10 +105,11 @@ class Backend:
 @pytest.mark.parametrize("case", RESIZES)
 def test_a_resize_goes_through_the_same_states(pair, case, tmp_path):
     sizes, pair.cluster.resize_fault = RESIZES[case]
-    model, backend, valve = pair.model, Backend(pair.cluster.resize_fault), Valve(["engine"], 60)
-    real = resize.Resizer(
-        *(model.config, backend, Mock(headers={}), backend, Journal(tmp_path / "journal"), backend),
-        *(pair.traffic, valve, lambda: model.intent.ranks, lambda: True),
+    model, backend = pair.model, Backend(pair.cluster.resize_fault)
+    queue, checkpoints = RequestQueue(["engine"], 60), CheckpointFile(tmp_path / "resize.json")
+    real = resizer.Resizer(
+        *(model.config, backend, Mock(headers={}), backend, checkpoints, backend),
+        *(Mock(), pair.traffic, queue, model.intent.ranks),
     )
     model.requests[0].ends = model.now + REQUEST_SECONDS
     pair.traffic.bodies.add("request")
@@ -115,17 +117,18 @@ def test_a_resize_goes_through_the_same_states(pair, case, tmp_path):
     def each_tick(seconds):
         if seconds in sizes:
             model.obey(model.intent.model_copy(update={"ranks": sizes[seconds]}))
+            real.target = sizes[seconds]
         if seconds == REQUEST_SECONDS:
             pair.traffic.bodies.clear()
-        return _gist(model, model.holds_requests), _gist(real, not valve.is_open)
+        return _gist(model, model.holds_requests), _gist(real, not queue.is_open)
 
     modelled, actual = pair.cluster.clock.run_until_complete(pair.watch(real, 40, each_tick))
     assert len(set(actual)) > 1
     assert [state for state, _ in groupby(modelled)] == [state for state, _ in groupby(actual)]
 
 
-def _gist(resizer, holds_requests):
-    state = resizer.resize
+def _gist(side, holds_requests):
+    state = side.resize
     return state and (state.target, state.phase, state.still_serves), holds_requests
 
 
@@ -133,7 +136,7 @@ def test_a_busy_engine_that_freezes_is_given_up_at_the_same_times(pair):
     model, limit = pair.model, pair.model.config.health.unresponsive_seconds
     health = SimpleNamespace(first_probe_seconds=0, check=lambda: asyncio.sleep(NEVER))
     gauges = SimpleNamespace(latest=Gauges(tokens=1))
-    real = watchdog.Watchdog(health, gauges, pair.traffic, lambda: False, Mock(), True, limit)
+    real = watchdog.Watchdog(health, gauges, pair.traffic, lambda: False, True, limit)
     pair.traffic.bodies.add(Mock(size=0))
     model.engine.frozen_at = model.now
 
