@@ -9,7 +9,7 @@ from llmscaler.plan.gpu import rank_release, release
 from llmscaler.plan.groups import health, repair, replica_plan, resize, rollout
 from llmscaler.plan.pods import desired, termination
 from llmscaler.plan.status import conditions
-from llmscaler.sidecar import drain
+from llmscaler.sidecar.roles import serving
 from tests.simulation.history import History
 from tests.simulation.regressions import REGRESSIONS
 
@@ -103,12 +103,12 @@ MUTANTS = {
     "a load balancer is not waited for": Mutant(
         "no lost request",
         History(((None, "scale", 1),), deregistration_seconds=10, clients=0),
-        *(drain.Drain, "_quiet_ends", lambda self, since: since),
+        *(serving.Drain, "is_quiet", True),
     ),
     "a hook does not wait for requests": Mutant(
         "no lost request",
         History(((0, "load", 9, 30), (60, "evict", 0))),
-        *(drain.Drain, "done", True),
+        *(serving.ServingRole, "_drained", lambda self: not self._lingering()),
     ),
     "nothing is repaired from the last revision": Mutant(
         "repair",

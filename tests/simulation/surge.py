@@ -1,7 +1,6 @@
 """New pods never bring a replicated deployment past `replicas` plus `maxSurge` for long."""
 
-from llmscaler.controller.parse import progress_of
-
+from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import is_deleted
 
 # Those that new ones displace are told to leave within this time.
