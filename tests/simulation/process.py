@@ -33,7 +33,9 @@ EVIDENCE = EvidenceSettings()
 def confined_to(cluster):
     """The operator's time, chance and routers are the cluster's."""
     names = Random(0)
-    secrets = SimpleNamespace(choice=names.choice, token_urlsafe=lambda: "token")
+    secrets = SimpleNamespace(
+        choice=names.choice, token_urlsafe=lambda: "token", token_hex=lambda: "token"
+    )
     with ExitStack() as stack:
         for module, name, stand_in in (
             (readers, "datetime", cluster.clock),
