@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision, Spec
-from llmscaler.manifests import activator, network_policy, pdb, pod, ray_token, service
+from llmscaler.engines import runtime_of
+from llmscaler.manifests import activator, network_policy, pdb, pod, runtime_token, service
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
 from llmscaler.plan.disruption import all_but_one
 from llmscaler.plan.groups import sizing
@@ -31,8 +32,8 @@ def objects(namespace: str, name: str, spec: Spec, settings: PodSettings) -> Ite
     yield pdb.budget(owner, all_but_one(sum(pod_counts)))
     if spec.network_policy.enabled:
         yield network_policy.network_policy(owner, spec.network_policy)
-    if spec.elastic and ranks:
-        yield ray_token.secret(owner, SECRET)
+    if ranks and (runtime := runtime_of(spec)):
+        yield runtime_token.secret(owner, runtime, SECRET)
     if spec.activator_revision:
         yield activator.pod(leader(spec.activator_revision, f"{name}-activator-00000"), settings)
     for number, pod_count in enumerate(pod_counts):
