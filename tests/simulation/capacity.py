@@ -65,6 +65,10 @@ class Capacity:
             return max(wanted - engine, min(wanted, 1))
         return wanted
 
+    def within_room(self, ranks):
+        """A rollout that finds no room counts from the ranks that have had some."""
+        return min(ranks, self.had_room or ranks) if self._waited_for_room else ranks
+
     def planning(self, view):
         self.view = view
         self._hear(view.deployment)
@@ -168,7 +172,8 @@ def is_sound(pod):
     engine, sidecar = pod.engine, pod.sidecar
     if not (engine and sidecar and engine.serving) or sidecar.terminating or sidecar.wedged:
         return False
-    if address_of(pod) in pod.cluster.router.isolated:
+    cluster = pod.cluster
+    if address_of(pod) in cluster.router.isolated and cluster.router.is_named:
         return False
     members = [pod, *(rank.pod for rank in engine.ranks)]
     going = any(each.doomed or is_deleted(each.body) for each in members)

@@ -37,7 +37,7 @@ class Repair:
         if capacity.spec is None:
             return self.restart()
         self._watch_shutdowns(seconds)
-        due = self.due(capacity.served)
+        due = self.due(capacity.within_room(capacity.served))
         pods, serving = self._ranks_in_pods(), self.serving()
         if pods > self._pods or pods >= due:
             self._without_pods = 0

@@ -80,7 +80,7 @@ def _needless_shortfall(cluster):
         return
     due = repair.due(capacity.served if capacity.stands_still else desired(capacity.spec))
     # Where the cluster is too small, the new revision may keep the room that it was allowed.
-    is_owed = repair.serving() < repair.due(capacity.served)
+    is_owed = repair.serving() < repair.due(capacity.within_room(capacity.served))
     if repair.serving() < due and _has_room_to_grow(cluster, displacing=is_owed):
         yield f"it is stalled with {repair.serving()} ranks, and {due} could serve"
 

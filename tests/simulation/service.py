@@ -85,7 +85,7 @@ class Service:
             return True
         # It has been heard to be out of order.
         state = capacity.view.states.get(pod.name)
-        if state and (not state.serving or state.dead):
+        if (state and (not state.serving or state.dead)) or capacity.view.has_as_isolated(pod):
             return True
         if spec.activator_revision is None and (spec.replicas == 0 or not pod.engine):
             return True

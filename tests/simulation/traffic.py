@@ -107,6 +107,11 @@ class Router:
     def in_use(self):
         return self.listed - self.isolated
 
+    @property
+    def is_named(self):
+        deployment = self._cluster.deployment
+        return bool(deployment and deployment["spec"].get("routers"))
+
     def restart(self):
         self.listed, self.isolated, self._queue = set(), set(), []
 
@@ -144,7 +149,7 @@ class Router:
     def _no_longer_named(self):
         cluster, deployment = self._cluster, self._cluster.deployment
         members = self.listed | {member for *_, member in self._queue}
-        if not (deployment and deployment["spec"].get("routers")):
+        if not self.is_named:
             return members
         uid = deployment["metadata"]["uid"]
         return members & {address_of(p) for p in cluster.all_pods if p.ip and p.owner != uid}

@@ -280,3 +280,10 @@ def test_the_allowance_is_not_taken_again_from_what_repair_has_brought_up():
     status = Planned(world(wanted, pods, **stored), now=ago(600)).status
     pods += [pod("a", OLD), pod("b", OLD)]
     assert Planned(world(wanted, pods, status, **stored)).victims == []
+
+
+def test_a_repair_goes_on_waiting_for_a_node_if_nothing_has_had_room():
+    wanted = spec(replicas=2, rollout={"maxUnavailable": 1})
+    pods = [pending("new", wanted, trouble=NO_GPU), pending("repair", OLD, trouble=NO_GPU)]
+    seen = world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision)
+    assert after_the_scheduling_timeout(seen).victims == []

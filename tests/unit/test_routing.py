@@ -94,3 +94,9 @@ def test_a_router_that_leaves_the_spec_is_emptied_and_then_forgotten():
     assert (planned.all(SetMembers)[0].roster.unwanted, planned.progress("a")) == ({A}, None)
     emptied = plan(1, [member()], view(unwanted=[A]), routers=())
     assert (emptied.progress("a").routers, emptied.status.routers) == (None, None)
+
+
+def test_a_member_whose_note_is_lost_is_not_removed():
+    status = Status(routers=[RouterStatus(router=ROUTER, members=[A], isolated=[])])
+    planned = plan(1, [changed(member(), routers=None)], view([A], listed=[A]), status=status)
+    assert (planned.progress("a").routers, planned.all(SetMembers)) == ([ROUTER], [])

@@ -73,7 +73,7 @@ def rollout(
     if timed_out:
         # The cluster may be too small for the size. Growth since then must still be tried.
         if not fallback or total <= before.desired_ranks:
-            size = min(total, placed)
+            size = min(total, placed or total)
         # An old engine can make room only as a whole, and may be larger than any new one.
         old = (engine.size for engine in engines if engine.revision != spec.revision)
         one_engine = max(one_engine, min(old, default=0))
