@@ -119,7 +119,7 @@ def _is_true(cluster, pods, reason):
             waits = cluster.refused or any(pod.stage == "Pending" for pod in pods)
             if image == HUGE_IMAGE or (waits and capacity.spec_is_bad):
                 return True
-            if any(map(capacity.is_outdated, capacity.engines)):
+            if any(capacity.is_outdated(pod) and pod.accepts for pod in capacity.engines):
                 return waits and _allowance_is_spent(cluster)
             short = cluster.checks.repair.serving() < desired(capacity.spec)
             may_not_shrink = capacity.spec.rollout.max_unavailable == 0

@@ -100,3 +100,9 @@ def test_a_member_whose_note_is_lost_is_not_removed():
     status = Status(routers=[RouterStatus(router=ROUTER, members=[A], isolated=[])])
     planned = plan(1, [changed(member(), routers=None)], view([A], listed=[A]), status=status)
     assert (planned.progress("a").routers, planned.all(SetMembers)) == ([ROUTER], [])
+
+
+def test_a_follower_that_takes_over_a_members_address_is_not_added():
+    status = Status(routers=[RouterStatus(router=ROUTER, members=[A], isolated=[])])
+    planned = plan(1, [pod("follower", engine="b", ip="10.3.0.1")], view(), status=status)
+    assert planned.all(SetMembers)[0].roster.wanted == set()

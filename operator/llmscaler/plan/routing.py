@@ -89,10 +89,11 @@ def _roster(world: World, router: Router) -> Roster:
     pods = [pod for pod in world.pods if pod.ip and router in (pod.progress.routers or [])]
     before = _statuses(world.deployment).get(router)
     # A member's note can be lost with its annotation, and a removal may be final.
-    members = [pod for pod in world.pods if before and _address(pod) in before.members]
+    on_record = before.members if before else []
+    members = [pod for pod in world.pods if pod.leads and _address(pod) in on_record]
     wanted = frozenset(_address(pod) for pod in pods + members if _belongs(pod, router, world))
     ours = {_address(pod) for pod in pods if _answers_for_its_address(pod, world)}
-    ours.update(before.members if before else ())
+    ours.update(on_record)
     return Roster(wanted, frozenset(ours - wanted), frozenset(before.isolated if before else ()))
 
 
