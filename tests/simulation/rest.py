@@ -80,7 +80,7 @@ def _needless_shortfall(cluster):
         return
     due = repair.due(capacity.served if capacity.stands_still else desired(capacity.spec))
     # Where the cluster is too small, the new revision may keep the room that it was allowed.
-    is_owed = repair.serving() < repair.due(capacity.served)
+    is_owed = repair.serving() < repair.due(capacity.within_room(capacity.served))
     if repair.serving() < due and _has_room_to_grow(cluster, displacing=is_owed):
         yield f"it is stalled with {repair.serving()} ranks, and {due} could serve"
 
@@ -119,7 +119,7 @@ def _is_true(cluster, pods, reason):
             waits = cluster.refused or any(pod.stage == "Pending" for pod in pods)
             if image == HUGE_IMAGE or (waits and capacity.spec_is_bad):
                 return True
-            if any(map(capacity.is_outdated, capacity.engines)):
+            if any(capacity.is_outdated(pod) and pod.accepts for pod in capacity.engines):
                 return waits and _allowance_is_spent(cluster)
             short = cluster.checks.repair.serving() < desired(capacity.spec)
             may_not_shrink = capacity.spec.rollout.max_unavailable == 0

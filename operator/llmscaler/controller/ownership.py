@@ -18,6 +18,7 @@ from llmscaler.kube.objects import deployment_of, is_activator
 from llmscaler.kube.store import Key
 from llmscaler.manifests.params import Owner
 from llmscaler.plan.actions import Event
+from llmscaler.protocol.topology import topology_of
 from llmscaler.state import parse
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ class OwnerRefManager:
         if owner and parse.owned_by(pod, owner.uid):
             # One pod cannot leave an engine that has several, and a deleted one must be drained.
             stays = is_activator(pod) or "deletionTimestamp" in metadata
-            if not (matches or stays or parse.revision_of(pod).elastic):
+            if not (matches or stays or topology_of(parse.revision_of(pod)).has_followers):
                 await self._release(pod)
                 message = f"{metadata['name']} no longer has its label {selector}, and is replaced"
                 await self._publish(owner, Event("PodReleased", message))
