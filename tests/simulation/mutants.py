@@ -26,14 +26,16 @@ class Mutant:
         return patch.object(self.module, self.name, self.replacement)
 
 
-def _delete_at_once(fate, now):
-    delete = DeletePod(fate.pod, Event("Drained", fate.pod.name))
-    return None if fate.pod.deleted else termination.Wait("draining", None, "", delete)
+def _delete_at_once(pod_plan, now):
+    delete = DeletePod(pod_plan.pod, Event("Drained", pod_plan.pod.name))
+    return None if pod_plan.pod.deleted else termination.Wait("draining", None, "", delete)
 
 
-def _each_for_itself(whole, now, relief=None):
+def _each_for_itself(whole, now, activator=None):
     for engine, target in whole.staying.items():
-        yield from desired.fates(replica_plan.Fleet(staying={engine: target}), now, relief)
+        yield from desired.plan_pods(
+            replica_plan.ReplicaPlan(staying={engine: target}), now, activator
+        )
 
 
 def _rollout_with_no_floor(*arguments, limits=rollout._limits):
@@ -54,14 +56,14 @@ def _as_the_eighth_attempt(*arguments, failure=health._failure):
     return failure(*arguments).model_copy(update={"attempt": 8})
 
 
-def _stall_beside_ready(which, reason, message, standing=conditions.standing):
-    claims = standing(which, reason, message)
-    return [*claims[:2], conditions.Claim("Stalled", "True", reason, message)]
+def _stall_beside_ready(which, reason, message, main_conditions=conditions.main_conditions):
+    claims = main_conditions(which, reason, message)
+    return [*claims[:2], conditions.ConditionUpdate("Stalled", "True", reason, message)]
 
 
-def _restamp(claims, deployment, now, stamped=conditions.stamped):
+def _restamp(claims, deployment, now, with_timestamps=conditions.with_timestamps):
     fresh = {"last_transition_time": now}
-    return [each.model_copy(update=fresh) for each in stamped(claims, deployment, now)]
+    return [each.model_copy(update=fresh) for each in with_timestamps(claims, deployment, now)]
 
 
 MUTANTS = {
@@ -139,15 +141,15 @@ MUTANTS = {
             memory_lingers=40,
             seed=1,
         ),
-        *(rank_release, "obstacle", lambda engine, now: None),
+        *(rank_release, "blocking_check", lambda engine, now: None),
     ),
     "engines do not take turns": Mutant(
         "one resize",
         History(((None, "scale", 7), (2, "scale", 4)), replicas=8, shape=(2, 4, 1)),
-        *(decide, "fates", _each_for_itself),
+        *(decide, "plan_pods", _each_for_itself),
     ),
     "Stalled is never cleared": Mutant(
-        "conditions", History(), *(conditions, "standing", _stall_beside_ready)
+        "conditions", History(), *(conditions, "main_conditions", _stall_beside_ready)
     ),
     "the finalizer is forgotten": Mutant(
         "convergence",
@@ -155,6 +157,6 @@ MUTANTS = {
         *(termination, "_remove_finalizer", lambda *_: termination.Wait("ending", None, "")),
     ),
     "conditions are stamped anew": Mutant(
-        "writes cease", History(replicas=0), *(conditions, "stamped", _restamp)
+        "writes cease", History(replicas=0), *(conditions, "with_timestamps", _restamp)
     ),
 }

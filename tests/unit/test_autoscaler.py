@@ -79,7 +79,7 @@ def test_idle_is_a_valid_reading():
 
 
 def test_a_pod_that_cannot_be_scheduled_does_not_block_a_shrink_and_goes_first():
-    pods = [pod("a"), pod("b"), pending("c", trouble=NO_ROOM)]
+    pods = [pod("a"), pod("b"), pending("c", problem=NO_ROOM)]
     assert size(Planned(world(scaled(3), pods, WINDOW_OVER))) == 1
     assert Planned(world(scaled(2), pods)).victims == ["c"]
 
@@ -164,7 +164,7 @@ def test_a_model_that_is_loading_is_not_put_to_sleep_but_one_that_cannot_start_i
     of = scaled(1, **SLEEPY)
     catcher = (activator(of, open_gate=True),)
     assert size(Planned(world(of, [starting("a", created=ago(600))], activators=catcher))) is None
-    stuck = pending("a", created=ago(600), trouble=NO_ROOM)
+    stuck = pending("a", created=ago(600), problem=NO_ROOM)
     assert size(Planned(world(of, [stuck], activators=catcher))) == 0
 
 

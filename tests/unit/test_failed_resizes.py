@@ -121,7 +121,7 @@ def test_a_failure_on_the_way_to_a_larger_size_starts_no_engine_and_frees_the_pe
 
 def test_the_wait_for_room_is_not_forgotten_while_a_router_has_the_engine_isolated():
     leader, *followers = failed("A")
-    waiting = pending("B", THREE, trouble=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
+    waiting = pending("B", THREE, problem=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
     status = after_the_scheduling_timeout(world(THREE, [leader, *followers, waiting])).status
     pods = [replace(leader, isolated=True), *followers, waiting]
     assert Planned(world(THREE, pods, status)).status.rollout.no_room_since == ago(600)

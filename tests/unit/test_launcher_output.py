@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from llmscaler import launcher
-from llmscaler.state.pod_errors import trouble_of
+from llmscaler.state.pod_errors import problem_of
 
 # The launcher, with some of its constants set.
 LAUNCH = """
@@ -69,9 +69,9 @@ def failing(*lines, stream="stderr"):
     return f"sys.{stream}.write({text!r}); sys.exit(1)"
 
 
-def trouble(log):
+def problem(log):
     ended = {"terminated": {"exitCode": 1, "message": log.read_text()}}
-    return trouble_of(
+    return problem_of(
         {"containerStatuses": [{"name": "engine", "restartCount": 2, "state": ended}]}
     )
 
@@ -101,12 +101,12 @@ def trouble(log):
 )
 def test_the_status_quotes_the_root_cause(command, log, lines, cause, stream):
     assert run(command(failing(*lines, stream=stream))).returncode == 1
-    assert trouble(log).message == f"container engine exited with status 1: {cause}"
+    assert problem(log).message == f"container engine exited with status 1: {cause}"
 
 
 def test_a_full_gpu_is_named_as_the_reason(command, log):
     run(command(failing(LOGGED + OUT_OF_MEMORY, *["  File x"] * 500, SEE_ABOVE)))
-    assert trouble(log).reason == "OutOfMemory"
+    assert problem(log).reason == "OutOfMemory"
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_the_engines_own_message_is_kept(command, log):
 def test_secrets_stay_out_of_the_status(command, log):
     error = "OSError: opensesame was refused, and so was hf_s3cr3tAbCdEfGh"
     run(command(failing(error)), env={"VLLM_API_KEY": "opensesame\n"})
-    assert trouble(log).message.endswith("OSError: [hidden] was refused, and so was [hidden]")
+    assert problem(log).message.endswith("OSError: [hidden] was refused, and so was [hidden]")
 
 
 def test_a_long_error_is_cut_between_words(command, log):
@@ -200,7 +200,7 @@ def test_a_ray_without_its_dashboard_fails_with_a_hint(command, log):
         dashboard = f"--ray-dashboard=http://127.0.0.1:{closed.getsockname()[1]}"
         result = run(command("print('ran')", dashboard, "--await-gpus=2", DASHBOARD_SECONDS=0.3))
     assert (result.returncode, result.stdout) == (1, b"")
-    assert "needs ray[default] in its image" in trouble(log).message
+    assert "needs ray[default] in its image" in problem(log).message
 
 
 @pytest.mark.parametrize(("given", "seen"), [("key\n", "key"), (" key\r\n", "key"), ("\n", "\n")])

@@ -13,7 +13,7 @@ from llmscaler.manifests import activator
 from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.params import Owner, PodSettings
 from llmscaler.manifests.pod import pod
-from llmscaler.state.pod_errors import trouble_of
+from llmscaler.state.pod_errors import problem_of
 from tests.builders import ELASTIC, spec
 
 ROOT = Path(__file__).parents[2]
@@ -183,8 +183,8 @@ def test_a_crashed_sidecar_shows_its_cause_in_either_log_format(formatter):
     record = logging.makeLogRecord({"msg": "crashed", "exc_info": (OSError, error, None)})
     ended = {"exitCode": 1, "message": formatter.format(record) + "\n"}
     container = {"name": "sidecar", "restartCount": 1, "state": {"terminated": ended}}
-    trouble = trouble_of({"initContainerStatuses": [container]})
-    assert trouble.message.endswith("status 1: OSError: no port")
+    problem = problem_of({"initContainerStatuses": [container]})
+    assert problem.message.endswith("status 1: OSError: no port")
 
 
 def test_only_an_image_that_is_not_root_gets_a_group_for_its_cache():

@@ -3,7 +3,7 @@ import pytest
 from llmscaler.api.redaction import redacted
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube.store import key_of
-from llmscaler.state.pod_errors import trouble_of
+from llmscaler.state.pod_errors import problem_of
 from tests.builders import ELASTIC, spec
 from tests.unit.test_manifests import build
 
@@ -32,7 +32,7 @@ from tests.unit.test_manifests import build
 def test_an_engines_last_words_lose_their_secrets(line):
     ended = {"terminated": {"exitCode": 1, "message": line}}
     status = {"containerStatuses": [{"name": "engine", "restartCount": 2, "state": ended}]}
-    message = trouble_of(status).message
+    message = problem_of(status).message
     assert ("s3cr3t" in message, "[hidden]" in message) == (False, True)
 
 
@@ -51,8 +51,8 @@ def test_they_are_not_quoted_if_a_flag_may_hold_a_secret(variable, quoted):
     status = {"containerStatuses": [{"name": "engine", "restartCount": 2, "state": ended}]}
     body["metadata"] |= {"uid": "uid", "resourceVersion": "1"}
     (pods := Cache("llmscaler").pods).put(body)
-    trouble = trouble_of(status, pods.get(key_of(body))["spec"])
-    assert (trouble.reason, "s3cr3t" in trouble.message) == ("OutOfMemory", quoted)
+    problem = problem_of(status, pods.get(key_of(body))["spec"])
+    assert (problem.reason, "s3cr3t" in problem.message) == ("OutOfMemory", quoted)
 
 
 def test_a_known_secret_is_hidden_in_any_form_and_plain_words_are_kept():

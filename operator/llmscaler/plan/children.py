@@ -7,8 +7,8 @@ from llmscaler.api.spec import Spec
 from llmscaler.plan import actions as do
 from llmscaler.plan.disruption import min_available
 from llmscaler.plan.groups import health
-from llmscaler.plan.groups.replica_plan import Fleet
-from llmscaler.plan.pods.desired import Fate, Recruit
+from llmscaler.plan.groups.replica_plan import ReplicaPlan
+from llmscaler.plan.pods.desired import AddFollower, DesiredPod
 from llmscaler.plan.pods.settings import with_proven_probe
 from llmscaler.plan.status.build import Decisions
 from llmscaler.state.world import Pod, Rejection, World
@@ -17,46 +17,46 @@ from llmscaler.state.world import Pod, Rejection, World
 MAX_CREATIONS_PER_PLAN = 16
 
 
-def belongings(
-    world: World, spec: Spec | None, outlook: Decisions, pod_fates: list[Fate], now: datetime
+def sync_children(
+    world: World,
+    spec: Spec | None,
+    decisions: Decisions,
+    desired_pods: list[DesiredPod],
+    now: datetime,
 ) -> list[do.Action]:
-    fleet = outlook.fleet
-    actions = list(_around_the_pods(world, spec, now)) if spec else []
-    if revision := spec or fleet.served:
-        budget = min_available(world, revision.drain, fleet, now)
+    plan = decisions.plan
+    actions = list(_service_and_policy(world, spec, now)) if spec else []
+    if revision := spec or plan.served:
+        budget = min_available(world, revision.drain, plan, now)
         if budget != world.min_available and _may_retry(world.budget_rejection, now):
             actions.append(do.ApplyBudget(budget))
-    served = fleet.served and with_proven_probe(fleet.served, world)
+    served = plan.served and with_proven_probe(plan.served, world)
     if served and world.revisions != (served,) and _may_retry(world.revision_rejection, now):
         actions.append(do.KeepRevision(served))
     if (
-        (activator := outlook.activation.create)
+        (activator := decisions.activator.create)
         and _may_retry(world.pod_rejection(activator), now)
-        and not health.back_off(fleet.failures, activator, now)
+        and not health.back_off(plan.failures, activator, now)
     ):
         actions.append(do.CreateActivator(activator))
-    leaders = [fate.leader for fate in pod_fates if isinstance(fate, Recruit)]
-    actions += _engine_pods(world, fleet, leaders, now)
+    leaders = [desired.leader for desired in desired_pods if isinstance(desired, AddFollower)]
+    actions += _engine_pods(world, plan, leaders, now)
     return actions[:MAX_CREATIONS_PER_PLAN]
 
 
 def _engine_pods(
-    world: World, fleet: Fleet, leaders: list[Pod], now: datetime
+    world: World, plan: ReplicaPlan, leaders: list[Pod], now: datetime
 ) -> Iterator[do.Action]:
-    wanted = [each for each in fleet.supplies if fleet.lacks_pods(each) and not each.back_off]
+    wanted = [each for each in plan.new_pods if plan.lacks_pods(each) and not each.back_off]
     # They are tried again together and in order, so that quota that comes free goes to a repair.
     first_rejection = wanted[0].rejection if wanted else None
-    for supply in (each for each in fleet.supplies if not each.back_off):
-        if _may_retry(supply.rejection and (first_rejection or supply.rejection), now):
-            yield from (
-                do.CreateFollower(pod) for pod in leaders if pod.revision == supply.revision
-            )
-            yield from [
-                do.CreateLeader(with_proven_probe(supply.revision, world))
-            ] * supply.to_start
+    for batch in (each for each in plan.new_pods if not each.back_off):
+        if _may_retry(batch.rejection and (first_rejection or batch.rejection), now):
+            yield from (do.CreateFollower(pod) for pod in leaders if pod.revision == batch.revision)
+            yield from [do.CreateLeader(with_proven_probe(batch.revision, world))] * batch.to_start
 
 
-def _around_the_pods(world: World, spec: Spec, now: datetime) -> Iterator[do.Action]:
+def _service_and_policy(world: World, spec: Spec, now: datetime) -> Iterator[do.Action]:
     if not spec.network_policy.enabled:
         if world.network_policy != "Absent":
             yield do.DeletePolicy()

@@ -7,41 +7,43 @@ from datetime import datetime
 from llmscaler.plan import disruption, routers
 from llmscaler.plan.actions import Action, Plan, Record, SendIntent, Wait, WriteStatus
 from llmscaler.plan.autoscaling.autoscaler import autoscale
-from llmscaler.plan.children import belongings
+from llmscaler.plan.children import sync_children
 from llmscaler.plan.gpu import leaks, rank_release
 from llmscaler.plan.groups import health
-from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.plan.groups.replicas import plan_replicas, plan_unowned
 from llmscaler.plan.pods import sync, termination
-from llmscaler.plan.pods.activator import activation
-from llmscaler.plan.pods.desired import Fate, Leave, Stay, fates
+from llmscaler.plan.pods.activator import plan_activator
+from llmscaler.plan.pods.desired import DesiredPod, Keep, Remove, plan_pods
 from llmscaler.plan.status.build import Decisions, status_of
 from llmscaler.state.group import Group, groups_of
 from llmscaler.state.world import Pod, World
 
 
 def decide(world: World, now: datetime) -> Plan:
-    world = _what_matters(world, now)
+    world = _annotated(world, now)
     deployment = world.deployment
     spec = deployment.spec if deployment else None
     status = deployment.status if deployment else None
 
     engines = groups_of(pod for pod in world.pods if pod.owned)
-    fleet = plan_replicas(world, engines, now)
-    activator = activation(world, fleet, now)
-    activator.fates = _wary(activator.fates, world)
-    ours = _wary(_without_paused(fates(fleet, now, activator.relief), fleet, world), world)
-    orphans = list(fates(plan_unowned(groups_of(p for p in world.pods if not p.owned)), now))
+    plan = plan_replicas(world, engines, now)
+    activator = plan_activator(world, plan, now)
+    activator.pods = _flag_stale_routes(activator.pods, world)
+    ours = _flag_stale_routes(
+        _without_unresponsive(plan_pods(plan, now, activator.state), plan, world), world
+    )
+    orphans = list(plan_pods(plan_unowned(groups_of(p for p in world.pods if not p.owned)), now))
     waits = {
-        fate.pod.name: termination.next_step(fate, recorded_in, now)
-        for recorded_in, pod_fates in ((status, ours), (None, [*activator.fates, *orphans]))
-        for fate in pod_fates
-        if isinstance(fate, Leave)
+        desired.pod.name: termination.next_step(desired, recorded_in, now)
+        for recorded_in, desired_pods in ((status, ours), (None, [*activator.pods, *orphans]))
+        for desired in desired_pods
+        if isinstance(desired, Remove)
     }
     actions = [
-        *_tend(world, ours, waits, now, lambda pod: _peers(pod, activator.upstreams), engines),
-        *_tend(world, activator.fates, waits, now, lambda _: activator.upstreams),
-        *_tend(world, orphans, waits, now, lambda _: None),
+        *_sync_pods(world, ours, waits, now, lambda pod: _peers(pod, activator.upstreams), engines),
+        *_sync_pods(world, activator.pods, waits, now, lambda _: activator.upstreams),
+        *_sync_pods(world, orphans, waits, now, lambda _: None),
         *routers.changes(world),
     ]
     deadlines = [wait.deadline for wait in waits.values() if wait.deadline and wait.deadline > now]
@@ -54,18 +56,18 @@ def decide(world: World, now: datetime) -> Plan:
 
     scaling = autoscale(world, spec, deployment.status, now) if spec else None
     leaving = [
-        termination.explanation(f.pod, waits[f.pod.name]) for f in ours if isinstance(f, Leave)
+        termination.explanation(f.pod, waits[f.pod.name]) for f in ours if isinstance(f, Remove)
     ]
-    outlook = Decisions(fleet, activator, scaling, sorted(leaving, key=lambda each: each.pod))
-    new_status = status_of(world, deployment, outlook, now)
+    decisions = Decisions(plan, activator, scaling, sorted(leaving, key=lambda each: each.pod))
+    new_status = status_of(world, deployment, decisions, now)
     if scaling and scaling.action:
         actions.insert(0, scaling.action)
     if new_status != status:
         actions.insert(0, WriteStatus(new_status))
-    actions += belongings(world, spec, outlook, ours, now)
+    actions += sync_children(world, spec, decisions, ours, now)
     actions += leaks.readings_due(world, now)
-    for engine in fleet.kept:
-        actions += rank_release.readings_due(engine, fleet.staying.get(engine, 0), now)
+    for engine in plan.kept:
+        actions += rank_release.readings_due(engine, plan.staying.get(engine, 0), now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
     waiting |= not ready or bool(world.leak_nodes) or bool(scaling and scaling.lacks_data)
     deadlines += [scaling.due] if scaling and scaling.due else []
@@ -82,7 +84,7 @@ def _unless_withdrawn(actions: list[Action]) -> list[Action]:
     return [a for a in actions if not (isinstance(a, SendIntent) and a.pod.name in withdrawn)]
 
 
-def _what_matters(world: World, now: datetime) -> World:
+def _annotated(world: World, now: datetime) -> World:
     def present(pods: Iterable[Pod]) -> list[Pod]:
         return [pod for pod in pods if not termination.is_done_with(pod, now)]
 
@@ -90,25 +92,29 @@ def _what_matters(world: World, now: datetime) -> World:
     return replace(world, pods=pods, activators=tuple(present(world.activators)))
 
 
-def _without_paused(pod_fates: Iterable[Fate], fleet: Fleet, world: World) -> Iterator[Fate]:
-    paused = health.out_of_rotation(world, fleet.kept)
-    for fate in pod_fates:
+def _without_unresponsive(
+    desired_pods: Iterable[DesiredPod], plan: ReplicaPlan, world: World
+) -> Iterator[DesiredPod]:
+    paused = health.out_of_rotation(world, plan.kept)
+    for desired in desired_pods:
         yield (
-            replace(fate, serves=False)
-            if isinstance(fate, Stay) and fate.pod.name in paused
-            else fate
+            replace(desired, serves=False)
+            if isinstance(desired, Keep) and desired.pod.name in paused
+            else desired
         )
 
 
-def _wary(pod_fates: Iterable[Fate], world: World) -> list[Fate]:
+def _flag_stale_routes(desired_pods: Iterable[DesiredPod], world: World) -> list[DesiredPod]:
     def was_in_the_service(pod: Pod) -> bool:
-        return pod.leads and pod.gate is not None and not pod.going
+        return pod.leads and pod.gate is not None and not pod.terminating
 
     return [
-        replace(fate, may_be_routed=True)
-        if world.routes_may_be_stale and isinstance(fate, Leave) and was_in_the_service(fate.pod)
-        else fate
-        for fate in pod_fates
+        replace(desired, may_be_routed=True)
+        if world.routes_may_be_stale
+        and isinstance(desired, Remove)
+        and was_in_the_service(desired.pod)
+        else desired
+        for desired in desired_pods
     ]
 
 
@@ -119,9 +125,9 @@ def _peers(pod: Pod, serving: list[str]) -> list[str] | None:
     return [ip for ip in serving if ip != pod.ip] or None
 
 
-def _tend(
+def _sync_pods(
     world: World,
-    pod_fates: Iterable[Fate],
+    desired_pods: Iterable[DesiredPod],
     waits: Mapping[str, Wait],
     now: datetime,
     upstreams: Callable[[Pod], list[str] | None],
@@ -129,19 +135,19 @@ def _tend(
 ) -> Iterator[Action]:
     """One write per pod at most: the next plan starts from what that write returned."""
     by_name = {engine.name: engine for engine in engines}
-    for fate in pod_fates:
-        if not isinstance(fate, Stay | Leave):
+    for desired in desired_pods:
+        if not isinstance(desired, Keep | Remove):
             continue
-        yield from sync.errands(fate.pod, now)
-        if step := sync.bookkeeping(fate.pod, world, upstreams(fate.pod)):
+        yield from sync.reads_and_sends(desired.pod, now)
+        if step := sync.sync_metadata(desired.pod, world, upstreams(desired.pod)):
             yield step
-        elif isinstance(fate, Leave):
-            yield from termination.actions(fate.pod, waits[fate.pod.name], now)
-        elif step := _stay(fate, by_name.get(fate.pod.engine), now):
+        elif isinstance(desired, Remove):
+            yield from termination.actions(desired.pod, waits[desired.pod.name], now)
+        elif step := _keep(desired, by_name.get(desired.pod.engine), now):
             yield step
 
 
-def _stay(fate: Stay, engine: Group | None, now: datetime) -> Action | None:
+def _keep(desired: Keep, engine: Group | None, now: datetime) -> Action | None:
     # The count of ranks goes first: once the next resize is asked for, a loss could go unseen.
-    step = (engine and rank_release.bookkeeping(engine, fate.pod, now)) or sync.stay(fate)
-    return step or (disruption.protection(engine, fate.pod, now) if engine else None)
+    step = (engine and rank_release.sync_metadata(engine, desired.pod, now)) or sync.keep(desired)
+    return step or (disruption.protection(engine, desired.pod, now) if engine else None)

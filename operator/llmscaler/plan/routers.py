@@ -61,7 +61,7 @@ def to_note(pod: Pod, world: World) -> list[Router] | None:
 
 def changes(world: World) -> Iterator[SetMembers]:
     for router, view in world.routers.items():
-        if (roster := _roster(world, router)) != view.roster:
+        if (roster := _desired_members(world, router)) != view.roster:
             yield SetMembers(router, roster)
 
 
@@ -69,7 +69,7 @@ def statuses(world: World) -> list[RouterStatus]:
     spec = world.deployment.spec if world.deployment else None
     found = []
     for router, view in world.routers.items():
-        roster, before = _roster(world, router), _statuses(world.deployment).get(router)
+        roster, before = _desired_members(world, router), _statuses(world.deployment).get(router)
         sure = view.known and view.roster == roster
         left = (view.listed | view.in_use) if sure else frozenset(before.members if before else ())
         members = roster.wanted | (roster.unwanted & left)
@@ -85,7 +85,7 @@ def statuses(world: World) -> list[RouterStatus]:
     return found
 
 
-def _roster(world: World, router: Router) -> DesiredMembers:
+def _desired_members(world: World, router: Router) -> DesiredMembers:
     pods = [pod for pod in world.pods if pod.ip and router in (pod.progress.routers or [])]
     before = _statuses(world.deployment).get(router)
     # A member's note can be lost with its annotation, and a removal may be final.

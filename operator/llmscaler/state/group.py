@@ -57,8 +57,8 @@ class Group:
         return self.leader.containers_ready and not self.displaced
 
     @property
-    def troubled(self) -> bool:
-        return any(pod.trouble for pod in self.pods)
+    def has_problem(self) -> bool:
+        return any(pod.problem for pod in self.pods)
 
     @property
     def asked(self) -> int | None:
@@ -69,7 +69,7 @@ class Group:
     def routable(self) -> bool:
         """New requests reach it."""
         leader = self.leader
-        in_service = leader and leader.ready and leader.gate and not leader.going
+        in_service = leader and leader.ready and leader.gate and not leader.terminating
         return bool(self.works and leader and in_service and not leader.unlisted)
 
     @property
@@ -139,14 +139,14 @@ class Group:
         return self.resize_phase.failed
 
     @property
-    def doom(self) -> str | None:
+    def fatal_reason(self) -> str | None:
         """Why it cannot be kept. Losing one rank kills a whole engine."""
-        if self.leader is None or self.leader.going or is_hung(self.state):
+        if self.leader is None or self.leader.terminating or is_hung(self.state):
             return self.failure or "its engine is being stopped"
         if self.leader.isolated:
             return "a router has isolated it, and cannot take that back"
         for follower in self.followers:
-            if follower.going and self.ranks_on(follower):
+            if follower.terminating and self.ranks_on(follower):
                 return f"{follower.name}, which holds a rank, is being stopped"
             if self.leader.ip and follower.leader_ip not in (None, self.leader.ip):
                 return "its leader has a new address, which the followers do not know"

@@ -15,7 +15,7 @@ from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.spec import LiveSettings, Revision, Spec
 from llmscaler.api.status import Status
 from llmscaler.kube.objects import has_ended
-from llmscaler.state.pod_errors import trouble_of
+from llmscaler.state.pod_errors import problem_of
 from llmscaler.state.world import LLMDeployment, Node, Pod, Problem
 
 # With one of these, a pod is scheduled onto a node that is going away. None tolerates every key.
@@ -77,7 +77,7 @@ def pod(
         containers_ready=holds.get("ContainersReady", False),
         engine_started=names.GATE in holds or _engine_started(status),
         # A container keeps its restart count and its last exit long after it has recovered.
-        trouble=None if holds.get(names.GATE) and holds.get("Ready") else trouble_of(status, spec),
+        problem=None if holds.get(names.GATE) and holds.get("Ready") else problem_of(status, spec),
         deadline=_time(metadata.get("deletionTimestamp")),
         grace=timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0)),
         ended=has_ended(body),

@@ -24,17 +24,17 @@ _WAITING_REASONS = {
 }
 
 
-def trouble_of(status: Json, spec: Json | None = None) -> Problem | None:
+def problem_of(status: Json, spec: Json | None = None) -> Problem | None:
     for condition in status.get("conditions", []):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             return Problem("Unschedulable", condition.get("message", ""))
     if gates := [each["name"] for each in (spec or {}).get("schedulingGates", [])]:
         return Problem("SchedulingGated", f"it waits for the scheduling gate {', '.join(gates)}")
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    return next(filter(None, (_container_trouble(each, spec or {}) for each in containers)), None)
+    return next(filter(None, (_container_problem(each, spec or {}) for each in containers)), None)
 
 
-def _container_trouble(container: Json, spec: Json) -> Problem | None:
+def _container_problem(container: Json, spec: Json) -> Problem | None:
     state = container.get("state", {})
     waiting = state.get("waiting", {})
     if reason := _WAITING_REASONS.get(waiting.get("reason")):

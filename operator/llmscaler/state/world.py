@@ -82,7 +82,7 @@ class Pod:
     ready: bool = False
     containers_ready: bool = False
     engine_started: bool = False
-    trouble: Problem | None = None
+    problem: Problem | None = None
     # Set once the pod is deleted: the end of its grace period, and its length.
     deadline: datetime | None = None
     grace: timedelta = timedelta()
@@ -116,14 +116,14 @@ class Pod:
         return self.deadline is not None
 
     @property
-    def going(self) -> bool:
+    def terminating(self) -> bool:
         """Past the point where it could be kept."""
         told_to_stop = self.state and (self.state.terminating or self.state.engine_stopped)
         return self.deleted or self.ended or bool(told_to_stop)
 
     @property
     def leaving(self) -> bool:
-        return self.going or self.progress.leaving_since is not None
+        return self.terminating or self.progress.leaving_since is not None
 
     @property
     def failure(self) -> str | None:
@@ -133,7 +133,7 @@ class Pod:
 
     @property
     def unschedulable(self) -> bool:
-        return self.trouble is not None and self.trouble.is_lack_of_room
+        return self.problem is not None and self.problem.is_lack_of_room
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class RouterView:
 class Rejection:
     """The API server's refusal of something that we tried to create."""
 
-    trouble: Problem
+    problem: Problem
     at: datetime
 
     def is_due(self, now: datetime) -> bool:

@@ -15,7 +15,7 @@ from llmscaler.kube.kinds import PODS
 from llmscaler.kube.objects import deployment_of, is_ready
 from llmscaler.state import parse
 from llmscaler.state.phase import phase_of
-from llmscaler.state.pod_errors import trouble_of
+from llmscaler.state.pod_errors import problem_of
 from llmscaler.state.world import Node, Pod
 
 SIDECARS_AT_ONCE = 32
@@ -98,7 +98,7 @@ def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
     role = labels.get(names.ROLE_LABEL, "activator")
     parsed = parse.pod(pod, owner_uid=None, public_key="", state=state, view_node=_unseen_node)
     leaving = _explanation(parsed, status)
-    error = None if is_ready(pod) else trouble_of(pod.get("status", {}), pod["spec"])
+    error = None if is_ready(pod) else problem_of(pod.get("status", {}), pod["spec"])
     load = state.load if state and role != "follower" else None
     return PodView(
         name=name,

@@ -8,8 +8,8 @@ from llmscaler.api.status import AutoscalingStatus, Decision, Status
 from llmscaler.common.models import merged
 from llmscaler.plan.actions import Scale
 from llmscaler.plan.autoscaling import signals
-from llmscaler.plan.autoscaling.stabilization import Choice, choose, deadlines
-from llmscaler.plan.status.conditions import Claim
+from llmscaler.plan.autoscaling.stabilization import Recommendation, choose, deadlines
+from llmscaler.plan.status.conditions import ConditionUpdate
 from llmscaler.state.world import World
 
 CONDITION = "Autoscaling"
@@ -23,7 +23,7 @@ CHECK_IN_EVERY = timedelta(seconds=60)
 
 @dataclass(frozen=True)
 class Scaling:
-    claim: Claim
+    condition: ConditionUpdate
     memory: AutoscalingStatus
     action: Scale | None = None
     # When to look again if nothing changes.
@@ -31,42 +31,50 @@ class Scaling:
 
     @property
     def lacks_data(self) -> bool:
-        return self.claim.status == "Unknown"
+        return self.condition.status == "Unknown"
 
 
 def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scaling | None:
     if spec.autoscaling is None:
         return None
     memory = status.autoscaling or AutoscalingStatus()
-    forgetful = merged(memory, AutoscalingStatus(lows=[]))
+    without_window = merged(memory, AutoscalingStatus(lows=[]))
     if world.hpa:
         message = f"HorizontalPodAutoscaler {world.hpa} sets the size; delete it to autoscale here"
-        claim = Claim(CONDITION, "False", "HPAInCharge", message)
+        condition = ConditionUpdate(CONDITION, "False", "HPAInCharge", message)
         # An HPA leaves a size of 0 alone, and the activator is about to go.
         if spec.replicas == 0 and any(not pod.deleted for pod in world.activators):
             return _scaled(
-                claim, forgetful, spec, Choice(1, "handing over to an HPA", forgetful), now
+                condition,
+                without_window,
+                spec,
+                Recommendation(1, "handing over to an HPA", without_window),
+                now,
             )
-        return Scaling(claim, forgetful)
+        return Scaling(condition, without_window)
     if spec.paused:
-        return Scaling(Claim(CONDITION, "False", "Paused", "spec.paused is set"), forgetful)
+        return Scaling(
+            ConditionUpdate(CONDITION, "False", "Paused", "spec.paused is set"), without_window
+        )
 
     if memory.lows and now - (memory.lows_checked or now) > 2 * CHECK_IN_EVERY:
-        memory = forgetful
+        memory = without_window
     readings = signals.read(world, spec.autoscaling)
-    claim = Claim(CONDITION, "True", "Active", "every target can be read")
+    condition = ConditionUpdate(CONDITION, "True", "Active", "every target can be read")
     if missing := "; ".join(signal.missing for signal in readings if signal.missing):
-        claim = Claim(CONDITION, "Unknown", "MissingData", f"not shrinking: {missing}")
+        condition = ConditionUpdate(
+            CONDITION, "Unknown", "MissingData", f"not shrinking: {missing}"
+        )
         if now - _missing_since(status, now) > TOLERATED_SILENCE:
-            memory = forgetful
+            memory = without_window
     idle_since = signals.idle_since(world, now)
-    choice = choose(spec.autoscaling, spec.replicas, readings, memory, idle_since, now)
-    if choice.replicas != spec.replicas:
-        return _scaled(claim, memory, spec, choice, now)
-    memory = choice.memory
+    recommendation = choose(spec.autoscaling, spec.replicas, readings, memory, idle_since, now)
+    if recommendation.replicas != spec.replicas:
+        return _scaled(condition, memory, spec, recommendation, now)
+    memory = recommendation.memory
     if memory.lows and now - (memory.lows_checked or now) >= CHECK_IN_EVERY:
         memory = merged(memory, AutoscalingStatus(lows_checked=now))
-    return Scaling(claim, memory, due=_due(spec.autoscaling, memory, idle_since, now))
+    return Scaling(condition, memory, due=_due(spec.autoscaling, memory, idle_since, now))
 
 
 def _due(
@@ -79,16 +87,23 @@ def _due(
 
 
 def _scaled(
-    claim: Claim, memory: AutoscalingStatus, spec: Spec, choice: Choice, now: datetime
+    condition: ConditionUpdate,
+    memory: AutoscalingStatus,
+    spec: Spec,
+    recommendation: Recommendation,
+    now: datetime,
 ) -> Scaling:
     decision = Decision(
-        time=now, from_replicas=spec.replicas, to_replicas=choice.replicas, reason=choice.reason
+        time=now,
+        from_replicas=spec.replicas,
+        to_replicas=recommendation.replicas,
+        reason=recommendation.reason,
     )
     decisions = [*memory.decisions, decision][-KEPT_DECISIONS:]
     return Scaling(
-        claim,
+        condition,
         memory,
-        Scale(decision, merged(choice.memory, AutoscalingStatus(decisions=decisions))),
+        Scale(decision, merged(recommendation.memory, AutoscalingStatus(decisions=decisions))),
     )
 
 

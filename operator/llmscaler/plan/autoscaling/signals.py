@@ -70,16 +70,16 @@ class LoadDigest:
 
 def idle_since(world: World, now: datetime) -> datetime | None:
     """None if the deployment is not idle, or if nothing would catch a request while it slept."""
-    catchers = [pod.state for pod in world.activators if pod.state and not pod.leaving]
-    if not catchers:
+    activators = [pod.state for pod in world.activators if pod.state and not pod.leaving]
+    if not activators:
         return None
-    moments = [state.load.last_active for state in catchers]
+    moments = [state.load.last_active for state in activators]
     for pod in world.pods:
-        if not pod.leads or pod.going:
+        if not pod.leads or pod.terminating:
             continue
-        patience = timedelta(seconds=pod.settings.health.startup_timeout_seconds)
+        timeout = timedelta(seconds=pod.settings.health.startup_timeout_seconds)
         # Or a model that loads for longer than idleSeconds would never get to serve.
-        if pod.gate is None and not pod.trouble and now - pod.created < patience:
+        if pod.gate is None and not pod.problem and now - pod.created < timeout:
             return None
         opened = pod.gate_changed if pod.gate else None
         moments += [pod.created, opened, pod.state.load.last_active if pod.state else None]

@@ -15,7 +15,7 @@ MAX_NOTE_INTERVAL = timedelta(seconds=5)
 
 
 @dataclass(frozen=True)
-class Choice:
+class Recommendation:
     replicas: int
     reason: str
     memory: AutoscalingStatus
@@ -28,7 +28,7 @@ def choose(
     memory: AutoscalingStatus,
     idle_since: datetime | None,
     now: datetime,
-) -> Choice:
+) -> Recommendation:
     largest = max(signals, key=lambda signal: signal.ranks)
     # Only idleness takes the last rank away.
     least = max(policy.min_replicas, min(current, 1))
@@ -36,14 +36,14 @@ def choose(
     reason = largest.reason if largest.ranks >= need else f"{largest.reason}; the minimum is {need}"
     window = timedelta(seconds=policy.stabilization_seconds)
 
-    def settle(replicas: int, why: str) -> Choice:
+    def settle(replicas: int, why: str) -> Recommendation:
         lows = [low for low in memory.lows if low.replicas < replicas]
-        return Choice(replicas, why, _with(memory, lows, now))
+        return Recommendation(replicas, why, _with(memory, lows, now))
 
     if current > policy.max_replicas:
         return settle(policy.max_replicas, f"maxReplicas is {policy.max_replicas}")
     if need > current:
-        return Choice(need, reason, _with(memory, [], now))
+        return Recommendation(need, reason, _with(memory, [], now))
     if any(signal.missing for signal in signals):
         return settle(current, reason)
     idle_for = now - idle_since if idle_since and not largest.ranks else timedelta(0)

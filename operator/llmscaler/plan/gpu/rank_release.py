@@ -25,18 +25,18 @@ _ACTOR_LINGERS = "Ray still shows the actor of a removed rank"
 
 
 @dataclass(frozen=True)
-class Sight:
+class GpuCheck:
     pod: Pod
     # None until there is a reading to go by.
     outcome: Outcome | None
     message: str
 
 
-def obstacle(engine: Group, now: datetime) -> Sight | None:
+def blocking_check(engine: Group, now: datetime) -> GpuCheck | None:
     """The runtime would put a new rank on a GPU that a zombie holds, and the growth would fail."""
-    sights = [_look(engine, pod, now) for pod in _with_room(engine)]
-    in_the_way = [sight for sight in sights if sight.outcome in (None, "Leaked")]
-    return max(in_the_way, key=lambda sight: sight.outcome is not None, default=None)
+    checks = [_check(engine, pod, now) for pod in _with_room(engine)]
+    in_the_way = [check for check in checks if check.outcome in (None, "Leaked")]
+    return max(in_the_way, key=lambda check: check.outcome is not None, default=None)
 
 
 def readings_due(engine: Group, target: int, now: datetime) -> Iterator[ReadGpus]:
@@ -53,7 +53,7 @@ def is_unconfirmed(pod: Pod) -> bool:
     return pod.progress.vacated_at is not None and (found is None or found.outcome == "Leaked")
 
 
-def bookkeeping(engine: Group, pod: Pod, now: datetime) -> Record | None:
+def sync_metadata(engine: Group, pod: Pod, now: datetime) -> Record | None:
     """Notes each loss of ranks, and then gives it a verdict."""
     if pod.revision.ranks_per_pod == 1 or not engine.placement or engine.resizing or not pod.node:
         return None
@@ -65,16 +65,16 @@ def bookkeeping(engine: Group, pod: Pod, now: datetime) -> Record | None:
         return record(pod, Progress(ranks=ranks, vacated_at=None, vacancy=settled))
     if not is_unconfirmed(pod):
         return None
-    sight = _look(engine, pod, now)
-    too_early = sight.outcome == "Leaked" and (progress.vacancy or not _is_overdue(pod, now))
-    if sight.outcome is None or too_early:
+    check = _check(engine, pod, now)
+    too_early = check.outcome == "Leaked" and (progress.vacancy or not _is_overdue(pod, now))
+    if check.outcome is None or too_early:
         return None
     found = Verdict(
         pod=pod.name,
         node=pod.node.name,
         devices=progress.devices or [],
-        outcome=sight.outcome,
-        message=sight.message,
+        outcome=check.outcome,
+        message=check.message,
         time=now,
     )
     message = f"{pod.name} on {found.node}: {found.message}"
@@ -88,35 +88,37 @@ def _with_room(engine: Group) -> list[Pod]:
         pod
         for pod in engine.pods
         if pod.ip in joined
-        and not pod.going
+        and not pod.terminating
         and len(engine.ranks_on(pod)) < pod.revision.ranks_per_pod
     ]
 
 
 def _is_overdue(pod: Pod, now: datetime) -> bool:
-    return now - (pod.progress.vacated_at or now) >= release.release_patience(pod)
+    return now - (pod.progress.vacated_at or now) >= release.release_timeout(pod)
 
 
-def _look(engine: Group, pod: Pod, now: datetime) -> Sight:
-    sight, known = _read(engine, pod, now), pod.progress.vacancy
+def _check(engine: Group, pod: Pod, now: datetime) -> GpuCheck:
+    check, known = _read(engine, pod, now), pod.progress.vacancy
     if not (known and known.outcome == "Leaked"):
-        return sight
+        return check
     # Only a clean reading ends a leak, unless the runtime showed it: there may be no reading.
-    unsure = sight.outcome == "Unverified" and known.message != _ACTOR_LINGERS
-    return Sight(pod, "Leaked", known.message) if sight.outcome is None or unsure else sight
+    unsure = check.outcome == "Unverified" and known.message != _ACTOR_LINGERS
+    return GpuCheck(pod, "Leaked", known.message) if check.outcome is None or unsure else check
 
 
-def _read(engine: Group, pod: Pod, now: datetime) -> Sight:
+def _read(engine: Group, pod: Pod, now: datetime) -> GpuCheck:
     assert engine.placement
     node, progress, ranks = pod.node, pod.progress, len(engine.ranks_on(pod))
     if pod.ip in engine.placement.lingering_ips:
-        return Sight(pod, "Leaked", _ACTOR_LINGERS)
+        return GpuCheck(pod, "Leaked", _ACTOR_LINGERS)
     if not (node and node.has_evidence):
-        return Sight(pod, "Unverified", "Ray shows no actor, but nothing reports the node's GPUs")
+        return GpuCheck(
+            pod, "Unverified", "Ray shows no actor, but nothing reports the node's GPUs"
+        )
     reading = node.reading
     if not progress.devices:
         tried = reading and _fails_to_list(reading, pod, now)
-        return Sight(pod, "Unverified" if tried else None, "its GPUs are not known")
+        return GpuCheck(pod, "Unverified" if tried else None, "its GPUs are not known")
     vacated_at = progress.vacated_at if is_unconfirmed(pod) else None
     usable = (
         reading is not None
@@ -127,11 +129,11 @@ def _read(engine: Group, pod: Pod, now: datetime) -> Sight:
     )
     if not usable:
         # However late it is: nothing has been asked yet, as after a restart of the operator.
-        return Sight(pod, None, "its GPUs are being read")
-    sight = _count(pod, ranks)
-    if sight.outcome is None and _is_overdue(pod, now):
-        return Sight(pod, "Unverified", sight.message)
-    return sight
+        return GpuCheck(pod, None, "its GPUs are being read")
+    check = _count(pod, ranks)
+    if check.outcome is None and _is_overdue(pod, now):
+        return GpuCheck(pod, "Unverified", check.message)
+    return check
 
 
 def _postdates_its_ranks(pod: Pod, node: Node, ranks: int) -> bool:
@@ -156,25 +158,29 @@ def _is_recent(reading: GpuSample, pod: Pod, now: datetime) -> bool:
     report = reading.report
     if report.error:
         return now - reading.asked_at <= RECENT_FAILURE
-    patience = RECENT + timedelta(seconds=report.max_age_seconds)
-    return reading.asked_at >= max(pod.created, now - patience)
+    timeout = RECENT + timedelta(seconds=report.max_age_seconds)
+    return reading.asked_at >= max(pod.created, now - timeout)
 
 
-def _count(pod: Pod, ranks: int) -> Sight:
+def _count(pod: Pod, ranks: int) -> GpuCheck:
     assert pod.node
     assert pod.node.reading
     report, ours = pod.node.reading.report, pod.progress.devices or []
     devices = [each for each in report.devices if each.id in ours and each.used_mib is not None]
     if pod.node.shares_gpus or any("::" in each for each in ours):
-        return Sight(pod, "Unverified", "its GPUs are shared")
+        return GpuCheck(pod, "Unverified", "its GPUs are shared")
     if len(devices) < len(ours):
         outcome: Outcome | None = None if is_unconfirmed(pod) else "Unverified"
-        return Sight(pod, outcome, f"its GPUs cannot be read: {report.error or 'some are missing'}")
+        return GpuCheck(
+            pod, outcome, f"its GPUs cannot be read: {report.error or 'some are missing'}"
+        )
     busy = [each for each in devices if (each.used_mib or 0) > report.idle_mib]
     needed = ranks * pod.revision.gpus_per_rank
     if len(busy) <= needed:
         free = ", ".join(each.id for each in devices if each not in busy)
-        return Sight(pod, "Released", f"the GPUs that hold no rank are free: {free}")
+        return GpuCheck(pod, "Released", f"the GPUs that hold no rank are free: {free}")
     # No MiB, which change all the time under a live rank and would rewrite the status.
     uses = "; ".join(f"{each.id} by {release.holders(each.processes, report)}" for each in busy)
-    return Sight(pod, "Leaked", f"{len(busy)} GPUs are in use, but its ranks need {needed}: {uses}")
+    return GpuCheck(
+        pod, "Leaked", f"{len(busy)} GPUs are in use, but its ranks need {needed}: {uses}"
+    )

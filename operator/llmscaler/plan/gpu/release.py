@@ -70,7 +70,7 @@ def is_fresh(node: Node, since: datetime) -> bool:
     )
 
 
-def release_patience(pod: Pod) -> timedelta:
+def release_timeout(pod: Pod) -> timedelta:
     """How long its memory may take to go. An exporter shows that late."""
     reading = pod.node.reading if pod.node else None
     staleness = min(reading.report.max_age_seconds, MAX_AGE_SECONDS) if reading else 0
@@ -89,7 +89,7 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
     if reading is None or reading.asked_at < stopped_at:
         return []
     report = reading.report
-    timed_out = reading.asked_at - stopped_at >= release_patience(pod)
+    timed_out = reading.asked_at - stopped_at >= release_timeout(pod)
     if not pod.progress.devices:
         cause = report.error or "no device is listed for it"
         findings = [Finding("Unverified", f"its GPUs are unknown: {cause}", not report.error)]

@@ -34,7 +34,9 @@ def remembered(
         )
         for engine in current
         # A pod that is stopped under a resize says nothing about the size.
-        if engine.resize and engine.resize_failed and not any(pod.going for pod in engine.pods)
+        if engine.resize
+        and engine.resize_failed
+        and not any(pod.terminating for pod in engine.pods)
     }
     at_rest = [engine for engine in current if engine.placement and not engine.resize]
     names = {engine.name for engine in engines}
@@ -58,12 +60,12 @@ def given_up(failures: Iterable[FailedResize], revision: Revision) -> dict[int, 
 
 
 def to_keep(
-    engines: list[Group], spec: Spec, hopeless: dict[int, FailedResize]
+    engines: list[Group], spec: Spec, unreachable: dict[int, FailedResize]
 ) -> dict[Group, int]:
     """The failed engines that stay, as a successor would fail the same, and the share of each."""
     by_name = {engine.name: engine for engine in engines if not engine.displaced}
     kept, left = {}, sizing.reachable(spec, spec.replicas)
-    for ranks, last in hopeless.items():
+    for ranks, last in unreachable.items():
         if last.pod in by_name and last.replicas == spec.replicas and ranks <= left:
             kept[by_name[last.pod]] = ranks
             left -= ranks

@@ -16,7 +16,7 @@ REMEMBERED_AT_MOST = 10
 FIRST_BACK_OFF = timedelta(seconds=10)
 MAX_BACK_OFF = timedelta(minutes=5)
 # A fault on most engines at once is more likely a shared cause, or our mistake, than many deaths.
-SHARED_FAULT_PATIENCE = timedelta(seconds=90)
+SHARED_FAULT_DELAY = timedelta(seconds=90)
 RECOVERY_SPREAD = timedelta(seconds=15)
 # In the kubelet's message. It says nothing against the pod.
 _NODE_SHUTDOWN = "imminent node shutdown"
@@ -41,13 +41,15 @@ def out_of_rotation(world: World, kept: list[Group]) -> set[str]:
 
 
 def is_shared_fault(engines: list[Group], now: datetime) -> bool:
-    living = [engine for engine in engines if engine.works and not engine.doom]
+    living = [engine for engine in engines if engine.works and not engine.fatal_reason]
     return sum(_is_affected(engine, now) for engine in living) > max(1, len(living) // 2)
 
 
 def given_up(engines: list[Group], now: datetime) -> dict[Group, str]:
     """The dead engines to replace, with the reason."""
-    dead = [engine for engine in engines if engine.works and engine.dead and not engine.doom]
+    dead = [
+        engine for engine in engines if engine.works and engine.dead and not engine.fatal_reason
+    ]
     if is_shared_fault(engines, now):
         dead = _one_at_a_time(dead, engines, now)
     stuck = {engine: cause for engine in engines if (cause := _has_not_come_back(engine, now))}
@@ -57,10 +59,10 @@ def given_up(engines: list[Group], now: datetime) -> dict[Group, str]:
 def _has_not_come_back(engine: Group, now: datetime) -> str | None:
     """Such as a frozen one beside a restarted sidecar. One that crashes is left to the kubelet."""
     leader, state = engine.leader, engine.state
-    if not (leader and state and leader.gate is False) or engine.works or engine.troubled:
+    if not (leader and state and leader.gate is False) or engine.works or engine.has_problem:
         return None
     timeout = leader.settings.health.startup_timeout_seconds
-    if engine.doom or now - (leader.gate_changed or now) <= timedelta(seconds=timeout):
+    if engine.fatal_reason or now - (leader.gate_changed or now) <= timedelta(seconds=timeout):
         return None
     return f"it has not served for {timeout} s: {state.problem or 'its port is not open'}"
 
@@ -78,13 +80,13 @@ def _one_at_a_time(dead: list[Group], engines: list[Group], now: datetime) -> li
     if begun := [engine for engine in dead if engine.leaving]:
         return begun
     replacement_under_way = any(
-        engine.leaving or (engine.leader and engine.leader.gate is None and not engine.troubled)
+        engine.leaving or (engine.leader and engine.leader.gate is None and not engine.has_problem)
         for engine in engines
     )
     overdue = [
         engine
         for engine in dead
-        if engine.state and now - (engine.state.stalled_since or now) > SHARED_FAULT_PATIENCE
+        if engine.state and now - (engine.state.stalled_since or now) > SHARED_FAULT_DELAY
     ]
     return [] if replacement_under_way else overdue[:1]
 

@@ -6,15 +6,15 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan.groups import failed_resizes, health, scale, sizing
-from llmscaler.plan.groups.replica_plan import Fleet, Supply
+from llmscaler.plan.groups.replica_plan import NewPods, ReplicaPlan
 from llmscaler.state.group import Group
 from llmscaler.state.world import World
 
 # A pod is often unschedulable for a moment, while another gives its GPU back.
-SCHEDULING_PATIENCE = timedelta(seconds=10)
+SCHEDULING_GRACE = timedelta(seconds=10)
 
 
-def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime) -> Fleet:
+def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime) -> ReplicaPlan:
     served = _last_served(world, engines)
     fallback = served if served != spec.revision else None
     resizes = tuple(
@@ -29,7 +29,7 @@ def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime)
     )
     to_replace = {engine: engine.failure for engine in unresizable if engine not in stuck}
     healthy = (engine for engine in engines if engine not in lost and not engine.resize_failed)
-    fleet = Fleet(
+    plan = ReplicaPlan(
         healthy=tuple(sorted(healthy, key=scale.keep_priority, reverse=True)),
         resize_failed=tuple(to_replace),
         staying=stuck,
@@ -38,67 +38,69 @@ def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime)
         failures=health.recent(world, lost | to_replace, now),
         failed_resizes=resizes,
     )
-    return replace(fleet, supplies=(_supply(world, fleet, spec.revision, now),))
+    return replace(plan, new_pods=(_new_pods(world, plan, spec.revision, now),))
 
 
-def fallback_of(fleet: Fleet, spec: Spec, engines: list[Group], now: datetime) -> Revision | None:
+def fallback_of(
+    plan: ReplicaPlan, spec: Spec, engines: list[Group], now: datetime
+) -> Revision | None:
     """With nothing to replace, as on waking, the new revision gets the first try."""
-    if fleet.served == spec.revision:
+    if plan.served == spec.revision:
         return None
     is_needed = (
         any(engine.revision != spec.revision for engine in engines)
-        or fleet.supplies[-1].rejection
-        or health.of_revision(fleet.failures, spec.revision)
-        or any(engine.troubled or any(_start_failures(engine, now)) for engine in fleet.staying)
+        or plan.new_pods[-1].rejection
+        or health.of_revision(plan.failures, spec.revision)
+        or any(engine.has_problem or any(_start_failures(engine, now)) for engine in plan.staying)
     )
-    return fleet.served if is_needed else None
+    return plan.served if is_needed else None
 
 
 def during_rollout(
-    fleet: Fleet, world: World, spec: Spec, fallback: Revision, now: datetime
-) -> Fleet:
-    assert fleet.rollout
-    ours = [e for e in fleet.healthy if e.revision == fallback and not e.displaced]
+    plan: ReplicaPlan, world: World, spec: Spec, fallback: Revision, now: datetime
+) -> ReplicaPlan:
+    assert plan.rollout
+    ours = [e for e in plan.healthy if e.revision == fallback and not e.displaced]
     # The new revision has the surge, so one on a departing node stays until it is evicted.
     others = (
         engine
-        for engine in fleet.standing_in
-        if engine in fleet.healthy and engine not in ours and engine.revision != spec.revision
+        for engine in plan.kept_for_capacity
+        if engine in plan.healthy and engine not in ours and engine.revision != spec.revision
     )
-    size = fleet.rollout.repair_size - sum(engine.size for engine in others)
-    ours = [engine for engine in ours if engine in fleet.standing_in or not engine.works]
-    most = len(fleet.staying) + len(fleet.missing) + spec.rollout.max_surge
-    fleet = _restore(fleet, _supply(world, fleet, fallback, now), size, ours)
+    size = plan.rollout.repair_size - sum(engine.size for engine in others)
+    ours = [engine for engine in ours if engine in plan.kept_for_capacity or not engine.works]
+    most = len(plan.staying) + len(plan.missing) + spec.rollout.max_surge
+    plan = _restore(plan, _new_pods(world, plan, fallback, now), size, ours)
     # More than that were started before a repair was needed, as on waking. One goes on trying.
-    new = sorted(fleet.staying_of(spec.revision), key=scale.keep_priority)
-    excess = min(len(fleet.kept) + fleet.to_start - most, len(new) - 1)
+    new = sorted(plan.staying_of(spec.revision), key=scale.keep_priority)
+    excess = min(len(plan.kept) + plan.to_start - most, len(new) - 1)
     in_excess = [engine for engine in new[: max(excess, 0)] if not engine.works]
-    fleet = replace(fleet, staying={e: n for e, n in fleet.staying.items() if e not in in_excess})
-    return fleet.retiring(in_excess, 0, "it makes way for the last revision that served")
+    plan = replace(plan, staying={e: n for e, n in plan.staying.items() if e not in in_excess})
+    return plan.retiring(in_excess, 0, "it makes way for the last revision that served")
 
 
-def while_paused(world: World, size: int, engines: list[Group], now: datetime) -> Fleet:
+def while_paused(world: World, size: int, engines: list[Group], now: datetime) -> ReplicaPlan:
     """Also for a spec that cannot be read: replace what is lost, and do nothing else."""
     assert world.deployment
     served = _last_served(world, engines)
     lost = _lost(world, engines, served, now)
     stranded = [e for e in engines if e not in lost and e.displaced and not e.works]
     leaving = _reasons(lost) | dict.fromkeys(stranded, "its node is going away")
-    fleet = Fleet(
-        standing_in=tuple(engine for engine in engines if engine not in leaving),
+    plan = ReplicaPlan(
+        kept_for_capacity=tuple(engine for engine in engines if engine not in leaving),
         leaving=leaving,
         served=served,
         failures=health.recent(world, lost, now),
         failed_resizes=tuple(world.deployment.status.failed_resizes or ()),
     )
     if served is None:
-        return fleet
+        return plan
     resizes = tuple(failed_resizes.remembered(world, served, size, engines, now))
-    fleet = replace(fleet, pods_wanted=served.pods_for(size), failed_resizes=resizes)
-    ours = [e for e in fleet.standing_in if e.revision == served and not e.resize_failed]
-    others = (e for e in fleet.standing_in if e not in ours and (e.works or not e.troubled))
+    plan = replace(plan, pods_wanted=served.pods_for(size), failed_resizes=resizes)
+    ours = [e for e in plan.kept_for_capacity if e.revision == served and not e.resize_failed]
+    others = (e for e in plan.kept_for_capacity if e not in ours and (e.works or not e.has_problem))
     size -= sum(engine.size for engine in others)
-    return _restore(fleet, _supply(world, fleet, served, now), size, ours)
+    return _restore(plan, _new_pods(world, plan, served, now), size, ours)
 
 
 def _last_served(world: World, engines: list[Group]) -> Revision | None:
@@ -114,33 +116,33 @@ def _lost(
     world: World, engines: list[Group], fallback: Revision | None, now: datetime
 ) -> dict[Group, str | None]:
     """Those that cannot be kept, each with its failure if it has one."""
-    lost = {engine: engine.failure for engine in engines if engine.doom}
+    lost = {engine: engine.failure for engine in engines if engine.fatal_reason}
     lost |= health.given_up(engines, now)
     others = [engine for engine in engines if engine not in lost]
     return lost | _in_the_way(world, fallback, others, now) if fallback else lost
 
 
 def _reasons(lost: Mapping[Group, str | None]) -> dict[Group, str]:
-    return {engine: engine.doom or cause or "" for engine, cause in lost.items()}
+    return {engine: engine.fatal_reason or cause or "" for engine, cause in lost.items()}
 
 
-def _supply(world: World, fleet: Fleet, revision: Revision, now: datetime) -> Supply:
-    back_off = health.back_off(fleet.failures, revision, now)
-    return Supply(revision, world.pod_rejection(revision), back_off)
+def _new_pods(world: World, plan: ReplicaPlan, revision: Revision, now: datetime) -> NewPods:
+    back_off = health.back_off(plan.failures, revision, now)
+    return NewPods(revision, world.pod_rejection(revision), back_off)
 
 
-def _restore(fleet: Fleet, supply: Supply, size: int, engines: list[Group]) -> Fleet:
+def _restore(plan: ReplicaPlan, batch: NewPods, size: int, engines: list[Group]) -> ReplicaPlan:
     """Brings these engines, of the last revision that served, up to `size`. It shrinks none."""
     if sum(engine.size for engine in engines if engine.routable) >= size:
-        return fleet
-    revision = supply.revision
+        return plan
+    revision = batch.revision
     kept, missing = scale.share_out(revision, sizing.reachable(revision, size), engines)
     return replace(
-        fleet,
-        staying={**fleet.staying, **{e: max(share, e.size) for e, share in kept.items()}},
-        standing_in=tuple(engine for engine in fleet.standing_in if engine not in kept),
-        leaving={engine: why for engine, why in fleet.leaving.items() if engine not in kept},
-        supplies=(replace(supply, to_start=len(missing)), *fleet.supplies),
+        plan,
+        staying={**plan.staying, **{e: max(share, e.size) for e, share in kept.items()}},
+        kept_for_capacity=tuple(engine for engine in plan.kept_for_capacity if engine not in kept),
+        leaving={engine: why for engine, why in plan.leaving.items() if engine not in kept},
+        new_pods=(replace(batch, to_start=len(missing)), *plan.new_pods),
     )
 
 
@@ -149,9 +151,9 @@ def _in_the_way(
 ) -> dict[Group, str | None]:
     """New engines that cannot start, while a repair finds no room."""
     rejection = world.pod_rejection(fallback)
-    is_over_quota = rejection and rejection.trouble.is_lack_of_room and rejection.is_recent(now)
+    is_over_quota = rejection and rejection.problem.is_lack_of_room and rejection.is_recent(now)
     waits = is_over_quota or any(
-        pod.unschedulable and not pod.leaving and now - pod.created > SCHEDULING_PATIENCE
+        pod.unschedulable and not pod.leaving and now - pod.created > SCHEDULING_GRACE
         for engine in engines
         if engine.revision == fallback
         for pod in engine.pods
@@ -166,8 +168,8 @@ def _in_the_way(
 
 def _start_failures(engine: Group, now: datetime) -> Iterator[str]:
     for pod in () if engine.works else engine.pods:
-        if pod.trouble and not pod.unschedulable:
-            yield pod.trouble.message
+        if pod.problem and not pod.unschedulable:
+            yield pod.problem.message
         timeout = pod.settings.health.startup_timeout_seconds
         if now - pod.created > timedelta(seconds=timeout):
             yield f"it is not serving after {timeout} s"

@@ -12,7 +12,7 @@ from llmscaler.state.world import Problem, Rejection
 
 
 @dataclass(frozen=True)
-class Supply:
+class NewPods:
     """New pods of one revision."""
 
     revision: Revision
@@ -23,8 +23,8 @@ class Supply:
     to_start: int = 0
 
     @property
-    def trouble(self) -> Problem | None:
-        return self.rejection.trouble if self.rejection else self.back_off
+    def problem(self) -> Problem | None:
+        return self.rejection.problem if self.rejection else self.back_off
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Rollout:
 
 
 @dataclass(frozen=True)
-class Fleet:
+class ReplicaPlan:
     # Those that can be kept and resized, the best first.
     healthy: tuple[Group, ...] = ()
     # Those that serve on after a failed resize, and are to be replaced.
@@ -47,7 +47,7 @@ class Fleet:
     # The size that each is meant to have.
     staying: Mapping[Group, int] = field(default_factory=dict)
     # Unwanted, but serving until there is enough capacity without them.
-    standing_in: tuple[Group, ...] = ()
+    kept_for_capacity: tuple[Group, ...] = ()
     # With the reason.
     leaving: Mapping[Group, str] = field(default_factory=dict)
     # Engines of the spec's revision that its size does not need.
@@ -55,7 +55,7 @@ class Fleet:
     # The sizes of the engines that the spec still lacks.
     missing: tuple[int, ...] = ()
     # Of the last revision that served while it is needed, and then of the spec's.
-    supplies: tuple[Supply, ...] = ()
+    new_pods: tuple[NewPods, ...] = ()
     served: Revision | None = None
     rollout: Rollout | None = None
     # An engine is wanted, but old ones use up the surge.
@@ -75,24 +75,24 @@ class Fleet:
             # One that has yet to enter the Service, or to return, replaces none that is in it.
             others = plan.routable if engine.routable else plan.counted
             if engine.works and sum(e.lasting_size for e in others if not e.unresponsive) < floor:
-                plan = replace(plan, standing_in=(*plan.standing_in, engine))
+                plan = replace(plan, kept_for_capacity=(*plan.kept_for_capacity, engine))
             else:
                 plan = replace(plan, leaving={**plan.leaving, engine: why})
         return plan
 
     @property
     def to_start(self) -> int:
-        return sum(supply.to_start for supply in self.supplies)
+        return sum(batch.to_start for batch in self.new_pods)
 
     @property
     def is_starting(self) -> bool:
-        return any(supply.to_start and not supply.trouble for supply in self.supplies)
+        return any(batch.to_start and not batch.problem for batch in self.new_pods)
 
     @property
     def capacity_is_coming(self) -> bool:
-        refused = [supply.revision for supply in self.supplies if supply.rejection]
+        refused = [batch.revision for batch in self.new_pods if batch.rejection]
         return self.is_starting or any(
-            not engine.troubled and not (engine.revision in refused and engine.room < target)
+            not engine.has_problem and not (engine.revision in refused and engine.room < target)
             for engine, target in self.staying.items()
             if not engine.routable or engine.size < target
         )
@@ -100,24 +100,24 @@ class Fleet:
     @property
     def cover_is_coming(self) -> bool:
         """For a Service that no engine is left in."""
-        return self.capacity_is_coming or any(engine.works for engine in self.standing_in)
+        return self.capacity_is_coming or any(engine.works for engine in self.kept_for_capacity)
 
     @property
     def keeps_spare_ranks(self) -> bool:
         """Giving them up early would help only an engine that finds no room."""
-        if any((self.awaits_room or s.to_start) and not s.rejection for s in self.supplies):
+        if any((self.awaits_room or s.to_start) and not s.rejection for s in self.new_pods):
             return True
         short = [e for e, target in self.staying.items() if not e.routable or e.size < target]
         if not self.may_make_room:
             return bool(short or self.to_start or self.awaits_room)
         return self.capacity_is_coming or any(
-            engine.troubled and not any(pod.unschedulable for pod in engine.pods)
+            engine.has_problem and not any(pod.unschedulable for pod in engine.pods)
             for engine in short
         )
 
     @property
     def kept(self) -> list[Group]:
-        return [*self.staying, *self.standing_in]
+        return [*self.staying, *self.kept_for_capacity]
 
     @property
     def routable(self) -> list[Group]:
@@ -125,7 +125,7 @@ class Fleet:
 
     @property
     def counted(self) -> list[Group]:
-        return [*(engine for engine in self.staying if engine.routable), *self.standing_in]
+        return [*(engine for engine in self.staying if engine.routable), *self.kept_for_capacity]
 
     @property
     def capacity(self) -> int:
@@ -134,9 +134,9 @@ class Fleet:
     def staying_of(self, revision: Revision) -> dict[Group, int]:
         return {engine: n for engine, n in self.staying.items() if engine.revision == revision}
 
-    def lacks_pods(self, supply: Supply) -> bool:
-        staying = self.staying_of(supply.revision)
-        return supply.to_start > 0 or any(engine.room < n for engine, n in staying.items())
+    def lacks_pods(self, batch: NewPods) -> bool:
+        staying = self.staying_of(batch.revision)
+        return batch.to_start > 0 or any(engine.room < n for engine, n in staying.items())
 
     def unreachable_sizes(self, engine: Group) -> dict[int, FailedResize]:
         """Those that it is not asked for again, each with its last failure."""

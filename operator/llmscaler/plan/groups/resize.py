@@ -9,25 +9,26 @@ from llmscaler.state.group import Group
 from llmscaler.state.world import Pod
 
 # Each resize pauses the engine, so one that is growing waits this long to grow in a single step.
-JOIN_PATIENCE = timedelta(seconds=120)
+JOIN_TIMEOUT = timedelta(seconds=120)
 
 
 @dataclass(frozen=True)
-class Membership:
+class ResizePlan:
     ranks: int | None
     surplus: list[Pod]
     to_create: int
 
 
-def membership(engine: Group, target: int, now: datetime) -> Membership:
+def plan_resize(engine: Group, target: int, now: datetime) -> ResizePlan:
     assert engine.leader
     wanted = engine.revision.pods_for(target) - 1
     followers = sorted(
-        (pod for pod in engine.followers if not pod.going), key=lambda pod: _expendable(engine, pod)
+        (pod for pod in engine.followers if not pod.terminating),
+        key=lambda pod: _removal_order(engine, pod),
     )
     surplus = [pod for pod in followers[wanted:] if _can_spare(engine, pod, target)]
     staying = [pod for pod in followers if pod not in surplus]
-    return Membership(
+    return ResizePlan(
         ranks=_size_to_ask(engine, staying, target, now),
         surplus=surplus,
         # Followers are given the leader's address, which saves them from needing cluster DNS.
@@ -44,7 +45,7 @@ def is_empty(engine: Group, follower: Pod) -> bool:
     return bool(state and is_current and may_remove_follower(state, follower.ip))
 
 
-def _expendable(engine: Group, pod: Pod) -> tuple[float, bool, bool, bool]:
+def _removal_order(engine: Group, pod: Pod) -> tuple[float, bool, bool, bool]:
     """vLLM removes the highest ranks, wherever the runtime put them."""
     lowest_rank = min(engine.ranks_on(pod), default=float("inf"))
     return lowest_rank, pod.leaving, pod.node is None, not _joined(engine, pod)
@@ -75,16 +76,14 @@ def _size_to_ask(engine: Group, staying: list[Pod], target: int, now: datetime) 
     # A new rank may be placed on any pod with room, even one that is on its way out.
     strangers = len(engine.placement.node_ips) > 1 + len(joined)
     about_to_join = any(
-        not pod.trouble and now - pod.created < JOIN_PATIENCE
-        for pod in staying
-        if pod not in joined
+        not pod.problem and now - pod.created < JOIN_TIMEOUT for pod in staying if pod not in joined
     )
     fits = max(engine.size, min(target, (1 + len(joined)) * engine.revision.ranks_per_pod))
     if engine.resize_phase is ResizePhase.REFUSED and engine.asked == fits:
         # It will not be tried again, so there is nothing to check.
         return fits
     under_way = engine.resizing and engine.asked == target and not strangers
-    if not under_way and (strangers or about_to_join or rank_release.obstacle(engine, now)):
+    if not under_way and (strangers or about_to_join or rank_release.blocking_check(engine, now)):
         return engine.size
     return fits
 

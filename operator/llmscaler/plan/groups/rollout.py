@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import RolloutStatus
 from llmscaler.plan.groups import health, sizing
-from llmscaler.plan.groups.replica_plan import Fleet, Rollout
+from llmscaler.plan.groups.replica_plan import ReplicaPlan, Rollout
 from llmscaler.state.group import Group
 from llmscaler.state.world import World
 
@@ -15,41 +15,41 @@ _NODE_IS_FULL = "Node didn't have enough resource"
 
 
 def replace_outdated(
-    fleet: Fleet,
+    plan: ReplicaPlan,
     world: World,
     spec: Spec,
     engines: list[Group],
     fallback: Revision | None,
     now: datetime,
-) -> Fleet:
-    has_spare = fleet.surplus or any(engine.size > n for engine, n in fleet.staying.items())
+) -> ReplicaPlan:
+    has_spare = plan.surplus or any(engine.size > n for engine, n in plan.staying.items())
     # Also while what makes room is leaving, or the wait would start again and take it back.
     makes_room = any(engine.resize_failed for engine in engines) or (
-        has_spare and (has_waited_for_room(world, spec, now) or _lacks_room(fleet))
+        has_spare and (has_waited_for_room(world, spec, now) or _lacks_room(plan))
     )
     if not (fallback or makes_room or any(e.revision != spec.revision for e in engines)):
-        return fleet
-    limits = _limits(fleet, world, spec, engines, fallback, now)
-    outdated = [engine for engine in fleet.healthy if engine.revision != spec.revision]
+        return plan
+    limits = _limits(plan, world, spec, engines, fallback, now)
+    outdated = [engine for engine in plan.healthy if engine.revision != spec.revision]
     outdated.sort(key=lambda engine: engine.displaced)
-    fleet = replace(fleet, rollout=limits).retiring(outdated, limits.floor, "the spec has changed")
+    plan = replace(plan, rollout=limits).retiring(outdated, limits.floor, "the spec has changed")
     # On a full cluster, the replacement of one whose resize failed needs its GPUs.
     repair_floor = 0 if limits.timed_out else sizing.reachable(spec, spec.replicas)
-    for engine in fleet.resize_failed:
+    for engine in plan.resize_failed:
         floor = repair_floor if engine.revision == spec.revision else limits.floor
-        fleet = fleet.retiring([engine], floor, engine.failure or "")
-    return fleet
+        plan = plan.retiring([engine], floor, engine.failure or "")
+    return plan
 
 
-def surge(fleet: Fleet, spec: Spec, now: datetime) -> Fleet:
-    if not fleet.missing:
-        return fleet
-    to_start = min(len(fleet.missing), _room(fleet, spec, now))
-    fleet = replace(fleet, awaits_room=not to_start)
-    if not to_start and _is_at_a_standstill(fleet, spec):
+def surge(plan: ReplicaPlan, spec: Spec, now: datetime) -> ReplicaPlan:
+    if not plan.missing:
+        return plan
+    to_start = min(len(plan.missing), _room(plan, spec, now))
+    plan = replace(plan, awaits_room=not to_start)
+    if not to_start and _is_at_a_standstill(plan, spec):
         to_start = 1
-    *fallback, supply = fleet.supplies
-    return replace(fleet, supplies=(*fallback, replace(supply, to_start=to_start)))
+    *fallback, batch = plan.new_pods
+    return replace(plan, new_pods=(*fallback, replace(batch, to_start=to_start)))
 
 
 def has_waited_for_room(world: World, spec: Spec, now: datetime) -> bool:
@@ -59,7 +59,7 @@ def has_waited_for_room(world: World, spec: Spec, now: datetime) -> bool:
 
 
 def _limits(
-    fleet: Fleet,
+    plan: ReplicaPlan,
     world: World,
     spec: Spec,
     engines: list[Group],
@@ -71,7 +71,7 @@ def _limits(
     Counted from what runs now, it would sink with each engine that makes way in vain.
     """
     assert world.deployment
-    shares, finds_room = [*fleet.staying.values(), *fleet.missing], not _lacks_room(fleet)
+    shares, finds_room = [*plan.staying.values(), *plan.missing], not _lacks_room(plan)
     total, status = sum(shares), world.deployment.status
     placed_now = {engine: _placed_ranks(engine, spec) for engine in engines}
     placed = sum(placed_now.values())
@@ -124,27 +124,27 @@ def _placed_ranks(engine: Group, spec: Spec) -> int:
     return min(placed, engine.size) if is_old and size_is_known else placed
 
 
-def _lacks_room(fleet: Fleet) -> bool:
-    supply, wants_engines = fleet.supplies[-1], bool(fleet.missing)
-    pods = [pod for engine in fleet.staying for pod in engine.pods]
+def _lacks_room(plan: ReplicaPlan) -> bool:
+    batch, wants_engines = plan.new_pods[-1], bool(plan.missing)
+    pods = [pod for engine in plan.staying for pod in engine.pods]
     if any(pod.unschedulable for pod in pods):
         return True
-    last = health.of_revision(fleet.failures, supply.revision)[-1:]
+    last = health.of_revision(plan.failures, batch.revision)[-1:]
     if last and _NODE_IS_FULL in last[0].message and (wants_engines or not all(p.ip for p in pods)):
         return True
-    over_quota = supply.rejection is not None and supply.rejection.trouble.is_lack_of_room
-    return over_quota and (wants_engines or fleet.lacks_pods(supply))
+    over_quota = batch.rejection is not None and batch.rejection.problem.is_lack_of_room
+    return over_quota and (wants_engines or plan.lacks_pods(batch))
 
 
-def _room(fleet: Fleet, spec: Spec, now: datetime) -> int:
+def _room(plan: ReplicaPlan, spec: Spec, now: datetime) -> int:
     """How many engines may start. One that is replaced counts for as long as it holds GPUs."""
     surge = spec.rollout.max_surge
-    is_repairing = len(fleet.supplies) > 1
-    displaced = [e for e in fleet.standing_in if e.displaced and e in fleet.healthy]
-    old = [e for e in fleet.kept if e.revision != spec.revision or e in displaced]
+    is_repairing = len(plan.new_pods) > 1
+    displaced = [e for e in plan.kept_for_capacity if e.displaced and e in plan.healthy]
+    old = [e for e in plan.kept if e.revision != spec.revision or e in displaced]
     draining = [
         engine
-        for engine in fleet.leaving
+        for engine in plan.leaving
         if (engine.revision != spec.revision or engine.displaced or is_repairing)
         and any(not pod.ended and (pod.deadline or now) >= now for pod in engine.pods)
     ]
@@ -152,17 +152,15 @@ def _room(fleet: Fleet, spec: Spec, now: datetime) -> int:
     if any(engine.revision != spec.revision for engine in draining):
         most_retired += spec.rollout.max_unavailable or int(not surge)
     # Any more than that were lost, and their replacements do not wait.
-    in_use = len(old) + fleet.to_start + min(len(draining), most_retired)
-    return max(len(fleet.missing) + surge - in_use, 0)
+    in_use = len(old) + plan.to_start + min(len(draining), most_retired)
+    return max(len(plan.missing) + surge - in_use, 0)
 
 
-def _is_at_a_standstill(fleet: Fleet, spec: Spec) -> bool:
+def _is_at_a_standstill(plan: ReplicaPlan, spec: Spec) -> bool:
     """Many small old engines can use up the surge without any of them being free to go."""
-    current = fleet.staying_of(spec.revision)
-    if fleet.leaving or not all(e.routable and e.size >= n for e, n in current.items()):
+    current = plan.staying_of(spec.revision)
+    if plan.leaving or not all(e.routable and e.size >= n for e, n in current.items()):
         return False
-    is_short = fleet.capacity < sizing.reachable(spec, spec.replicas)
-    is_a_repair = any(engine.revision == spec.revision for engine in fleet.resize_failed)
-    return bool(
-        spec.rollout.max_surge or is_a_repair or (is_short and not fleet.capacity_is_coming)
-    )
+    is_short = plan.capacity < sizing.reachable(spec, spec.replicas)
+    is_a_repair = any(engine.revision == spec.revision for engine in plan.resize_failed)
+    return bool(spec.rollout.max_surge or is_a_repair or (is_short and not plan.capacity_is_coming))

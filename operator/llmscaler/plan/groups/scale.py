@@ -5,28 +5,28 @@ from math import ceil
 
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan.groups import sizing
-from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.state.group import Group
 
 
-def scale(fleet: Fleet, spec: Spec, *, has_waited_for_room: bool) -> Fleet:
-    updated = [engine for engine in fleet.healthy if engine.revision == spec.revision]
+def scale(plan: ReplicaPlan, spec: Spec, *, has_waited_for_room: bool) -> ReplicaPlan:
+    updated = [engine for engine in plan.healthy if engine.revision == spec.revision]
     # With no surge, one that works stays until it is evicted.
     displaced = [e for e in updated if e.displaced and (spec.rollout.max_surge or not e.works)]
     current = [engine for engine in updated if engine not in displaced]
     total = sizing.reachable(spec, spec.replicas)
     # Those that stay already cannot be resized. What they leave is not rounded up to an engine.
-    to_share = total - sum(fleet.staying.values())
+    to_share = total - sum(plan.staying.values())
     while sizing.reachable(spec, to_share) > to_share:
         to_share -= 1
     kept, missing = share_out(spec, to_share, current)
-    staying = {**kept, **fleet.staying}
+    staying = {**kept, **plan.staying}
     pods_wanted = sum(map(spec.pods_for, [*staying.values(), *missing]))
     placed = sum(pod.node is not None for engine in current for pod in engine.pods)
     # Only if the pods that have room are enough, once they are shared out anew.
     can_make_room = spec.rollout.max_unavailable != 0 and placed >= pods_wanted
-    fleet = replace(
-        fleet,
+    plan = replace(
+        plan,
         staying=staying,
         surplus=tuple(engine for engine in current if engine not in kept),
         missing=tuple(missing),
@@ -35,10 +35,10 @@ def scale(fleet: Fleet, spec: Spec, *, has_waited_for_room: bool) -> Fleet:
     )
 
     overshoots = any(e.lasting_size < target <= e.size for e, target in staying.items())
-    needed_while_growing = total if fleet.keeps_spare_ranks or overshoots else 0
-    fleet = fleet.retiring(fleet.surplus, needed_while_growing, "the deployment is shrinking")
-    out_of_reach = sum(max(n - fleet.attainable_size(e), 0) for e, n in staying.items())
-    return fleet.retiring(displaced, total - out_of_reach, "its node is going away")
+    needed_while_growing = total if plan.keeps_spare_ranks or overshoots else 0
+    plan = plan.retiring(plan.surplus, needed_while_growing, "the deployment is shrinking")
+    out_of_reach = sum(max(n - plan.attainable_size(e), 0) for e, n in staying.items())
+    return plan.retiring(displaced, total - out_of_reach, "its node is going away")
 
 
 def share_out(

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from llmscaler.plan.groups import resize
-from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.protocol import drain
 from llmscaler.protocol.resize import ResizePhase
 from llmscaler.state.group import Group
@@ -17,7 +17,7 @@ RESERVED_SHARE, MOST_RESERVED = 0.1, timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
-class Stay:
+class Keep:
     pod: Pod
     # None leaves the gate as it is: nothing is known.
     serves: bool | None
@@ -25,7 +25,7 @@ class Stay:
 
 
 @dataclass(frozen=True)
-class Leave:
+class Remove:
     pod: Pod
     why: str
     # Stopping it would lose nothing.
@@ -39,46 +39,48 @@ class Leave:
 
 
 @dataclass(frozen=True)
-class Recruit:
+class AddFollower:
     """A follower that does not exist yet."""
 
     leader: Pod
 
 
-Fate = Stay | Leave | Recruit
+DesiredPod = Keep | Remove | AddFollower
 # How far an activator is from taking requests in the engines' place.
-Relief = Literal["Coming", "There"]
+ActivatorState = Literal["Coming", "There"]
 
 
-def fates(fleet: Fleet, now: datetime, relief: Relief | None = None) -> Iterator[Fate]:
-    busy = [engine for engine in fleet.staying if _has_resize_to_do(engine)]
-    still_in_service = [*fleet.standing_in, *(each for each in fleet.leaving if each.routable)]
+def plan_pods(
+    plan: ReplicaPlan, now: datetime, activator: ActivatorState | None = None
+) -> Iterator[DesiredPod]:
+    busy = [engine for engine in plan.staying if _has_resize_to_do(engine)]
+    still_in_service = [*plan.kept_for_capacity, *(each for each in plan.leaving if each.routable)]
     busy += [
         engine
         for engine in still_in_service
         if engine.resizing or engine.resize_phase is ResizePhase.DUE
     ]
-    for engine in fleet.staying:
+    for engine in plan.staying:
         # vLLM cannot be resized again once a resize has failed.
         if not engine.revision.elastic or engine.resize_failed:
-            yield from _as_it_is(engine)
+            yield from _unchanged(engine)
             continue
-        target = fleet.attainable_size(engine)
-        if target < engine.size and fleet.keeps_spare_ranks:
+        target = plan.attainable_size(engine)
+        if target < engine.size and plan.keeps_spare_ranks:
             target = engine.size
         # One engine pauses at a time, so that the others can serve.
         its_turn = not busy or engine in busy
-        members = list(_resized(engine, target, its_turn, fleet.unreachable_sizes(engine), now))
-        if any(isinstance(f, Stay) and f.ranks not in (None, engine.size) for f in members):
+        members = list(_resized(engine, target, its_turn, plan.unreachable_sizes(engine), now))
+        if any(isinstance(f, Keep) and f.ranks not in (None, engine.size) for f in members):
             busy.append(engine)
         yield from members
-    for engine in fleet.standing_in:
-        yield from _as_it_is(engine)
-    uncovered = not fleet.routable and relief != "There"
-    cover_is_coming = fleet.cover_is_coming or relief == "Coming"
-    for engine, why in fleet.leaving.items():
+    for engine in plan.kept_for_capacity:
+        yield from _unchanged(engine)
+    uncovered = not plan.routable and activator != "There"
+    cover_is_coming = plan.cover_is_coming or activator == "Coming"
+    for engine, why in plan.leaving.items():
         # Its GPUs would be no help to a replacement that waits for a new node.
-        nothing_to_gain = engine.displaced and bool(fleet.staying)
+        nothing_to_gain = engine.displaced and bool(plan.staying)
         worth_waiting = uncovered and (cover_is_coming or nothing_to_gain)
         yield from retired(engine, why, lingers=worth_waiting and may_linger(engine, now))
 
@@ -88,20 +90,20 @@ def _has_resize_to_do(engine: Group) -> bool:
         return engine.resize.running
     if engine.state is None:
         # As after a restart of the operator. Its pods tell whether it was in the middle of one.
-        sheds_a_pod = any(pod.leaving and not pod.going for pod in engine.followers)
+        sheds_a_pod = any(pod.leaving and not pod.terminating for pod in engine.followers)
         return engine.works and (sheds_a_pod or engine.asked not in (None, engine.size))
     # The sidecar acts on the size that it last heard, also if that has been taken back since.
     heard = engine.state.intent.ranks
     return engine.placement is not None and not {engine.asked, heard} <= {None, engine.size}
 
 
-def _as_it_is(engine: Group) -> Iterator[Fate]:
-    yield _leader_stays(engine, engine.asked)
+def _unchanged(engine: Group) -> Iterator[DesiredPod]:
+    yield _keep_leader(engine, engine.asked)
     for pod in engine.followers:
         # A shrink that has begun is finished; the drain of a whole engine is taken back.
         is_spare = pod.leaving or engine.resize_failed
-        leaves = pod.going or (is_spare and not _needed(engine, pod))
-        yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
+        leaves = pod.terminating or (is_spare and not _needed(engine, pod))
+        yield _remove_follower(engine, pod) if leaves else _keep_follower(engine, pod)
 
 
 def _needed(engine: Group, pod: Pod) -> bool:
@@ -113,37 +115,37 @@ def _needed(engine: Group, pod: Pod) -> bool:
 
 def _resized(
     engine: Group, target: int, its_turn: bool, unreachable: Container[int], now: datetime
-) -> Iterator[Fate]:
+) -> Iterator[DesiredPod]:
     assert engine.leader
-    members = resize.membership(engine, target, now)
+    members = resize.plan_resize(engine, target, now)
     ranks = members.ranks if its_turn else engine.asked
     # With too few pods for its target, it grows as far as it can.
-    yield _leader_stays(
+    yield _keep_leader(
         engine, engine.size if ranks in unreachable and not engine.resizing else ranks
     )
     for pod in engine.followers:
-        leaves = pod.going or pod in members.surplus
-        yield _follower_leaves(engine, pod) if leaves else _follower_stays(engine, pod)
-    yield from [Recruit(engine.leader)] * members.to_create
+        leaves = pod.terminating or pod in members.surplus
+        yield _remove_follower(engine, pod) if leaves else _keep_follower(engine, pod)
+    yield from [AddFollower(engine.leader)] * members.to_create
 
 
-def _leader_stays(engine: Group, ranks: int | None) -> Stay:
+def _keep_leader(engine: Group, ranks: int | None) -> Keep:
     assert engine.leader
-    return Stay(engine.leader, serves=engine.state.serving if engine.state else None, ranks=ranks)
+    return Keep(engine.leader, serves=engine.state.serving if engine.state else None, ranks=ranks)
 
 
-def _follower_stays(engine: Group, pod: Pod) -> Stay:
+def _keep_follower(engine: Group, pod: Pod) -> Keep:
     if engine.placement:
-        return Stay(pod, serves=bool(engine.ranks_on(pod)))
-    return Stay(pod, serves=False if engine.state and not engine.state.serving else None)
+        return Keep(pod, serves=bool(engine.ranks_on(pod)))
+    return Keep(pod, serves=False if engine.state and not engine.state.serving else None)
 
 
-def _follower_leaves(engine: Group, pod: Pod) -> Leave:
-    empty = pod.going or resize.is_empty(engine, pod)
-    return Leave(pod, "its engine is shrinking", empty, may_force=False)
+def _remove_follower(engine: Group, pod: Pod) -> Remove:
+    empty = pod.terminating or resize.is_empty(engine, pod)
+    return Remove(pod, "its engine is shrinking", empty, may_force=False)
 
 
-def retired(engine: Group, why: str, lingers: bool) -> Iterator[Leave]:
+def retired(engine: Group, why: str, lingers: bool) -> Iterator[Remove]:
     leader, state = engine.leader, engine.state
     if leader is None or leader.ended:
         empty = True
@@ -153,11 +155,11 @@ def retired(engine: Group, why: str, lingers: bool) -> Iterator[Leave]:
         # Behind a gate that never opened there is no request, whatever a silent sidecar knows.
         empty = leader.gate is None
     if leader:
-        yield Leave(leader, why, empty, lingers)
+        yield Remove(leader, why, empty, lingers)
     for pod in engine.followers:
         # Until the leader is deleted its drain can be taken back, and then it needs its ranks.
-        gone = leader is None or leader.going
-        yield Leave(pod, why, empty and gone, lingers, may_force=gone)
+        gone = leader is None or leader.terminating
+        yield Remove(pod, why, empty and gone, lingers, may_force=gone)
 
 
 def may_linger(engine: Group, now: datetime) -> bool:
@@ -167,7 +169,7 @@ def may_linger(engine: Group, now: datetime) -> bool:
     if not drain.may_linger(leader.progress.intent, serving=engine.works, dead=engine.dead):
         return False
     lose_the_engine = (pod for pod in engine.pods if pod.leads or engine.ranks_on(pod))
-    return all(now < patience_ends(pod, now) for pod in lose_the_engine)
+    return all(now < linger_deadline(pod, now) for pod in lose_the_engine)
 
 
 def _is_ended_by_the_kubelet(engine: Group) -> bool:
@@ -177,7 +179,7 @@ def _is_ended_by_the_kubelet(engine: Group) -> bool:
     return not_deleted and engine.state is not None and engine.state.terminating
 
 
-def patience_ends(pod: Pod, now: datetime) -> datetime:
+def linger_deadline(pod: Pod, now: datetime) -> datetime:
     """When a leaving pod stops waiting for others, so that it has time to finish its requests."""
     deleted_at = pod.deadline - pod.grace if pod.deadline and not pod.ended else None
     since, grace = pod.progress.leaving_since or now, _usable_grace(pod).total_seconds()

@@ -18,14 +18,14 @@ from llmscaler.plan.actions import (
     record_intent,
 )
 from llmscaler.plan.pods import settings
-from llmscaler.plan.pods.desired import Stay
+from llmscaler.plan.pods.desired import Keep
 from llmscaler.protocol.resize import resize_phase
 from llmscaler.state.world import Pod, World
 
 MIN_READING_INTERVAL = timedelta(seconds=1)
 
 
-def errands(pod: Pod, now: datetime) -> list[Action]:
+def reads_and_sends(pod: Pod, now: datetime) -> list[Action]:
     """Actions that write nothing to the pod, and so can go beside one that does."""
     actions: list[Action] = []
     if pod.state and pod.state.intent != pod.progress.intent and not _is_ahead(pod):
@@ -43,7 +43,7 @@ def lacks_devices(pod: Pod) -> bool:
     return allocated and _can_be_checked(pod) and pod.progress.devices is None
 
 
-def bookkeeping(pod: Pod, world: World, upstreams: list[str] | None) -> Action | None:
+def sync_metadata(pod: Pod, world: World, upstreams: list[str] | None) -> Action | None:
     if not pod.trusts_our_key and not pod.ended:
         return TrustKey(pod)
     if pod.state and _is_ahead(pod):
@@ -91,17 +91,17 @@ def _report_cuts(pod: Pod) -> Action | None:
     return record(pod, Progress(cut=state.cut), Event("RequestsCut", message, warning=True))
 
 
-def stay(fate: Stay) -> Action | None:
-    pod = fate.pod
+def keep(desired: Keep) -> Action | None:
+    pod = desired.pod
     if pod.progress.intent.draining:
         return record_intent(pod, Intent(draining=False))
     if pod.progress.leaving_since:
         event = Event("DrainTakenBack", f"{pod.name} is needed again")
         return record(pod, Progress(leaving_since=None, draining_since=None), event)
-    if fate.serves is not None and fate.serves != bool(pod.gate):
-        return SetGate(pod, fate.serves, "Serving" if fate.serves else "NotServing")
-    if fate.ranks != pod.progress.intent.ranks:
-        return record_intent(pod, Intent(ranks=fate.ranks), _resize_event(pod, fate.ranks))
+    if desired.serves is not None and desired.serves != bool(pod.gate):
+        return SetGate(pod, desired.serves, "Serving" if desired.serves else "NotServing")
+    if desired.ranks != pod.progress.intent.ranks:
+        return record_intent(pod, Intent(ranks=desired.ranks), _resize_event(pod, desired.ranks))
     return Explain(pod, None) if pod.explanation else None
 
 

@@ -24,7 +24,7 @@ from llmscaler.plan.actions import (
     record_intent,
 )
 from llmscaler.plan.gpu import release
-from llmscaler.plan.pods.desired import Leave, drain_cutoff, patience_ends
+from llmscaler.plan.pods.desired import Remove, drain_cutoff, linger_deadline
 from llmscaler.protocol import drain
 from llmscaler.state.phase import phase_of
 from llmscaler.state.world import Pod
@@ -49,23 +49,23 @@ WORTH_EXPLAINING_AFTER = timedelta(seconds=3)
 _NO_REMEDY = "Nothing needs doing."
 
 
-def next_step(fate: Leave, status: Status | None, now: datetime) -> Wait:
-    steps: tuple[Callable[[Leave, datetime], Wait | None], ...] = (
+def next_step(desired: Remove, status: Status | None, now: datetime) -> Wait:
+    steps: tuple[Callable[[Remove, datetime], Wait | None], ...] = (
         _await_gpu_release,
         _taint_node,
         # Again, for a pod that ended unseen: it may be the only record of a router's member.
         _await_routers,
     )
-    match phase_of(fate.pod):
+    match phase_of(desired.pod):
         case "Releasing":
             pass
         case "Stopping":
             steps = (_await_engine_stop, *steps)
         case _:
             steps = (_stop_routing, _await_drain, _await_engine_stop, *steps)
-    waits = (wait for step in steps if (wait := step(fate, now)))
-    wait = next(waits, None) or _remove_finalizer(fate, status, now)
-    return wait.doing(_begin(fate, now) or wait.action)
+    waits = (wait for step in steps if (wait := step(desired, now)))
+    wait = next(waits, None) or _remove_finalizer(desired, status, now)
+    return wait.doing(_begin(desired, now) or wait.action)
 
 
 def explanation(pod: Pod, wait: Wait) -> Explanation:
@@ -98,37 +98,37 @@ def is_done_with(pod: Pod, now: datetime) -> bool:
 def drain_deadline(pod: Pod) -> datetime | None:
     """By the sidecar's clock, which starts when it is told to drain or when its hook is run."""
     since = pod.progress.leaving_since
-    if since and not pod.going:
+    if since and not pod.terminating:
         since = pod.progress.draining_since or since
     return since and drain.drain_deadline(pod.settings.drain, since, drain_cutoff(pod))
 
 
-def _begin(fate: Leave, now: datetime) -> Record | None:
-    pod = fate.pod
+def _begin(desired: Remove, now: datetime) -> Record | None:
+    pod = desired.pod
     if pod.progress.leaving_since:
         return record(pod, Progress(do_not_disrupt=False)) if pod.progress.do_not_disrupt else None
-    why = "it was deleted" if pod.deleted else fate.why
+    why = "it was deleted" if pod.deleted else desired.why
     begun = record(
         pod, Progress(leaving_since=now), Event("Draining", f"{pod.name} is leaving: {why}")
     )
     # In one write: the kubelet takes up one change to a pod each second, and no more.
-    return replace(begun, closes_gate=bool(pod.gate) and not (fate.lingers or pod.ended))
+    return replace(begun, closes_gate=bool(pod.gate) and not (desired.lingers or pod.ended))
 
 
-def _stop_routing(fate: Leave, now: datetime) -> Wait | None:
-    pod = fate.pod
+def _stop_routing(desired: Remove, now: datetime) -> Wait | None:
+    pod = desired.pod
     if pod.ended or pod.progress.intent.draining:
         return None
-    if fate.lingers:
+    if desired.lingers:
         remedy = "If the replacement does not start, its pod's events say why."
-        return Wait("serving until its replacement does", patience_ends(pod, now), remedy)
-    for_routers = _await_routers(fate, now)
-    wait = for_routers or _draining(fate)
+        return Wait("serving until its replacement does", linger_deadline(pod, now), remedy)
+    for_routers = _await_routers(desired, now)
+    wait = for_routers or _draining(desired)
     if pod.gate:
         return wait.doing(SetGate(pod, open=False, reason="Draining"))
     # The sidecar's quiet time means little while the pod is still in the Service.
     is_ready = (
-        pod.ready and not pod.going and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE
+        pod.ready and not pod.terminating and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE
     )
     if is_ready or for_routers:
         return wait
@@ -136,22 +136,24 @@ def _stop_routing(fate: Leave, now: datetime) -> Wait | None:
     return wait.doing(record(pod, Progress(intent=intent, draining_since=now)))
 
 
-def _await_routers(fate: Leave, now: datetime) -> Wait | None:
-    pod, deadline = fate.pod, patience_ends(fate.pod, now)
+def _await_routers(desired: Remove, now: datetime) -> Wait | None:
+    pod, deadline = desired.pod, linger_deadline(desired.pod, now)
     if not pod.used_by or pod.progress.intent.draining or now >= deadline:
         return None
     remedy = "If this lasts, status.routers says what is wrong with the router."
     return Wait(f"waiting for router {pod.used_by} to let it go", deadline, remedy)
 
 
-def _await_drain(fate: Leave, now: datetime) -> Wait | None:
-    pod, wait = fate.pod, _draining(fate)
+def _await_drain(desired: Remove, now: datetime) -> Wait | None:
+    pod, wait = desired.pod, _draining(desired)
     if pod.deleted:
         return None
-    if fate.may_be_routed and now < (deadline := patience_ends(pod, now)):
+    if desired.may_be_routed and now < (deadline := linger_deadline(pod, now)):
         remedy = f"{_NO_REMEDY} The API server was away, and this takes a minute at most."
-        return Wait("waiting for kube-proxy to catch up", deadline, remedy) if fate.empty else wait
-    if fate.empty or pod.ended:
+        return (
+            Wait("waiting for kube-proxy to catch up", deadline, remedy) if desired.empty else wait
+        )
+    if desired.empty or pod.ended:
         cut = pod.state.load.requests if pod.state else 0
         found = f"{cut} open requests cannot be waited for" if cut else "nothing is left on it"
         if pod.state and pod.state.still_called:
@@ -165,9 +167,9 @@ def _await_drain(fate: Leave, now: datetime) -> Wait | None:
     return wait
 
 
-def _draining(fate: Leave) -> Wait:
-    pod = fate.pod
-    deadline = drain_deadline(pod) if fate.may_force else None
+def _draining(desired: Remove) -> Wait:
+    pod = desired.pod
+    deadline = drain_deadline(pod) if desired.may_force else None
     if not pod.leads:
         remedy = (
             f"It goes once {pod.engine} has shrunk or stopped. Deleting it stops the whole engine."
@@ -179,12 +181,12 @@ def _draining(fate: Leave) -> Wait:
     return Wait("finishing its requests", deadline, remedy)
 
 
-def _await_engine_stop(fate: Leave, now: datetime) -> Wait | None:
-    pod, stopped = fate.pod, Progress(stopped_at=now)
+def _await_engine_stop(desired: Remove, now: datetime) -> Wait | None:
+    pod, stopped = desired.pod, Progress(stopped_at=now)
     if pod.node is None:
         return None
     remedy = f"{_NO_REMEDY} It is killed {pod.settings.drain.stop_seconds} s after SIGTERM."
-    wait = Wait("stopping", pod.deadline, remedy) if fate.empty else _draining(fate)
+    wait = Wait("stopping", pod.deadline, remedy) if desired.empty else _draining(desired)
     # Container statuses freeze while a pod terminates. The sidecar's SIGTERM is the only sign.
     if pod.ended or (pod.state and pod.state.engine_stopped):
         event = Event("EngineStopped", f"{pod.name}: the engine has exited")
@@ -193,8 +195,8 @@ def _await_engine_stop(fate: Leave, now: datetime) -> Wait | None:
     return wait.doing(record(pod, stopped) if is_lost else None)
 
 
-def _await_gpu_release(fate: Leave, now: datetime) -> Wait | None:
-    pod = fate.pod
+def _await_gpu_release(desired: Remove, now: datetime) -> Wait | None:
+    pod = desired.pod
     never_touched_a_gpu = pod.ended and not pod.engine_started
     if pod.node is None or pod.progress.verdict or not pod.finalizer or never_touched_a_gpu:
         return None
@@ -206,12 +208,12 @@ def _await_gpu_release(fate: Leave, now: datetime) -> Wait | None:
 def _releasing(pod: Pod) -> Wait:
     since = pod.progress.stopped_at
     remedy = f"To let it go unchecked, annotate it with {names.SKIP_HOLD_ANNOTATION}=true."
-    return Wait("releasing its GPUs", since and since + release.release_patience(pod), remedy)
+    return Wait("releasing its GPUs", since and since + release.release_timeout(pod), remedy)
 
 
-def _taint_node(fate: Leave, now: datetime) -> Wait | None:
+def _taint_node(desired: Remove, now: datetime) -> Wait | None:
     """Before the hold ends: afterwards a taint would race with the scheduler."""
-    pod, found = fate.pod, fate.pod.progress.verdict
+    pod, found = desired.pod, desired.pod.progress.verdict
     if not (
         found and found.leaks and pod.node and pod.finalizer and pod.progress.on_leak == "Taint"
     ):
@@ -226,8 +228,8 @@ def _is_quarantined(pod: Pod) -> bool:
     return bool(pod.node and leaks and {leak.device for leak in leaks} <= pod.node.quarantined)
 
 
-def _remove_finalizer(fate: Leave, status: Status | None, now: datetime) -> Wait:
-    pod, found = fate.pod, fate.pod.progress.verdict
+def _remove_finalizer(desired: Remove, status: Status | None, now: datetime) -> Wait:
+    pod, found = desired.pod, desired.pod.progress.verdict
     if not pod.finalizer:
         return Wait("ending", pod.deadline, "If it stays, look at its node's kubelet.")
     if found is None:

@@ -6,33 +6,33 @@ from datetime import datetime, timedelta
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan.gpu import rank_release
 from llmscaler.plan.groups import health
-from llmscaler.plan.groups.repair import SCHEDULING_PATIENCE
-from llmscaler.plan.groups.replica_plan import Fleet
+from llmscaler.plan.groups.repair import SCHEDULING_GRACE
+from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.protocol.resize import ResizePhase
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, Problem, World
 
 # A removed rank takes a moment to give its memory back.
-EXIT_PATIENCE = timedelta(seconds=5)
+EXIT_GRACE = timedelta(seconds=5)
 SIDECAR_START = timedelta(seconds=30)
 
 _ALLOW_DOWNTIME = "; to stop an old engine first, set rollout.maxUnavailable to 1"
 
 
-def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Problem]:
+def stalls(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) -> Iterator[Problem]:
     """The most telling first."""
-    yield from _not_created(world, spec, fleet)
-    count = sum(engine.unresponsive for engine in fleet.kept)
-    if count and health.is_shared_fault(fleet.kept, now):
+    yield from _not_created(world, spec, plan)
+    count = sum(engine.unresponsive for engine in plan.kept)
+    if count and health.is_shared_fault(plan.kept, now):
         message = (
             f"{count} engines show no progress at once; after health.unresponsiveSeconds they are "
             "replaced one at a time"
         )
         yield Problem("EnginesUnresponsive", message)
-    yield from _troubled_pods(world, spec, fleet, now)
+    yield from _pod_problems(world, spec, plan, now)
     yield from _unreachable_sidecars(world, now)
-    for engine, target in fleet.staying.items():
-        yield from _unreachable_size(engine, target, fleet)
+    for engine, target in plan.staying.items():
+        yield from _unreachable_size(engine, target, plan)
         yield from _engine_stalls(engine, now)
         if target > engine.size:
             yield from _dirty_gpus(engine, now)
@@ -42,45 +42,45 @@ def stalls(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Pr
     if spec.paused:
         if any(pod.state and pod.state.load.queued for pod in world.activators):
             yield Problem("Paused", "requests wait for the model to wake, but spec.paused is set")
-    elif fleet.standing_in and not (fleet.staying or fleet.leaving or fleet.to_start):
+    elif plan.kept_for_capacity and not (plan.staying or plan.leaving or plan.to_start):
         yield Problem("RolloutBlocked", f"rollout.maxSurge is 0{_ALLOW_DOWNTIME}")
 
 
-def _not_created(world: World, spec: Spec, fleet: Fleet) -> Iterator[Problem]:
+def _not_created(world: World, spec: Spec, plan: ReplicaPlan) -> Iterator[Problem]:
     if world.service_rejection and spec.service.enabled and world.service_port != spec.service.port:
-        yield world.service_rejection.trouble
+        yield world.service_rejection.problem
     if world.policy_rejection and spec.network_policy.enabled and world.network_policy != "Current":
-        yield world.policy_rejection.trouble
-    for supply in fleet.supplies:
-        if (trouble := supply.trouble) and fleet.lacks_pods(supply):
-            hint = _way_out(spec, fleet, supply.revision) if trouble.is_lack_of_room else ""
-            yield Problem(trouble.reason, trouble.message + hint)
+        yield world.policy_rejection.problem
+    for batch in plan.new_pods:
+        if (problem := batch.problem) and plan.lacks_pods(batch):
+            hint = _advice(spec, plan, batch.revision) if problem.is_lack_of_room else ""
+            yield Problem(problem.reason, problem.message + hint)
     if world.budget_rejection and world.min_available is None:
-        yield world.budget_rejection.trouble
+        yield world.budget_rejection.problem
 
 
-def _troubled_pods(world: World, spec: Spec, fleet: Fleet, now: datetime) -> Iterator[Problem]:
+def _pod_problems(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) -> Iterator[Problem]:
     gpus_are_coming_back = any(pod.leaving and pod.node for pod in world.pods)
-    for pod in (pod for engine in fleet.staying for pod in _by_blame(engine)):
-        if pod.trouble is None or pod.leaving:
+    for pod in (pod for engine in plan.staying for pod in _by_relevance(engine)):
+        if pod.problem is None or pod.leaving:
             continue
-        message = f"{pod.name}: {pod.trouble.message}"
+        message = f"{pod.name}: {pod.problem.message}"
         if not pod.unschedulable:
-            yield Problem(pod.trouble.reason, message)
-        elif not gpus_are_coming_back and now - pod.created >= SCHEDULING_PATIENCE:
-            yield Problem(pod.trouble.reason, message + _way_out(spec, fleet, pod.revision))
+            yield Problem(pod.problem.reason, message)
+        elif not gpus_are_coming_back and now - pod.created >= SCHEDULING_GRACE:
+            yield Problem(pod.problem.reason, message + _advice(spec, plan, pod.revision))
 
 
-def _way_out(spec: Spec, fleet: Fleet, revision: Revision) -> str:
+def _advice(spec: Spec, plan: ReplicaPlan, revision: Revision) -> str:
     """For a pod of this revision that finds no room."""
-    old = [engine for engine in fleet.kept if engine.revision != spec.revision and engine.works]
-    if not (old and fleet.rollout and revision == spec.revision):
+    old = [engine for engine in plan.kept if engine.revision != spec.revision and engine.works]
+    if not (old and plan.rollout and revision == spec.revision):
         return ""
     unavailable = spec.rollout.max_unavailable
-    is_the_last = len(fleet.routable) == 1 and fleet.capacity >= spec.replicas
+    is_the_last = len(plan.routable) == 1 and plan.capacity >= spec.replicas
     if unavailable == 0 or (unavailable is None and is_the_last):
         return _ALLOW_DOWNTIME
-    if unavailable is None and spec.rollout.max_surge and not fleet.rollout.timed_out:
+    if unavailable is None and spec.rollout.max_surge and not plan.rollout.timed_out:
         seconds = spec.rollout.scheduling_timeout_seconds
         return f"; an old engine makes way after rollout.schedulingTimeoutSeconds ({seconds})"
     return "; no more old engines make way than rollout.maxUnavailable allows"
@@ -93,7 +93,7 @@ def _unreachable_sidecars(world: World, now: datetime) -> Iterator[Problem]:
             yield Problem("SidecarUnreachable", f"{pod.name}: {pod.unreachable}")
 
 
-def _by_blame(engine: Group) -> Iterable[Pod]:
+def _by_relevance(engine: Group) -> Iterable[Pod]:
     """An engine with too few GPUs to start cannot show that its crashes are over."""
     placed = sum(pod.node is not None for pod in engine.pods)
     if placed >= engine.revision.pods_for(engine.revision.min_ranks):
@@ -101,9 +101,9 @@ def _by_blame(engine: Group) -> Iterable[Pod]:
     return sorted(engine.pods, key=lambda pod: not pod.unschedulable)
 
 
-def _unreachable_size(engine: Group, target: int, fleet: Fleet) -> Iterator[Problem]:
+def _unreachable_size(engine: Group, target: int, plan: ReplicaPlan) -> Iterator[Problem]:
     size = engine.resize.target if engine.resize and engine.resize_failed else target
-    failure = fleet.unreachable_sizes(engine).get(size)
+    failure = plan.unreachable_sizes(engine).get(size)
     if failure and engine.placement and (engine.resize_failed or engine.size != target):
         message = (
             f"{engine.name} stays at {engine.size} ranks, as resizing to {size} has failed twice: "
@@ -134,8 +134,8 @@ def _engine_stalls(engine: Group, now: datetime) -> Iterator[Problem]:
 
 
 def _dirty_gpus(engine: Group, now: datetime) -> Iterator[Problem]:
-    sight = rank_release.obstacle(engine, now)
-    if sight and sight.outcome == "Leaked":
-        pod = sight.pod
-        if now - (pod.progress.vacated_at or pod.created) >= EXIT_PATIENCE:
-            yield Problem("GPUInUse", f"{engine.name} cannot grow onto {pod.name}: {sight.message}")
+    check = rank_release.blocking_check(engine, now)
+    if check and check.outcome == "Leaked":
+        pod = check.pod
+        if now - (pod.progress.vacated_at or pod.created) >= EXIT_GRACE:
+            yield Problem("GPUInUse", f"{engine.name} cannot grow onto {pod.name}: {check.message}")

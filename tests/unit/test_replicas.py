@@ -110,7 +110,7 @@ def test_a_rollout_surges_by_one_and_keeps_old_pods_until_new_ones_serve():
 
 
 def test_a_full_cluster_gives_up_one_old_pod_but_never_the_last():
-    waiting = pending("new", trouble=NO_GPU)
+    waiting = pending("new", problem=NO_GPU)
     old = [pod("old-1", OLD), pod("old-2", OLD, load=1)]
     assert Planned(world(spec(replicas=2), [*old, waiting])).victims == []
     assert after_the_scheduling_timeout(world(spec(replicas=2), [*old, waiting])).victims == [
@@ -122,7 +122,7 @@ def test_a_full_cluster_gives_up_one_old_pod_but_never_the_last():
 
 
 def test_an_explicit_max_unavailable_is_obeyed():
-    pods = [pod("old-1", OLD), pod("old-2", OLD, load=1), pending("new", trouble=NO_GPU)]
+    pods = [pod("old-1", OLD), pod("old-2", OLD, load=1), pending("new", problem=NO_GPU)]
     assert (
         after_the_scheduling_timeout(
             world(spec(replicas=2, rollout={"maxUnavailable": 0}), pods)
@@ -203,7 +203,7 @@ def test_a_size_beyond_the_cluster_does_not_block_a_rollout():
     pods = [
         pod("old-1", OLD),
         pod("old-2", OLD, load=1),
-        *(pending(n, trouble=NO_GPU) for n in "abc"),
+        *(pending(n, problem=NO_GPU) for n in "abc"),
     ]
     assert after_the_scheduling_timeout(world(spec(replicas=4), pods)).victims == ["old-1"]
 
@@ -212,7 +212,7 @@ def test_an_evicted_last_pod_serves_on_while_its_replacement_waits_for_a_node():
     def gates(departing):
         node = Node("node", departing=departing, has_evidence=True)
         last = pod("last", node=node, deadline=ago(-300), progress={"leaving_since": ago(5)})
-        return Planned(world(spec(), [last, pending("next", trouble=NO_GPU)])).names(SetGate)
+        return Planned(world(spec(), [last, pending("next", problem=NO_GPU)])).names(SetGate)
 
     assert (gates(departing=True), gates(departing=False)) == ([], ["last"])
 
@@ -237,7 +237,7 @@ def test_an_old_engine_that_is_not_in_the_service_does_not_stand_in_for_one_that
 def test_a_stalled_rollout_keeps_its_surge_when_nodes_are_cordoned():
     wanted, cordoned = spec(replicas=3), Node("node", departing=True, has_evidence=True)
     pods = [pod(name, OLD, node=cordoned) for name in "abc"]
-    pods.append(starting("new", trouble=Problem("CrashLoop", "it exited")))
+    pods.append(starting("new", problem=Problem("CrashLoop", "it exited")))
     planned = Planned(world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision))
     assert (planned.all(CreateLeader), planned.victims) == ([], [])
 
@@ -245,7 +245,7 @@ def test_a_stalled_rollout_keeps_its_surge_when_nodes_are_cordoned():
 def test_an_evicted_last_pod_serves_on_while_one_of_an_earlier_spec_enters_the_service():
     evicted = pod("a", OLD, deadline=ago(-400))
     entering = pod("b", spec(model="earlier"), ready=False)
-    crashing = starting("c", trouble=Problem("CrashLoop", "it exited"))
+    crashing = starting("c", problem=Problem("CrashLoop", "it exited"))
     seen = world(
         spec(), [evicted, entering, crashing], revisions=(OLD.revision,), served=OLD.revision
     )
@@ -254,14 +254,14 @@ def test_an_evicted_last_pod_serves_on_while_one_of_an_earlier_spec_enters_the_s
 
 def test_an_old_engine_that_makes_way_for_a_larger_one_is_not_made_again():
     wanted = spec(replicas=2, elastic=ELASTIC)
-    pods = [pod("a", OLD), pod("b", OLD), pending("c", wanted, trouble=NO_GPU)]
+    pods = [pod("a", OLD), pod("b", OLD), pending("c", wanted, problem=NO_GPU)]
     seen = world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision)
     planned = after_the_scheduling_timeout(seen)
     assert (len(planned.victims), planned.all(CreateLeader)) == (1, [])
 
 
 def test_engines_that_crash_on_waking_leave_as_repairs_take_their_place():
-    pods = [starting(name, trouble=Problem("CrashLoop", "it exited")) for name in "abc"]
+    pods = [starting(name, problem=Problem("CrashLoop", "it exited")) for name in "abc"]
     seen = world(spec(replicas=3), pods, revisions=(OLD.revision,), served=OLD.revision)
     planned = Planned(seen)
     assert (len(planned.victims), len(planned.all(CreateLeader))) == (2, 3)
@@ -276,7 +276,7 @@ def test_a_drain_is_not_taken_back_on_a_dead_node_whose_containers_still_read_as
 def test_the_allowance_is_not_taken_again_from_what_repair_has_brought_up():
     wanted = spec(replicas=3, rollout={"maxUnavailable": 1})
     stored = {"revisions": (OLD.revision,), "served": OLD.revision}
-    pods = [pending("new", wanted, trouble=NO_GPU)]
+    pods = [pending("new", wanted, problem=NO_GPU)]
     status = Planned(world(wanted, pods, **stored), now=ago(600)).status
     pods += [pod("a", OLD), pod("b", OLD)]
     assert Planned(world(wanted, pods, status, **stored)).victims == []
@@ -284,6 +284,6 @@ def test_the_allowance_is_not_taken_again_from_what_repair_has_brought_up():
 
 def test_a_repair_goes_on_waiting_for_a_node_if_nothing_has_had_room():
     wanted = spec(replicas=2, rollout={"maxUnavailable": 1})
-    pods = [pending("new", wanted, trouble=NO_GPU), pending("repair", OLD, trouble=NO_GPU)]
+    pods = [pending("new", wanted, problem=NO_GPU), pending("repair", OLD, problem=NO_GPU)]
     seen = world(wanted, pods, revisions=(OLD.revision,), served=OLD.revision)
     assert after_the_scheduling_timeout(seen).victims == []

@@ -52,7 +52,7 @@ def test_growth_waits_until_ray_shows_the_new_gpus():
 
 
 def test_growth_goes_ahead_without_a_pod_that_cannot_be_scheduled():
-    stuck = pending("c", SHAPE, engine="L", trouble=Problem("Unschedulable", "no room"))
+    stuck = pending("c", SHAPE, engine="L", problem=Problem("Unschedulable", "no room"))
     assert asked(at(4, [*elastic_engine("L", SHAPE, ["a"], spare=["b"]), stuck])) == 3
 
 
@@ -149,8 +149,8 @@ def test_an_engine_on_its_way_into_the_service_stays_while_another_shrinks_too_f
 
 
 def test_an_engine_that_has_no_room_to_start_is_not_blamed_for_old_crashes():
-    leader = starting("L", SHAPE, trouble=Problem("CrashLoop", "long ago"))
-    stuck = pending("a", SHAPE, engine="L", trouble=Problem("Unschedulable", "no room"))
+    leader = starting("L", SHAPE, problem=Problem("CrashLoop", "long ago"))
+    stuck = pending("a", SHAPE, engine="L", problem=Problem("Unschedulable", "no room"))
     assert at(2, [leader, stuck]).condition("Stalled").reason == "Unschedulable"
 
 
@@ -193,7 +193,7 @@ def test_an_engine_that_serves_after_a_failed_resize_stays_until_it_is_in_the_wa
     engine = elastic_engine("L", SHAPE, ["a"], asked=3, resize=resize)
     planned = at(3, engine)
     assert (planned.victims, len(planned.all(CreateLeader))) == ([], 1)
-    no_room = pending("M", SHAPE, trouble=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
+    no_room = pending("M", SHAPE, problem=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
     full = world(spec(elastic=ELASTIC, replicas=3), [*engine, no_room])
     assert (Planned(full).victims, after_the_scheduling_timeout(full).victims) == ([], ["L", "a"])
 
@@ -206,17 +206,17 @@ def test_a_failed_resize_does_not_shield_an_old_engine_from_a_rollout():
 
 
 def test_ranks_that_an_old_engine_is_giving_up_do_not_count_for_a_rollout():
-    def standing_in(asked):
+    def kept_for_capacity(asked):
         busy = elastic_engine("L", SHAPE, ["a", "b", "c"], asked=asked, load=Load(in_flight=1))
         pods = [*busy, *elastic_engine("M", SHAPE, ["d"])]
         planned = Planned(world(spec(elastic=ELASTIC, model="new", replicas=4), pods))
         return [each.name for each in planned.status.engines if each.phase == "Serving"]
 
-    assert (standing_in(asked=4), standing_in(asked=2)) == (["L"], ["L", "M"])
+    assert (kept_for_capacity(asked=4), kept_for_capacity(asked=2)) == (["L"], ["L", "M"])
 
 
 def test_an_engine_that_finds_no_room_goes_once_another_can_take_its_ranks():
-    no_room = pending("M", SHAPE, trouble=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
+    no_room = pending("M", SHAPE, problem=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
     pods = [*elastic_engine("L", SHAPE, ["a"]), no_room]
     assert [each.desired_ranks for each in at(4, pods).status.engines] == [4, 0]
     assert all(each.desired_ranks for each in at(5, pods).status.engines)
@@ -224,7 +224,7 @@ def test_an_engine_that_finds_no_room_goes_once_another_can_take_its_ranks():
 
 def test_an_engine_that_has_just_loaded_does_not_oust_one_that_serves():
     loaded = starting("M", SHAPE, containers_ready=True, state=None)
-    no_room = pending("m", SHAPE, engine="M", trouble=Problem("Unschedulable", "Insufficient"))
+    no_room = pending("m", SHAPE, engine="M", problem=Problem("Unschedulable", "Insufficient"))
     assert "L" not in at(2, [*elastic_engine("L", SHAPE, ["a"]), loaded, no_room]).victims
 
 
@@ -246,10 +246,10 @@ def test_a_new_engine_whose_resize_failed_is_replaced_in_a_rollout_without_a_sur
     ],
 )
 def test_an_engine_shrinks_first_only_if_that_lets_another_start(reason, placed, rollout, share):
-    trouble = Problem(reason, "Insufficient")
+    problem = Problem(reason, "Insufficient")
     other = [
-        starting("M", SHAPE) if placed else pending("M", SHAPE, trouble=trouble),
-        pending("m", SHAPE, engine="M", trouble=trouble),
+        starting("M", SHAPE) if placed else pending("M", SHAPE, problem=problem),
+        pending("m", SHAPE, engine="M", problem=problem),
     ]
     pods = [*elastic_engine("L", SHAPE, ["a", "b", "c"]), *other]
     seen = world(spec(elastic=ELASTIC, replicas=5, rollout=rollout), pods)
@@ -263,9 +263,9 @@ def test_an_engine_that_is_half_placed_does_not_block_a_rollout_on_a_full_cluste
     pods = [
         *elastic_engine("O", spec(elastic=shape, model="old"), ["o", "p", "q"]),
         *elastic_engine("L", new, ["a", "b"]),
-        pending("c", new, engine="L", trouble=no_room),
+        pending("c", new, engine="L", problem=no_room),
         starting("M", new),
-        *(pending(name, new, engine="M", trouble=no_room) for name in "def"),
+        *(pending(name, new, engine="M", problem=no_room) for name in "def"),
     ]
     engines = after_the_scheduling_timeout(world(new, pods)).status.engines
     assert [each.name for each in engines if each.phase == "Draining"] == ["O"]
@@ -287,7 +287,7 @@ def test_a_refused_growth_is_not_withdrawn_and_asked_for_again():
 def test_on_a_full_cluster_one_large_old_engine_makes_room_for_small_new_ones():
     no_room = Problem("Unschedulable", "Insufficient")
     old = [*elastic_engine("L", SHAPE, ["a"]), *elastic_engine("M", SHAPE, ["b"])]
-    new = [pending(name, trouble=no_room) for name in "pqr"]
+    new = [pending(name, problem=no_room) for name in "pqr"]
     engines = after_the_scheduling_timeout(world(spec(replicas=4), [*old, *new])).status.engines
     assert [each.phase for each in engines].count("Draining") == 1
 
@@ -295,7 +295,7 @@ def test_on_a_full_cluster_one_large_old_engine_makes_room_for_small_new_ones():
 def test_on_a_full_cluster_a_leaving_engine_that_falls_silent_takes_no_other_with_it():
     silent = [replace(unrouted(each), state=None) for each in elastic_engine("L", SHAPE, "abc")]
     new = spec(elastic=ELASTIC, model="new", replicas=8)
-    no_room = pending("N", new, trouble=Problem("Unschedulable", "Insufficient"))
+    no_room = pending("N", new, problem=Problem("Unschedulable", "Insufficient"))
     others = [*elastic_engine("M", SHAPE, ["d"]), *elastic_engine("O", SHAPE, ["e"])]
     engines = after_the_scheduling_timeout(world(new, [*silent, *others, no_room])).status.engines
     assert [each.name for each in engines if each.phase == "Draining"] == ["L"]

@@ -4,7 +4,7 @@ import pytest
 
 from llmscaler.api.sidecar import Intent, Load, SidecarState
 from llmscaler.plan.actions import ApplyBudget, CreateFollower, CreateLeader, Scale, SetGate
-from llmscaler.state.pod_errors import trouble_of
+from llmscaler.state.pod_errors import problem_of
 from llmscaler.state.world import Problem, RouterView
 from tests.builders import (
     ELASTIC,
@@ -149,7 +149,7 @@ def test_the_budget_allows_one_eviction_and_counts_pods_not_ranks():
 
 def test_the_budget_gives_up_on_a_pod_that_cannot_start():
     def with_one_stuck_for(seconds):
-        stuck = pending("c", created=ago(seconds), trouble=Problem("Unschedulable", ""))
+        stuck = pending("c", created=ago(seconds), problem=Problem("Unschedulable", ""))
         return budget(spec(replicas=3), [pod("a"), pod("b"), stuck])
 
     assert (with_one_stuck_for(299), with_one_stuck_for(301)) == (2, 1)
@@ -174,12 +174,12 @@ def test_a_crash_loop_is_reported_with_the_engines_own_words(last_exit, reason, 
         "state": {"waiting": {"reason": "CrashLoopBackOff"}},
         "lastState": {"terminated": {"exitCode": 1, **last_exit}},
     }
-    trouble = trouble_of({"containerStatuses": [container]})
-    assert (trouble.reason, words in trouble.message) == (reason, True)
+    problem = problem_of({"containerStatuses": [container]})
+    assert (problem.reason, words in problem.message) == (reason, True)
 
 
 def test_an_unschedulable_pod_is_no_replacement_to_wait_for():
-    stuck = pending("stuck", trouble=Problem("Unschedulable", ""))
+    stuck = pending("stuck", problem=Problem("Unschedulable", ""))
     assert len(plan([frozen("a"), frozen("b"), stuck]).victims) == 1
 
 

@@ -129,13 +129,13 @@ def test_the_budget_holds_while_a_replacement_waits_for_quota_but_not_for_good()
 
 def test_a_new_pod_that_crashes_does_not_weaken_the_budget():
     old, crashing = spec(model="old"), Problem("CrashLoop", "")
-    pods = [pod("a", old), pod("b", old), starting("c", created=ago(900), trouble=crashing)]
+    pods = [pod("a", old), pod("b", old), starting("c", created=ago(900), problem=crashing)]
     assert budget(spec(replicas=2), pods) == 1
 
 
 def test_the_only_engine_cannot_be_evicted_while_its_replacement_is_on_its_way():
     def waiting(of, seconds):
-        unplaced = pending("b", of, created=ago(seconds), trouble=Problem("Unschedulable", ""))
+        unplaced = pending("b", of, created=ago(seconds), problem=Problem("Unschedulable", ""))
         return budget(of, [pod("a", of, node=DEPARTING), unplaced])
 
     on_spot = spec(drain={"noticeSeconds": 120})
@@ -180,8 +180,8 @@ def test_while_paused_a_crashing_engine_makes_way_for_a_repair():
     old, paused = spec(model="old"), spec(replicas=2, paused=True)
     pods = [
         pod("a", old),
-        pending("b", old, trouble=Problem("Unschedulable", "")),
-        starting("new", trouble=Problem("CrashLoop", "it exited")),
+        pending("b", old, problem=Problem("Unschedulable", "")),
+        starting("new", problem=Problem("CrashLoop", "it exited")),
     ]
     assert Planned(world(paused, pods, Status(desired_replicas=2))).victims == ["new"]
 
