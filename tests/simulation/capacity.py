@@ -36,7 +36,7 @@ class Capacity:
         self.served_revision = None
         self._ranks = {}
         self._largest_old = 0
-        self._waited_for_room = False
+        self._waited_for_room, self.asked_while_waiting = False, 0
 
     @property
     def engines(self):
@@ -143,6 +143,8 @@ class Capacity:
         self.had_room = max(self.had_room, placed)
         self._largest_old = max([self._largest_old, *(len(pod.engine.ranks) for pod in old)])
         # The API server's times are in whole seconds.
+        if not self._waited_for_room:
+            self.asked_while_waiting = desired(self.spec)
         waited = (self._waits_for_room() or 0) + 1
         self._waited_for_room |= waited >= self.spec.rollout.scheduling_timeout_seconds
 

@@ -78,7 +78,8 @@ def _needless_shortfall(cluster):
     capacity, repair = cluster.checks.capacity, cluster.checks.repair
     if not capacity.served_revision or repair.lacks_room() or repair.size_is_barred():
         return
-    due = repair.due(capacity.served if capacity.stands_still else desired(capacity.spec))
+    size = capacity.served if capacity.stands_still else desired(capacity.spec)
+    due = repair.due(size if size > capacity.asked_while_waiting else capacity.within_room(size))
     # Where the cluster is too small, the new revision may keep the room that it was allowed.
     is_owed = repair.serving() < repair.due(capacity.within_room(capacity.served))
     if repair.serving() < due and _has_room_to_grow(cluster, displacing=is_owed):
