@@ -34,7 +34,8 @@ def _many_descriptors():
 
 async def begin_upload(stack, ip):
     reader, writer = await asyncio.open_connection(ip, 8000)
-    stack.callback(writer.transport.abort)
+    # Through the writer, which would close the connection if nothing kept it.
+    stack.callback(lambda: writer.transport.abort())
     writer.write(UPLOAD)
     return reader
 
