@@ -1,4 +1,4 @@
-"""What must always be true, judged by what really is. docs/simulation.md gives the exceptions."""
+"""What must always be true in the model. docs/development/testing.md gives the exceptions."""
 
 from collections import Counter
 from functools import partial
