@@ -351,3 +351,10 @@ def test_an_engine_whose_leader_has_a_new_address_is_replaced():
 def test_ranks_that_cannot_be_read_are_reported():
     engine = elastic_engine("L", SHAPE, ["a", "b"], placement=None, placement_problem="Ray is down")
     assert at(2, engine).condition("Stalled").message == "L: Ray is down"
+
+
+def test_growth_waits_for_a_surplus_follower_that_may_yet_join():
+    pods = elastic_engine("L", SHAPE, ["a"], spare=["b"])
+    assert at(3, pods).progress("L").intent.ranks == 3
+    late = at(3, [*pods, starting("c", SHAPE, engine="L")])
+    assert (late.victims, late.progress("L")) == (["c"], None)

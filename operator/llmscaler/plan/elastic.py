@@ -76,6 +76,7 @@ def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime)
     joined = [pod for pod in staying if _joined(engine, pod)]
     # Ray places a new rank on any node with room, even one whose pod is on its way out.
     strangers = len(engine.placement.node_ips) > 1 + len(joined)
+    strangers |= any(_may_yet_join(pod) for pod in engine.followers if pod not in staying)
     about_to_join = any(
         not pod.trouble and now - pod.created < JOIN_PATIENCE
         for pod in staying
@@ -89,6 +90,11 @@ def _size_to_ask(engine: Engine, staying: list[Pod], target: int, now: datetime)
     if not under_way and (strangers or about_to_join or vacancy.obstacle(engine, now)):
         return engine.size
     return fits
+
+
+def _may_yet_join(pod: Pod) -> bool:
+    has_stopped = pod.ended or pod.progress.stopped_at is not None
+    return pod.ip is not None and pod.node is not None and not (has_stopped or pod.node.departing)
 
 
 def _joined(engine: Engine, pod: Pod) -> bool:
