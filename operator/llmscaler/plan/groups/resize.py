@@ -75,6 +75,7 @@ def _size_to_ask(engine: Group, staying: list[Pod], target: int, now: datetime) 
     joined = [pod for pod in staying if _joined(engine, pod)]
     # A new rank may be placed on any pod with room, even one that is on its way out.
     strangers = len(engine.placement.node_ips) > 1 + len(joined)
+    strangers |= any(_may_yet_join(pod) for pod in engine.followers if pod not in staying)
     about_to_join = any(
         not pod.problem and now - pod.created < JOIN_TIMEOUT for pod in staying if pod not in joined
     )
@@ -86,6 +87,11 @@ def _size_to_ask(engine: Group, staying: list[Pod], target: int, now: datetime) 
     if not under_way and (strangers or about_to_join or rank_release.blocking_check(engine, now)):
         return engine.size
     return fits
+
+
+def _may_yet_join(pod: Pod) -> bool:
+    has_stopped = pod.ended or pod.progress.stopped_at is not None
+    return pod.ip is not None and pod.node is not None and not (has_stopped or pod.node.departing)
 
 
 def _joined(engine: Group, pod: Pod) -> bool:
