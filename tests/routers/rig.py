@@ -159,8 +159,8 @@ class Planner:
         return self.views[-1]
 
     def want(self, *wanted, unwanted=(), isolated=()):
-        roster = DesiredMembers(addresses(*wanted), addresses(*unwanted), addresses(*isolated))
-        self.routers.set_members(KEY, self.router, roster)
+        desired = DesiredMembers(addresses(*wanted), addresses(*unwanted), addresses(*isolated))
+        self.routers.set_members(KEY, self.router, desired)
         self.look()
 
     async def sees(self, check, seconds=20):

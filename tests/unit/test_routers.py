@@ -23,8 +23,8 @@ def unrouted(seconds=5):
 
 
 def view(wanted=(), unwanted=(), **sets):
-    roster = DesiredMembers(frozenset(wanted), frozenset(unwanted))
-    return RouterView(roster, known=True, **{name: frozenset(each) for name, each in sets.items()})
+    desired = DesiredMembers(frozenset(wanted), frozenset(unwanted))
+    return RouterView(desired, known=True, **{name: frozenset(each) for name, each in sets.items()})
 
 
 def plan(replicas, pods, seen, routers=(ROUTER,), **fields):
@@ -40,7 +40,7 @@ def drains(planned):
 def test_a_router_is_noted_on_the_pod_before_the_pod_is_added():
     planned = plan(1, [changed(member(), routers=None)], view())
     assert (planned.progress("a").routers, planned.all(SetMembers)) == ([ROUTER], [])
-    assert plan(1, [member()], view()).all(SetMembers)[0].roster.wanted == {A}
+    assert plan(1, [member()], view()).all(SetMembers)[0].desired.wanted == {A}
 
 
 def test_a_pod_counts_as_serving_once_the_router_uses_it():
@@ -71,7 +71,7 @@ def test_an_isolated_pod_is_not_taken_back():
 def test_the_address_of_a_vanished_pod_is_ours_until_the_router_has_dropped_it():
     status = Status(routers=[RouterStatus(router=ROUTER, members=[A, B])])
     planned = plan(1, [member()], RouterView(), status=status)
-    assert planned.all(SetMembers)[0].roster == DesiredMembers(frozenset([A]), frozenset([B]))
+    assert planned.all(SetMembers)[0].desired == DesiredMembers(frozenset([A]), frozenset([B]))
     assert planned.status.routers[0].members == [A, B]
     dropped = plan(1, [member()], view([A], [B], listed=[A]), status=status)
     assert dropped.status.routers[0].members == [A]
@@ -82,7 +82,7 @@ def test_an_ended_pod_that_no_status_has_is_taken_off_the_router_before_it_goes(
     ended = member(owned=owned, ended=True, engine_started=False, deadline=ago(1), state=None)
     orphan = changed(ended, leaving_since=ago(1), stopped_at=ago(1))
     unread, listed = plan(0, [orphan], RouterView()), {"listed": [A], "in_use": [A]}
-    assert (unread.all(SetMembers)[0].roster.unwanted, unread.all(RemoveFinalizer)) == ({A}, [])
+    assert (unread.all(SetMembers)[0].desired.unwanted, unread.all(RemoveFinalizer)) == ({A}, [])
     assert not plan(0, [orphan], view(unwanted=[A], **listed)).all(RemoveFinalizer)
     assert plan(0, [orphan], view(unwanted=[A])).all(RemoveFinalizer)
     heir = replace(member("b"), ip=orphan.ip)
@@ -91,7 +91,7 @@ def test_an_ended_pod_that_no_status_has_is_taken_off_the_router_before_it_goes(
 
 def test_a_router_that_leaves_the_spec_is_emptied_and_then_forgotten():
     planned = plan(1, [member()], view([A], listed=[A], in_use=[A]), routers=())
-    assert (planned.all(SetMembers)[0].roster.unwanted, planned.progress("a")) == ({A}, None)
+    assert (planned.all(SetMembers)[0].desired.unwanted, planned.progress("a")) == ({A}, None)
     emptied = plan(1, [member()], view(unwanted=[A]), routers=())
     assert (emptied.progress("a").routers, emptied.status.routers) == (None, None)
 
@@ -105,4 +105,4 @@ def test_a_member_whose_note_is_lost_is_not_removed():
 def test_a_follower_that_takes_over_a_members_address_is_not_added():
     status = Status(routers=[RouterStatus(router=ROUTER, members=[A], isolated=[])])
     planned = plan(1, [pod("follower", engine="b", ip="10.3.0.1")], view(), status=status)
-    assert planned.all(SetMembers)[0].roster.wanted == set()
+    assert planned.all(SetMembers)[0].desired.wanted == set()

@@ -1,5 +1,7 @@
 """A leaving pod's steps, and the verdict on its GPUs."""
 
+from dataclasses import replace
+
 import pytest
 
 from llmscaler.api.gpus import Allocation, Device, GpuProcess, GpuReport
@@ -14,7 +16,18 @@ from llmscaler.plan.actions import (
     TaintNode,
 )
 from llmscaler.state.world import GpuSample, Node
-from tests.builders import NOW, Planned, ago, pending, pod, spec, world
+from tests.builders import (
+    ELASTIC,
+    NOW,
+    Planned,
+    ago,
+    changed,
+    elastic_engine,
+    pending,
+    pod,
+    spec,
+    world,
+)
 
 EMPTY = spec(replicas=0)
 DRAINING = Intent(hold=True, draining=True, serial=1)
@@ -208,7 +221,7 @@ def test_the_node_is_tainted_before_the_hold_ends():
         [TaintNode("node", (LEAK,), "a")],
         [],
     )
-    [removal] = leaked(quarantined=frozenset(["GPU-a"])).all(RemoveFinalizer)
+    [removal] = leaked(tainted_for=frozenset(["GPU-a"])).all(RemoveFinalizer)
     assert removal.verdict.message.endswith("the node is tainted")
 
 
@@ -250,3 +263,22 @@ def test_after_an_api_server_outage_a_silent_pod_waits_for_kube_proxy_but_not_fo
     assert Planned(seen).names(DeletePod) == []
     assert Planned(seen, now=ago(-225)).names(DeletePod) == ["a"]
     assert Planned(world(spec(replicas=0), [drained])).names(DeletePod) == ["a"]
+
+
+def test_a_deleted_follower_is_draining_while_its_engine_has_requests():
+    of = spec(elastic=ELASTIC, replicas=2)
+    leader, follower = elastic_engine("L", of, ["a"], load=Load(in_flight=1))
+    follower = changed(replace(follower, deadline=ago(-300)), intent=DRAINING, leaving_since=ago(5))
+    phases = {
+        each.pod: each.phase for each in Planned(world(of, [leader, follower])).status.leaving
+    }
+    assert phases == {"L": "Draining", "a": "Draining"}
+
+
+def test_a_drained_pod_is_not_said_to_be_finishing_requests():
+    assert plan(pod("a", **draining(drained=True))).status.leaving[0].blocked_by == "stopping"
+
+
+def test_no_deadline_is_given_before_the_drains_start_is_on_record():
+    only_one = Planned(world(spec(), [pod("a", deadline=ago(-300))]))
+    assert only_one.status.leaving[0].deadline is None

@@ -83,7 +83,7 @@ class Explain:
 @dataclass(frozen=True)
 class SetMembers:
     router: Router
-    roster: DesiredMembers
+    desired: DesiredMembers
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,7 @@ def decide(world: World, now: datetime) -> Plan:
         return Plan(tuple(actions), waiting, min(deadlines, default=None))
 
     scaling = autoscale(world, spec, deployment.status, now) if spec else None
-    leaving = [
-        termination.explanation(f.pod, waits[f.pod.name]) for f in ours if isinstance(f, Remove)
-    ]
+    leaving = [termination.explanation(d, waits[d.pod.name]) for d in ours if isinstance(d, Remove)]
     decisions = Decisions(plan, activator, scaling, sorted(leaving, key=lambda each: each.pod))
     new_status = status_of(world, deployment, decisions, now)
     if scaling and scaling.action:
@@ -95,11 +93,11 @@ def _annotated(world: World, now: datetime) -> World:
 def _without_unresponsive(
     desired_pods: Iterable[DesiredPod], plan: ReplicaPlan, world: World
 ) -> Iterator[DesiredPod]:
-    paused = health.out_of_rotation(world, plan.kept)
+    unresponsive = health.out_of_rotation(world, plan.kept)
     for desired in desired_pods:
         yield (
             replace(desired, serves=False)
-            if isinstance(desired, Keep) and desired.pod.name in paused
+            if isinstance(desired, Keep) and desired.pod.name in unresponsive
             else desired
         )
 
@@ -142,12 +140,12 @@ def _sync_pods(
         if step := sync.sync_metadata(desired.pod, world, upstreams(desired.pod)):
             yield step
         elif isinstance(desired, Remove):
-            yield from termination.actions(desired.pod, waits[desired.pod.name], now)
+            yield from termination.actions(desired, waits[desired.pod.name], now)
         elif step := _keep(desired, by_name.get(desired.pod.engine), now):
             yield step
 
 
 def _keep(desired: Keep, engine: Group | None, now: datetime) -> Action | None:
     # The count of ranks goes first: once the next resize is asked for, a loss could go unseen.
-    step = (engine and rank_release.sync_metadata(engine, desired.pod, now)) or sync.keep(desired)
+    step = (engine and rank_release.record_ranks(engine, desired.pod, now)) or sync.keep(desired)
     return step or (disruption.protection(engine, desired.pod, now) if engine else None)

@@ -61,18 +61,18 @@ def to_note(pod: Pod, world: World) -> list[Router] | None:
 
 def changes(world: World) -> Iterator[SetMembers]:
     for router, view in world.routers.items():
-        if (roster := _desired_members(world, router)) != view.roster:
-            yield SetMembers(router, roster)
+        if (desired := _desired_members(world, router)) != view.desired:
+            yield SetMembers(router, desired)
 
 
 def statuses(world: World) -> list[RouterStatus]:
     spec = world.deployment.spec if world.deployment else None
     found = []
     for router, view in world.routers.items():
-        roster, before = _desired_members(world, router), _statuses(world.deployment).get(router)
-        sure = view.known and view.roster == roster
+        desired, before = _desired_members(world, router), _statuses(world.deployment).get(router)
+        sure = view.known and view.desired == desired
         left = (view.listed | view.in_use) if sure else frozenset(before.members if before else ())
-        members = roster.wanted | (roster.unwanted & left)
+        members = desired.wanted | (desired.unwanted & left)
         named = spec is None or router in (spec.routers or [])
         # A router that was taken out of the spec and cannot be reached is given up.
         if named or (members and not view.problem):
@@ -116,7 +116,7 @@ def _belongs(pod: Pod, router: Router, world: World) -> bool:
 
 
 def _may_use(view: RouterView, address: str) -> bool:
-    told = view.roster is not None and address not in view.roster.wanted
+    told = view.desired is not None and address not in view.desired.wanted
     return not (told and view.known) or address in view.in_use
 
 
@@ -127,7 +127,7 @@ def _used_by_all(view: RouterView) -> frozenset[str]:
 def _isolated(world: World, router: Router) -> frozenset[str]:
     view, before = world.routers[router], _statuses(world.deployment).get(router)
     remembered = frozenset(before.isolated if before else ())
-    return view.isolated if view.known and view.roster else view.isolated | remembered
+    return view.isolated if view.known and view.desired else view.isolated | remembered
 
 
 def _statuses(deployment: LLMDeployment | None) -> dict[Router, RouterStatus]:

@@ -52,7 +52,7 @@ class Node:
     # Its GPUs are time-sliced or under MPS.
     shares_gpus: bool = False
     # The leaked devices that it is tainted for.
-    quarantined: frozenset[str] = frozenset()
+    tainted_for: frozenset[str] = frozenset()
     # Why it may not be tainted, if so.
     taint_refusal: str | None = None
 
@@ -98,7 +98,7 @@ class Pod:
     skips_hold: bool = False
     do_not_disrupt: bool = False
     explanation: Explanation | None = None
-    # Set by `routing.marked`: a router has yet to use it; has given it up for good; may use it.
+    # Set by `routers.marked`: a router has yet to use it; has given it up for good; may use it.
     unlisted: bool = False
     isolated: bool = False
     used_by: str | None = None
@@ -151,7 +151,7 @@ class RouterView:
     """What the pods of one router have of our members."""
 
     # The last that was handed over.
-    roster: DesiredMembers | None = None
+    desired: DesiredMembers | None = None
     # Every pod of the router that runs has been read.
     known: bool = False
     listed: frozenset[str] = frozenset()

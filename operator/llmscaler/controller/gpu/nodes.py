@@ -34,7 +34,7 @@ class Nodes:
             has_evidence=self._readers.source(name, resource) is not None,
             reading=self._readers.latest(name, resource),
             shares_gpus=sharing != "none" or resource.endswith(".shared"),
-            quarantined=frozenset(each.leak.device for each in leak_annotation.read(body)),
+            tainted_for=frozenset(each.leak.device for each in leak_annotation.read(body)),
             taint_refusal=self.taint_refusal(body),
         )
 

@@ -21,6 +21,7 @@ RECENT = timedelta(seconds=5)
 # A reading that fails may do so by a timeout, long after it was asked for.
 RECENT_FAILURE = timedelta(seconds=30)
 
+# It is stored in verdicts, and compared with them.
 _ACTOR_LINGERS = "Ray still shows the actor of a removed rank"
 
 
@@ -53,7 +54,7 @@ def is_unconfirmed(pod: Pod) -> bool:
     return pod.progress.vacated_at is not None and (found is None or found.outcome == "Leaked")
 
 
-def sync_metadata(engine: Group, pod: Pod, now: datetime) -> Record | None:
+def record_ranks(engine: Group, pod: Pod, now: datetime) -> Record | None:
     """Notes each loss of ranks, and then gives it a verdict."""
     if pod.revision.ranks_per_pod == 1 or not engine.placement or engine.resizing or not pod.node:
         return None
@@ -112,9 +113,7 @@ def _read(engine: Group, pod: Pod, now: datetime) -> GpuCheck:
     if pod.ip in engine.placement.lingering_ips:
         return GpuCheck(pod, "Leaked", _ACTOR_LINGERS)
     if not (node and node.has_evidence):
-        return GpuCheck(
-            pod, "Unverified", "Ray shows no actor, but nothing reports the node's GPUs"
-        )
+        return GpuCheck(pod, "Unverified", "no rank is left, but nothing reports the node's GPUs")
     reading = node.reading
     if not progress.devices:
         tried = reading and _fails_to_list(reading, pod, now)

@@ -105,7 +105,9 @@ class ReplicaPlan:
     @property
     def keeps_spare_ranks(self) -> bool:
         """Giving them up early would help only an engine that finds no room."""
-        if any((self.awaits_room or s.to_start) and not s.rejection for s in self.new_pods):
+        if any(
+            (self.awaits_room or batch.to_start) and not batch.rejection for batch in self.new_pods
+        ):
             return True
         short = [e for e, target in self.staying.items() if not e.routable or e.size < target]
         if not self.may_make_room:

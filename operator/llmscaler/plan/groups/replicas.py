@@ -23,7 +23,7 @@ def plan_replicas(world: World, engines: list[Group], now: datetime) -> ReplicaP
     plan = rollout.replace_outdated(plan, world, spec, engines, fallback, now)
     if fallback:
         plan = repair.during_rollout(plan, world, spec, fallback, now)
-    return rollout.surge(plan, spec, now)
+    return rollout.start_within_surge(plan, spec, now)
 
 
 def plan_unowned(engines: list[Group]) -> ReplicaPlan:

@@ -41,7 +41,7 @@ def replace_outdated(
     return plan
 
 
-def surge(plan: ReplicaPlan, spec: Spec, now: datetime) -> ReplicaPlan:
+def start_within_surge(plan: ReplicaPlan, spec: Spec, now: datetime) -> ReplicaPlan:
     if not plan.missing:
         return plan
     to_start = min(len(plan.missing), _room(plan, spec, now))

@@ -15,7 +15,7 @@ def scale(plan: ReplicaPlan, spec: Spec, *, has_waited_for_room: bool) -> Replic
     displaced = [e for e in updated if e.displaced and (spec.rollout.max_surge or not e.works)]
     current = [engine for engine in updated if engine not in displaced]
     total = sizing.reachable(spec, spec.replicas)
-    # Those that stay already cannot be resized. What they leave is not rounded up to an engine.
+    # Engines kept after a failed resize have their share. The rest is not rounded up for them.
     to_share = total - sum(plan.staying.values())
     while sizing.reachable(spec, to_share) > to_share:
         to_share -= 1

@@ -71,7 +71,9 @@ def plan_pods(
         # One engine pauses at a time, so that the others can serve.
         its_turn = not busy or engine in busy
         members = list(_resized(engine, target, its_turn, plan.unreachable_sizes(engine), now))
-        if any(isinstance(f, Keep) and f.ranks not in (None, engine.size) for f in members):
+        if any(
+            isinstance(each, Keep) and each.ranks not in (None, engine.size) for each in members
+        ):
             busy.append(engine)
         yield from members
     for engine in plan.kept_for_capacity:

@@ -68,24 +68,30 @@ def next_step(desired: Remove, status: Status | None, now: datetime) -> Wait:
     return wait.doing(_begin(desired, now) or wait.action)
 
 
-def explanation(pod: Pod, wait: Wait) -> Explanation:
-    phase = phase_of(pod)
+def explanation(desired: Remove, wait: Wait) -> Explanation:
+    pod, phase = desired.pod, phase_of(desired.pod)
+    # A follower's hook waits for its engine's requests, which the pod alone does not show.
+    if not pod.leaving or (phase == "Stopping" and not desired.empty):
+        phase = "Draining"
+    # Until its start is on record, a deadline would move with the clock.
+    deadline = wait.deadline if pod.progress.leaving_since else None
     return Explanation(
         pod=pod.name,
-        phase=phase if pod.leaving else "Draining",
+        phase=phase,
         blocked_by=wait.reason,
-        deadline=wait.deadline.replace(microsecond=0) if wait.deadline else None,
+        deadline=deadline and deadline.replace(microsecond=0),
         remedy=wait.remedy,
     )
 
 
-def actions(pod: Pod, wait: Wait, now: datetime) -> Iterator[Action]:
+def actions(desired: Remove, wait: Wait, now: datetime) -> Iterator[Action]:
+    pod = desired.pod
     if wait.action:
         yield wait.action
     writes_nothing = wait.action is None or isinstance(wait.action, ReadGpus)
     lasts = now - (pod.progress.leaving_since or now) >= WORTH_EXPLAINING_AFTER
     about_to_vanish = pod.deleted and not pod.finalizer and pod.progress.stopped_at
-    current = explanation(pod, wait)
+    current = explanation(desired, wait)
     if writes_nothing and lasts and current != pod.explanation and not about_to_vanish:
         yield Explain(pod, current)
 
@@ -127,10 +133,10 @@ def _stop_routing(desired: Remove, now: datetime) -> Wait | None:
     if pod.gate:
         return wait.doing(SetGate(pod, open=False, reason="Draining"))
     # The sidecar's quiet time means little while the pod is still in the Service.
-    is_ready = (
+    is_in_service = (
         pod.ready and not pod.terminating and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE
     )
-    if is_ready or for_routers:
+    if is_in_service or for_routers:
         return wait
     intent = record_intent(pod, Intent(draining=True)).progress.intent
     return wait.doing(record(pod, Progress(intent=intent, draining_since=now)))
@@ -158,9 +164,8 @@ def _await_drain(desired: Remove, now: datetime) -> Wait | None:
         found = f"{cut} open requests cannot be waited for" if cut else "nothing is left on it"
         if pod.state and pod.state.still_called:
             found += "; at its deadline traffic was still arriving, past the Service"
-        return wait.doing(
-            DeletePod(pod, Event("Drained", f"{pod.name}: {found}", warning=bool(cut)))
-        )
+        event = Event("Drained", f"{pod.name}: {found}", warning=bool(cut))
+        return _stopping(pod).doing(DeletePod(pod, event))
     if now - (wait.deadline or now) > SIDECAR_REPORTS_DEADLINE:
         message = f"{pod.name}: no word of the drain by its deadline"
         return wait.doing(DeletePod(pod, Event("DrainTimedOut", message, warning=True)))
@@ -181,12 +186,16 @@ def _draining(desired: Remove) -> Wait:
     return Wait("finishing its requests", deadline, remedy)
 
 
+def _stopping(pod: Pod) -> Wait:
+    remedy = f"{_NO_REMEDY} It is killed {pod.settings.drain.stop_seconds} s after SIGTERM."
+    return Wait("stopping", pod.deadline, remedy)
+
+
 def _await_engine_stop(desired: Remove, now: datetime) -> Wait | None:
     pod, stopped = desired.pod, Progress(stopped_at=now)
     if pod.node is None:
         return None
-    remedy = f"{_NO_REMEDY} It is killed {pod.settings.drain.stop_seconds} s after SIGTERM."
-    wait = Wait("stopping", pod.deadline, remedy) if desired.empty else _draining(desired)
+    wait = _stopping(pod) if desired.empty else _draining(desired)
     # Container statuses freeze while a pod terminates. The sidecar's SIGTERM is the only sign.
     if pod.ended or (pod.state and pod.state.engine_stopped):
         event = Event("EngineStopped", f"{pod.name}: the engine has exited")
@@ -218,14 +227,14 @@ def _taint_node(desired: Remove, now: datetime) -> Wait | None:
         found and found.leaks and pod.node and pod.finalizer and pod.progress.on_leak == "Taint"
     ):
         return None
-    if _is_quarantined(pod) or pod.node.taint_refusal or now - found.time > VERDICT_IS_RECORDED:
+    if _is_tainted(pod) or pod.node.taint_refusal or now - found.time > VERDICT_IS_RECORDED:
         return None
     return _releasing(pod).doing(TaintNode(pod.node.name, tuple(found.leaks), pod.name))
 
 
-def _is_quarantined(pod: Pod) -> bool:
+def _is_tainted(pod: Pod) -> bool:
     leaks = pod.progress.verdict.leaks if pod.progress.verdict else None
-    return bool(pod.node and leaks and {leak.device for leak in leaks} <= pod.node.quarantined)
+    return bool(pod.node and leaks and {leak.device for leak in leaks} <= pod.node.tainted_for)
 
 
 def _remove_finalizer(desired: Remove, status: Status | None, now: datetime) -> Wait:
@@ -240,7 +249,7 @@ def _remove_finalizer(desired: Remove, status: Status | None, now: datetime) -> 
     message = f"{pod.name} on {found.node}: {found.message}"
     if found.leaks and pod.node and pod.progress.on_leak == "Taint":
         refusal = pod.node.taint_refusal or "the API server did not take the taint in time"
-        message += "; the node is tainted" if _is_quarantined(pod) else f"; not tainted: {refusal}"
+        message += "; the node is tainted" if _is_tainted(pod) else f"; not tainted: {refusal}"
     event = Event(VERDICT_REASONS[found.outcome], message, warning=found.outcome != "Released")
     needs_event = now - found.time < VERDICT_IS_PUBLISHED
     return _releasing(pod).doing(RemoveFinalizer(pod, event, needs_event))

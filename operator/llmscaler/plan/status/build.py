@@ -105,8 +105,8 @@ def _main_conditions(
         and (world.service_port is not None or not spec.service.enabled)
         and (world.network_policy == "Current" or not spec.network_policy.enabled)
     )
-    paused = [engine for engine in kept if engine.unresponsive]
-    if ready == desired and at_rest and in_place and not (outdated or waits or paused):
+    unresponsive = [engine for engine in kept if engine.unresponsive]
+    if ready == desired and at_rest and in_place and not (outdated or waits or unresponsive):
         asleep = "Sleeping" if decisions.activator.state else "ScaledToZero"
         summary += _stale_settings(world)
         return conditions.main_conditions("Ready", "Serving" if desired else asleep, summary)
@@ -125,7 +125,7 @@ def _main_conditions(
         and check.outcome
     ]
     reason = "RollingOut" if outdated else "Scaling" if ready or waits else "Starting"
-    if paused and not (outdated or waits):
+    if unresponsive and not (outdated or waits):
         reason = "EngineUnresponsive"
     return conditions.main_conditions("Reconciling", reason, "; ".join([summary, *details[:3]]))
 
