@@ -20,6 +20,26 @@ REGRESSIONS = {
     "a pod is lost while the spec is invalid": History(
         ((None, "spoil_spec", True), (0, "fail_pod", 0))
     ),
+    "the last pod's wait runs out behind a load balancer": History(
+        (
+            (None, "cordon", 0),
+            (5, "scale", 6),
+            (20, "scale", 2),
+            (None, "evict", 5),
+            (2, "scale", 3),
+        ),
+        replicas=3,
+        shape=(3, 4, 1),
+        rollout=(1, 0),
+        scheduling_timeout=600,
+        deregistration_seconds=10,
+        clients=0,
+        on_leak="Taint",
+        memory_lingers=NEVER,
+        gpus_per_node=2,
+        roughness=0.03,
+        seed=5157,
+    ),
     "a rollout meets a quota": History(((None, "set_quota", 0), (0, "set_image", "b"))),
     "a quota goes on refusing pods": History(((None, "set_quota", 0), (0, "scale", 4))),
     "a pool is cordoned during a stalled rollout": History(

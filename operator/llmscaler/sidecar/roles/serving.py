@@ -82,6 +82,7 @@ class ServingRole:
         self._drain = Drain(spec, self.tracker)
         self._operator = operator
         self._terminating = False
+        self._lingered = False
         self._cut = 0
 
     def apply(self, intent: Intent) -> None:
@@ -137,8 +138,11 @@ class ServingRole:
         return self.tracker.requests > 0
 
     def _drained(self) -> bool:
-        if self._drain.since is None or self._lingering():
+        lingered, self._lingered = self._lingered, self._lingering()
+        if self._drain.since is None or self._lingered:
             return False
+        if lingered:
+            self._drain.restart_quiet_time()
         if self._drain.timed_out or self._is_stuck():
             return True
         return not self._has_work() and (not self._serves() or self._drain.is_quiet)
