@@ -97,7 +97,8 @@ class Events:
             self._api.patch(PODS, pod.name, {"metadata": {"labels": {label: None}}})
             if label == names.SERVICE_LABEL:
                 pod.suffer()
-            if label == names.DEPLOYMENT_LABEL and pod.engine and not pod.revision.elastic:
+            is_alone = pod.engine and pod.revision.ranks_per_pod == pod.revision.max_ranks
+            if label == names.DEPLOYMENT_LABEL and is_alone:
                 pod.owner, pod.doomed = None, True
                 pod.suffer()
 
