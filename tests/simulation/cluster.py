@@ -43,7 +43,7 @@ class Cluster:
         # The faults so far after which a replacement may be made to wait.
         self.failures = 0
         self.tenants = []
-        # In GPUs. Since when it has refused every pod that needs one, and the last such pod.
+        # In GPUs. Since when it has refused new pods, and the last pod if it refused that.
         self.quota, self.refused_since, self.refused = NEVER, None, None
         for source in history.sources:
             self.add_machine(source)
@@ -116,7 +116,10 @@ class Cluster:
                 self.refused_since, self.refused = self.refused_since or self.clock.seconds, pod
                 message = f'pods "{pod.name}" is forbidden: exceeded quota: gpus'
                 raise KubeError(message, HTTPStatus.FORBIDDEN)
-            self.refused_since = self.refused = None
+            self.refused = None
+            # A repair from an earlier spec does not end the new one's wait.
+            if not self.checks.capacity.is_outdated(pod):
+                self.refused_since = None
         body = self.api.create(PODS, manifest)
         pod.uid, self.pods[pod.name] = body["metadata"]["uid"], pod
         self.all_pods.append(pod)
