@@ -40,6 +40,17 @@ REGRESSIONS = {
         roughness=0.03,
         seed=5157,
     ),
+    "a pod is made with no answer, and the watch is late": History(
+        ((5, "set_image", "a"), (2, "set_image", "a"), (None, "set_image", "c")),
+        replicas=3,
+        rollout=(0, 1),
+        scheduling_timeout=600,
+        on_leak="Taint",
+        memory_lingers=NEVER,
+        start_seconds=240,
+        roughness=0.15,
+        seed=560,
+    ),
     "a rollout meets a quota": History(((None, "set_quota", 0), (0, "set_image", "b"))),
     "a quota goes on refusing pods": History(((None, "set_quota", 0), (0, "scale", 4))),
     "a pool is cordoned during a stalled rollout": History(

@@ -100,7 +100,12 @@ class Creator:
         with self._recording_rejection(batch, "Pod", params.name):
             if params.leads and (runtime := runtime_of(params.revision)):
                 await self._ensure_token(runtime)
-            self._deps.cache.pods.put(await kube.create(kinds.PODS, manifest))
+            try:
+                self._deps.cache.pods.put(await kube.create(kinds.PODS, manifest))
+            except KubeError as error:
+                if not error.is_refusal:
+                    self._deps.cache.expectations.add((self._owner.namespace, self._owner.name))
+                raise
         self._failed.remove(batch)
         await events.publish(kube, self._owner, do.Event("PodCreated", f"created {params.name}"))
 

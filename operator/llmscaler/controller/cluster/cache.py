@@ -29,7 +29,7 @@ class Cache:
         self.watched_namespace = watched_namespace
         self._own_namespace = own_namespace
         self.outage = OutageMonitor()
-        # Deployments with a pod that we may have taken out of the Service without hearing of it.
+        # Deployments with a pod that we may have made, or taken out of the Service, unanswered.
         self.expectations: set[Key] = set()
         # Of deployments that are reconciled: pods that left the watch, perhaps by an edited label.
         self.vanished: dict[Key, set[str]] = {}
@@ -82,7 +82,7 @@ class Cache:
             self.on_change(key)
 
     async def satisfy_expectations(self, kube: Kube, key: Key) -> bool:
-        """Relists after such a write. Until then, a plan could pick a second pod to remove."""
+        """Relists after such a write. Until then, a plan could make or remove a second pod."""
         if key in self.expectations:
             try:
                 pods, _ = await kube.list(kinds.PODS, key[0], f"{names.DEPLOYMENT_LABEL}={key[1]}")
