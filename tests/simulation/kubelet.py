@@ -63,6 +63,13 @@ class Pod:
         return self.revision.engine.image not in BAD_IMAGES
 
     @property
+    def is_plainly_bad(self):
+        """One that will crash cannot be told from a good one while it loads, until it has twice."""
+        leader = self.leader or self
+        is_loading = leader.engine and leader.engine.ranks and leader._restarts < 2
+        return not self.can_run and not is_loading
+
+    @property
     def is_endpoint(self):
         body = self.body
         return holds(body, "Ready") and names.SERVICE_LABEL in body["metadata"]["labels"]

@@ -70,7 +70,7 @@ class Repair:
         """A pod that could run waits for GPUs, and none that cannot is keeping them from it."""
         cluster = self._cluster
         pods = [pod for pod in cluster.pods.values() if pod.revision.gpus_per_pod]
-        useless = [pod for pod in pods if not pod.can_run and not is_deleted(pod.body)]
+        useless = [pod for pod in pods if pod.is_plainly_bad and not is_deleted(pod.body)]
         refused = cluster.refused
         if refused and refused.can_run and not useless:
             return cluster.quota_used + refused.revision.gpus_per_pod > cluster.quota

@@ -61,16 +61,27 @@ class Group:
         return any(pod.problem for pod in self.pods)
 
     @property
+    def has_room(self) -> bool:
+        """Enough of its pods are scheduled for it to start."""
+        placed = sum(pod.node is not None for pod in self.pods)
+        return placed >= self.revision.pods_for(self.revision.min_ranks)
+
+    @property
     def asked(self) -> int | None:
         """The size in its leader's intent."""
         return self.leader.progress.intent.ranks if self.leader else None
 
     @cached_property
-    def routable(self) -> bool:
-        """New requests reach it."""
+    def in_service(self) -> bool:
         leader = self.leader
-        in_service = leader and leader.ready and leader.gate and not leader.terminating
-        return bool(self.works and leader and in_service and not leader.unlisted)
+        return bool(
+            self.works and leader and leader.ready and leader.gate and not leader.terminating
+        )
+
+    @property
+    def routable(self) -> bool:
+        """New requests reach it, through every router too."""
+        return self.in_service and not self.pods[0].unlisted
 
     @property
     def leaving(self) -> bool:

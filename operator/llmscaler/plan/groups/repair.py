@@ -105,7 +105,8 @@ def while_paused(world: World, size: int, engines: list[Group], now: datetime) -
 
 def _last_served(world: World, engines: list[Group]) -> Revision | None:
     spec = world.deployment.spec if world.deployment else None
-    serving = [engine.revision for engine in engines if engine.routable]
+    # Whether or not a router has it yet.
+    serving = [engine.revision for engine in engines if engine.in_service]
     if spec and spec.revision in serving:
         return spec.revision
     # None is stored yet just after an upgrade.
@@ -168,6 +169,8 @@ def _in_the_way(
 
 def _start_failures(engine: Group, now: datetime) -> Iterator[str]:
     for pod in () if engine.works else engine.pods:
+        if pod.unschedulable and now - pod.created > SCHEDULING_GRACE and not engine.has_room:
+            yield "too few of its pods have room"
         if pod.problem and not pod.unschedulable:
             yield pod.problem.message
         timeout = pod.settings.health.startup_timeout_seconds

@@ -95,8 +95,7 @@ def _unreachable_sidecars(world: World, now: datetime) -> Iterator[Problem]:
 
 def _by_relevance(engine: Group) -> Iterable[Pod]:
     """An engine with too few GPUs to start cannot show that its crashes are over."""
-    placed = sum(pod.node is not None for pod in engine.pods)
-    if placed >= engine.revision.pods_for(engine.revision.min_ranks):
+    if engine.has_room:
         return engine.pods
     return sorted(engine.pods, key=lambda pod: not pod.unschedulable)
 
