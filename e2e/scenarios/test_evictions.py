@@ -160,7 +160,8 @@ async def test_the_only_replica_cannot_be_evicted_while_its_replacement_loads(sp
     async with load(url) as tally:
         await kubectl("cordon", pod["spec"]["nodeName"])
         [new] = await space.until(lambda: set(space.pods("llm")) - {old})
-        await space.until(lambda: do_not_disrupt(space.all_pods[new]), "do-not-disrupt", 5)
+        await space.until(lambda: do_not_disrupt(space.all_pods[new]), "do-not-disrupt")
+        assert not is_ready(space.all_pods[new])
         await budget_allows(space, 0)
         refusals = await keep_evicting(space, old)
         await space.settled("llm", 1)

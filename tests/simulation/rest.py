@@ -139,7 +139,9 @@ def _allowance_is_spent(cluster):
     # Old engines that have grown up to the allowance cannot tell that they fill the cluster.
     has_filled_it = capacity.has_grown and serving >= capacity.floor(desired(capacity.spec))
     size = desired(capacity.spec) if has_filled_it else capacity.had_room
-    return bool(old) and serving - min(old) < capacity.floor(size)
+    # The last goes only if the size that is asked for allows that.
+    least = max(capacity.floor(size), min(capacity.floor(desired(capacity.spec)), 1))
+    return bool(old) and serving - min(old) < least
 
 
 def _wastes_gpus(cluster, pods):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from llmscaler.api.sidecar import Load, Resize
-from llmscaler.plan.actions import CreateFollower, CreateLeader
+from llmscaler.plan.actions import ApplyBudget, CreateFollower, CreateLeader
 from llmscaler.state.world import Problem
 from tests.builders import (
     ELASTIC,
@@ -92,9 +92,9 @@ def test_a_node_is_not_held_for_a_size_that_cannot_be_had():
     leader, *followers = elastic_engine("old", THREE, ["o"])
     displaced = [replace(leader, node=replace(leader.node, departing=True)), *followers]
     pods = [*displaced, *elastic_engine("new", THREE, ["n"])]
-    for status, phase in ((None, "Serving"), (after_two_failures().status, "Draining")):
-        _, old = Planned(world(THREE, pods, status)).status.engines
-        assert (old.name, old.phase) == ("old", phase)
+    planned = Planned(world(THREE, pods, after_two_failures().status, min_available=None))
+    [budget] = planned.all(ApplyBudget)
+    assert (planned.victims, len(pods) - budget.min_available) == ([], 1)
 
 
 def test_a_pod_that_was_deleted_under_the_resize_does_not_count():

@@ -22,10 +22,12 @@ def replace_outdated(
     fallback: Revision | None,
     now: datetime,
 ) -> ReplicaPlan:
-    has_spare = plan.surplus or any(engine.size > n for engine, n in plan.staying.items())
+    lacks_room = _lacks_room(plan)
+    spare = [*plan.surplus, *(engine for engine, n in plan.staying.items() if engine.size > n)]
     # Also while what makes room is leaving, or the wait would start again and take it back.
+    is_making_room = any(engine.leaving or engine.lasting_size < engine.size for engine in spare)
     makes_room = any(engine.resize_failed for engine in engines) or (
-        has_spare and (has_waited_for_room(world, spec, now) or _lacks_room(plan))
+        spare and (lacks_room or (is_making_room and has_waited_for_room(world, spec, now)))
     )
     if not (fallback or makes_room or any(e.revision != spec.revision for e in engines)):
         return plan
@@ -33,10 +35,12 @@ def replace_outdated(
     outdated = [engine for engine in plan.healthy if engine.revision != spec.revision]
     outdated.sort(key=lambda engine: engine.displaced)
     plan = replace(plan, rollout=limits).retiring(outdated, limits.floor, "the spec has changed")
-    # On a full cluster, the replacement of one whose resize failed needs its GPUs.
-    repair_floor = 0 if limits.timed_out else sizing.reachable(spec, spec.replicas)
     for engine in plan.resize_failed:
-        floor = repair_floor if engine.revision == spec.revision else limits.floor
+        floor = limits.floor
+        if engine.revision == spec.revision:
+            # On a full cluster, its replacement needs its GPUs.
+            is_in_the_way = limits.timed_out and (lacks_room or engine.leaving)
+            floor = 0 if is_in_the_way else sizing.reachable(spec, spec.replicas)
         plan = plan.retiring([engine], floor, engine.failure or "")
     return plan
 
@@ -100,7 +104,9 @@ def _limits(
         old = (engine.size for engine in engines if engine.revision != spec.revision)
         one_engine = max(one_engine, min(old, default=0))
     if (unavailable := spec.rollout.max_unavailable) is not None:
-        floor = size - unavailable * one_engine
+        allowance = unavailable * one_engine
+        # A cluster that is too small is no reason to stop the last engine.
+        floor = max(size - allowance, min(total - allowance, 1))
         return Rollout(after, timed_out, floor, floor)
     if total and (spec.rollout.max_surge == 0 or timed_out):
         floor = max(size - one_engine, 1)

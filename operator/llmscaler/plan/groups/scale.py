@@ -37,8 +37,7 @@ def scale(plan: ReplicaPlan, spec: Spec, *, has_waited_for_room: bool) -> Replic
     overshoots = any(e.lasting_size < target <= e.size for e, target in staying.items())
     needed_while_growing = total if plan.keeps_spare_ranks or overshoots else 0
     plan = plan.retiring(plan.surplus, needed_while_growing, "the deployment is shrinking")
-    out_of_reach = sum(max(n - plan.attainable_size(e), 0) for e, n in staying.items())
-    return plan.retiring(displaced, total - out_of_reach, "its node is going away")
+    return plan.retiring(displaced, total, "its node is going away")
 
 
 def share_out(
