@@ -29,7 +29,9 @@ def replace_outdated(
     makes_room = any(engine.resize_failed for engine in engines) or (
         spare and (lacks_room or (is_making_room and has_waited_for_room(world, spec, now)))
     )
-    if not (fallback or makes_room or any(e.revision != spec.revision for e in engines)):
+    # It is over once the last old engine is deleted, so that the next starts with a new wait.
+    has_old = any(e.revision != spec.revision and not e.fatal_reason for e in engines)
+    if not (fallback or makes_room or has_old):
         return plan
     limits = _limits(plan, world, spec, engines, fallback, now)
     outdated = [engine for engine in plan.healthy if engine.revision != spec.revision]
