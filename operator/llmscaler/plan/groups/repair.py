@@ -98,7 +98,12 @@ def while_paused(world: World, size: int, engines: list[Group], now: datetime) -
     resizes = tuple(failed_resizes.remembered(world, served, size, engines, now))
     plan = replace(plan, pods_wanted=served.pods_for(size), failed_resizes=resizes)
     ours = [e for e in plan.kept_for_capacity if e.revision == served and not e.resize_failed]
-    others = (e for e in plan.kept_for_capacity if e not in ours and (e.works or not e.has_problem))
+    # One of another revision is given no more pods, so it counts only if it can start as it is.
+    others = (
+        engine
+        for engine in plan.kept_for_capacity
+        if engine not in ours and (engine.works or (engine.has_room and not engine.has_problem))
+    )
     size -= sum(engine.size for engine in others)
     return _restore(plan, _new_pods(world, plan, served, now), size, ours)
 
