@@ -8,7 +8,8 @@ image:
   pullSecrets: []
 
 # A mirror, such as registry.example.com/mirror. It replaces the registry of the image above and of
-# the engines' default images. An image named under `engines` or in a resource is used as it is.
+# the engines' default images: nvcr.io/nvidia/x becomes <imageRegistry>/nvidia/x. An image named
+# under `engines` or in a resource is used as it is.
 imageRegistry: ""
 
 # The image for resources that name none. Empty means the official image that this release pins.
@@ -27,7 +28,8 @@ podDefaults: {}
 # Whether a podTemplate may reach into the node, as with hostPath or a privileged container.
 allowHostAccess: false
 
-# Gives no fsGroup to a Dynamo pod with a cache. On OpenShift, which assigns one, none is ever given.
+# Gives no fsGroup to a Dynamo pod with a cache. On OpenShift, which assigns one, this is automatic
+# if Helm can see the cluster's APIs.
 skipFsGroup: false
 
 # Serves LLMDeployments in this namespace alone, with no right to write anything cluster-wide.

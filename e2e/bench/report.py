@@ -43,6 +43,10 @@ LABELS = {
     "reaction_p99_s": "seconds to react, p99",
     "peak_rss_mib": "peak MiB",
 }
+# The manual omits these, which follow from other measures or only describe the load.
+DETAILS = ("added_p50_ms", "reports_per_s")
+# The manual gives a range only if a repeat is further than this share from the median.
+NOTABLE_SPREAD = 0.1
 _KEY = re.compile(rf"^({'|'.join(LABELS)})(?:_(\d+))?\b")
 
 
@@ -57,9 +61,9 @@ def write() -> str:
 
 
 def publish() -> None:
-    """Goals that are met only repeat their figures, so the manual leaves them out."""
+    """The manual is brief: it leaves out details, narrow ranges and the goals that are met."""
     pictures = sorted((FOLDER / "images").glob("*.png"), reverse=True)
-    text = _report(pictures, tables(results.load(), only_missed=True))
+    text = _report(pictures, tables(results.load(), brief=True))
     before, _, rest = PAGE.read_text().partition(BEGIN)
     _, found, after = rest.partition(END)
     if not found:
@@ -68,8 +72,8 @@ def publish() -> None:
     shutil.copytree(FOLDER / "images", PAGE.parent / "images", dirs_exist_ok=True)
 
 
-def tables(rows: Mapping[str, Row], *, only_missed: bool = False) -> str:
-    return "\n\n".join(_section(name, rows[name], only_missed) for name in GOALS if name in rows)
+def tables(rows: Mapping[str, Row], *, brief: bool = False) -> str:
+    return "\n\n".join(_section(name, rows[name], brief) for name in GOALS if name in rows)
 
 
 def _report(pictures: Iterable[Path], body: str) -> str:
@@ -77,17 +81,18 @@ def _report(pictures: Iterable[Path], body: str) -> str:
     return "\n\n".join([*links, body]) + "\n"
 
 
-def _section(name: str, row: Row, only_missed: bool) -> str:
+def _section(name: str, row: Row, brief: bool) -> str:
     figures = (
-        (_label(measure), *(_cell(row.values(contender, measure)) for contender in row.contenders))
+        (_label(measure), *(_cell(row.values(who, measure), brief) for who in row.contenders))
         for measure in row.measures
+        if not (brief and measure.startswith(DETAILS))
     )
     parts = [
         f"### {TITLES[name]}",
         f"Repeats: {len(row.repeats)}, on {row.cores} cores, {row.measured:%Y-%m-%d}.",
         _table(("", *row.contenders), figures),
     ]
-    if goals := [goal for goal in GOALS[name](row) if not (only_missed and goal.met)]:
+    if goals := [goal for goal in GOALS[name](row) if not (brief and goal.met)]:
         parts.append(_table(("Goal", "Measured", "Bound", "Met"), map(_verdict, goals)))
     return "\n\n".join(parts)
 
@@ -97,11 +102,13 @@ def _label(measure: str) -> str:
     return _KEY.sub(lambda m: LABELS[m[1]] + (f", {m[2]} streams" if m[2] else ""), measure)
 
 
-def _cell(values: Sequence[float]) -> str:
+def _cell(values: Sequence[float], brief: bool) -> str:
     if not values:
         return ""
-    least, middle, most = map(number, (min(values), median(values), max(values)))
-    return middle if least == most else f"{middle} ({least} to {most})"
+    centre = median(values)
+    least, middle, most = map(number, (min(values), centre, max(values)))
+    narrow = all(abs(value - centre) <= NOTABLE_SPREAD * abs(centre) for value in values)
+    return middle if least == most or (brief and narrow) else f"{middle} ({least} to {most})"
 
 
 def _verdict(goal: Goal) -> tuple[str, ...]:

@@ -1,4 +1,10 @@
-"""Run the simulator as local processes, for tests that need no cluster."""
+"""Run the simulator as local processes, for tests that need no cluster.
+
+    env = environment(state, gpu.memory.create_devices(state, node="a", count=1))
+    subprocess.Popen(["vllm", "serve", "sim", "--host", "127.0.0.1"], env=env, ...)
+
+Start it in a new session, and kill the whole process group afterwards.
+"""
 
 import os
 import subprocess

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 
 class Settings(NamedTuple):
-    load_seconds: float = 1.0
-    prefill_seconds: float = 0.05
-    prefill_seconds_per_token: float = 0.0
-    commit_seconds: float = 1.0
-    join_timeout_seconds: float = 300.0
-    release_seconds: float = 1.0
-    hang_on_exit: bool = False
-    fail_completions: bool = False
-    fail_commit: bool = False
-    transfer_breaks: bool = False
-    crash_on_start: bool = False
+    load_seconds: float = 1.0  # For one rank.
+    prefill_seconds: float = 0.05  # The time to the first token.
+    prefill_seconds_per_token: float = 0.0  # Added for each word of the prompt.
+    commit_seconds: float = 1.0  # For a resize's commit.
+    join_timeout_seconds: float = 300.0  # The wait for new ranks.
+    release_seconds: float = 1.0  # The time to free GPU memory.
+    hang_on_exit: bool = False  # SIGTERM is ignored.
+    fail_completions: bool = False  # Inference answers 500, and /health 200.
+    fail_commit: bool = False  # A resize answers 500, and the 503s never end.
+    transfer_breaks: bool = False  # A new rank's death kills the others at once.
+    crash_on_start: bool = False  # `vllm` exits with 1 while loading.
 
 
 def from_environment() -> Settings:

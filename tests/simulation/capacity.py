@@ -55,7 +55,7 @@ class Capacity:
         return (old.engine.image, old.elastic) != (new.engine.image, new.elastic)
 
     def floor(self, reference):
-        """The fewest ranks that a rollout may leave, by the table in docs/rollouts.md."""
+        """The fewest ranks that a rollout may leave, by the rules in docs/rollouts.md."""
         spec = self.spec
         wanted = min(reference, desired(spec))
         engine = max(min(spec.max_ranks, desired(spec)), self._largest_old)

@@ -17,7 +17,8 @@ from e2e.sim.rank import RankSpec
 
 EXPERTS = 64
 DRAIN_SETTING = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
-# Holds the fault of the next resize. Unlike a variable, it is not passed on to a replacement.
+# Holds the fault of the next resize: `hang`, `timeout` (408) or `commit`. Unlike a variable, it is
+# not passed on to a replacement.
 FAULT_FILE = Path(os.environ.get("SIM_FAULT_FILE", "/tmp/resize-fault"))
 
 log = logging.getLogger("vllm")
