@@ -74,7 +74,7 @@ class Checks:
             self._deleted(pod, after)
         if holds(old, names.GATE) != holds(new, names.GATE):
             self.service.gate_moved(pod)
-        if after.intent.ranks != before.intent.ranks:
+        if pod.engine and after.intent.ranks != before.intent.ranks:
             self._asked(pod, after.intent.ranks)
         self.capacity.written(pod)
         if before.leaving_since and not after.leaving_since:

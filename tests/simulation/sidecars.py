@@ -155,7 +155,7 @@ class Follower(Sidecar):
         leader = self.pod.leader and self.pod.leader.sidecar
         was_spared = leader and not leader.terminating
         done = super().pre_stop()
-        if was_spared and leader.terminating and leader.placement:
+        if was_spared and leader.terminating:
             self.cluster.checks.drained_for(self.pod)
         return done
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from llmscaler.api.sidecar import Intent, Load, Resize
+from llmscaler.api.sidecar import Intent, Load, Resize, SidecarState
 from llmscaler.plan.actions import CreateFollower, CreateLeader, DeletePod, SendIntent
 from llmscaler.state.world import Problem
 from tests.builders import (
@@ -34,10 +34,8 @@ def asked(planned, leader="L"):
 
 
 def unrouted(follower):
-    changes = {"leaving_since": ago(5), "intent": Intent(hold=True, draining=True)}
-    return replace(
-        follower, gate=False, ready=False, progress=follower.progress.model_copy(update=changes)
-    )
+    follower = changed(follower, leaving_since=ago(5), intent=Intent(hold=True, draining=True))
+    return replace(follower, gate=False, ready=False)
 
 
 def test_followers_wait_for_the_leaders_address():
@@ -77,22 +75,28 @@ def test_a_long_shrink_gives_no_head_start_on_the_deadline_of_the_whole_engine()
     assert not at(0, [leader, a, changed(unrouted(b), leaving_since=ago(400))]).all(DeletePod)
 
 
-def test_an_emptied_pod_is_deleted():
+def test_an_emptied_pod_is_deleted_once_it_has_heard_that_it_is_empty():
     leader, a, b = elastic_engine("L", SHAPE, ["a"], spare=["b"])
-    assert at(2, [leader, a, unrouted(b)]).names(DeletePod) == ["b"]
+    planned = at(2, [leader, a, unrouted(b)])
+    assert (asked(planned, "b"), planned.all(DeletePod)) == (0, [])
+    b = replace(unrouted(b), progress=planned.progress("b"))
+    assert not at(2, [leader, a, b]).all(DeletePod)
+    b = replace(b, state=SidecarState(intent=b.progress.intent))
+    assert at(2, [leader, a, b]).names(DeletePod) == ["b"]
+    assert asked(at(3, [leader, a, b]), "b") is None
 
 
 def test_a_spare_pod_is_kept_while_a_resize_might_still_use_it():
     leader, a, b = elastic_engine(
         "L", SHAPE, ["a"], spare=["b"], resize=Resize(target=3, phase="Calling")
     )
-    assert not at(2, [leader, a, unrouted(b)]).all(DeletePod)
+    assert asked(at(2, [leader, a, unrouted(b)]), "b") is None
 
 
 def test_a_state_that_answers_an_earlier_intent_proves_nothing():
     earlier = Intent(hold=True, ranks=2, serial=-2)
     leader, a, b = elastic_engine("L", SHAPE, ["a"], spare=["b"], intent=earlier)
-    assert not at(2, [leader, a, unrouted(b)]).all(DeletePod)
+    assert asked(at(2, [leader, a, unrouted(b)]), "b") is None
 
 
 def test_a_shrink_that_is_still_emptying_is_taken_back():

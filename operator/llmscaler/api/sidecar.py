@@ -78,6 +78,7 @@ class Intent(Model):
     # answers this intent from one that answered an earlier, equal one.
     serial: int = 0
     draining: bool = False
+    # The engine's size. For a follower, 0 says that it holds no rank and is about to be deleted.
     ranks: int | None = None
     hold: bool = False
     # The pods that serve: where an activator sends requests, and an engine while it is paused.

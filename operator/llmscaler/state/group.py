@@ -157,11 +157,16 @@ class Group:
         if self.leader.isolated:
             return "a router has isolated it, and cannot take that back"
         for follower in self.followers:
-            if follower.terminating and self.ranks_on(follower):
+            if follower.terminating and (self.ranks_on(follower) or self._drains_for(follower)):
                 return f"{follower.name}, which holds a rank, is being stopped"
             if self.leader.ip and follower.leader_ip not in (None, self.leader.ip):
                 return "its leader has a new address, which the followers do not know"
         return None
+
+    def _drains_for(self, follower: Pod) -> bool:
+        """A drain is not cancelled only because the placement has become unknown."""
+        may_hold_rank = follower.gate is not None and follower.progress.intent.ranks != 0
+        return self.leaving and self.works and self.placement is None and may_hold_rank
 
     @property
     def displaced(self) -> bool:

@@ -94,7 +94,9 @@ def _report_cuts(pod: Pod) -> Action | None:
 def keep(desired: Keep) -> Action | None:
     pod = desired.pod
     if pod.progress.intent.draining:
-        return record_intent(pod, Intent(draining=False))
+        # A follower may be given ranks again.
+        ranks = pod.progress.intent.ranks or None
+        return record_intent(pod, Intent(draining=False, ranks=ranks))
     if pod.progress.leaving_since:
         event = Event("DrainTakenBack", f"{pod.name} is needed again")
         return record(pod, Progress(leaving_since=None, draining_since=None), event)

@@ -62,7 +62,7 @@ def next_step(desired: Remove, status: Status | None, now: datetime) -> Wait:
         case "Stopping":
             steps = (_await_engine_stop, *steps)
         case _:
-            steps = (_stop_routing, _await_drain, _await_engine_stop, *steps)
+            steps = (_stop_routing, _tell_follower, _await_drain, _await_engine_stop, *steps)
     waits = (wait for step in steps if (wait := step(desired, now)))
     wait = next(waits, None) or _remove_finalizer(desired, status, now)
     return wait.doing(_begin(desired, now) or wait.action)
@@ -148,6 +148,20 @@ def _await_routers(desired: Remove, now: datetime) -> Wait | None:
         return None
     remedy = "If this lasts, status.routers says what is wrong with the router."
     return Wait(f"waiting for router {pod.used_by} to let it go", deadline, remedy)
+
+
+def _tell_follower(desired: Remove, now: datetime) -> Wait | None:
+    """That it has no rank, or its hook would drain the engine whenever the runtime is silent."""
+    pod, wait = desired.pod, _draining(desired)
+    engine_stays = not (pod.leads or desired.may_force)
+    if not (engine_stays and desired.empty and pod.ip) or pod.terminating:
+        return None
+    if pod.progress.intent.ranks != 0:
+        return wait.doing(record_intent(pod, Intent(ranks=0)))
+    has_heard = pod.state is not None and pod.state.intent == pod.progress.intent
+    is_overdue = now - (drain_deadline(pod) or now) > SIDECAR_REPORTS_DEADLINE
+    is_out_of_reach = pod.state is None and pod.node is not None and pod.node.departing
+    return None if has_heard or is_overdue or is_out_of_reach else wait
 
 
 def _await_drain(desired: Remove, now: datetime) -> Wait | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 import httpx
@@ -15,7 +16,8 @@ from llmscaler.sidecar.roles.base import LAUNCHER_START_SECONDS
 
 log = logging.getLogger(__name__)
 
-PLACEMENT_ATTEMPTS = 15
+# One each second.
+ATTEMPTS = 15
 
 
 class FollowerRole:
@@ -48,7 +50,7 @@ class FollowerRole:
         self._terminating = True
         async with httpx.AsyncClient(base_url=self._leader_url, trust_env=False) as leader:
             state = await self._state_of(leader)
-            if state and state.serving and may_hold_rank(state, self._pod_ip):
+            if state and state.serving and self._may_hold_rank(state):
                 await self._drain_engine(leader)
         if not (state and state.placement and self._pod_ip in state.placement.node_ips):
             await asyncio.sleep(LAUNCHER_START_SECONDS)
@@ -56,25 +58,35 @@ class FollowerRole:
     async def engine_exit(self) -> None:
         pass
 
+    def _may_hold_rank(self, leader: SidecarState) -> bool:
+        if leader.placement is None and self._intent.ranks == 0:
+            return False
+        return may_hold_rank(leader, self._pod_ip)
+
     async def _drain_engine(self, leader: httpx.AsyncClient) -> None:
         log.info("this pod holds a rank: draining the whole engine")
-        try:
-            await leader.get(
-                sidecar.PRE_STOP_PATH,
-                headers={sidecar.HOOK_HEADER: self._config.hook_token},
-                timeout=self._config.drain.total_seconds + 1,
-            )
-        except httpx.HTTPError as error:
-            log.info("the leader has gone: %r", error)
+        headers = {sidecar.HOOK_HEADER: self._config.hook_token}
+        deadline = time.monotonic() + self._config.drain.total_seconds + 1
+        for _ in range(ATTEMPTS):
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            try:
+                await leader.get(sidecar.PRE_STOP_PATH, headers=headers, timeout=left)
+            except httpx.HTTPError as error:
+                # A sidecar that restarts forgets the drain, and takes requests again.
+                log.info("the leader did not finish its drain: %r", error)
+                await asyncio.sleep(1)
+            else:
+                return
 
     async def _state_of(self, leader: httpx.AsyncClient) -> SidecarState | None:
         """Draining the engine cannot be cancelled, so one unknown placement must not cause it."""
         state = None
-        for _ in range(PLACEMENT_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             try:
                 response = await leader.get(sidecar.STATE_PATH)
                 state = SidecarState.model_validate_json(response.content)
-                if state.placement or not state.serving:
+                if state.placement or not state.serving or self._intent.ranks == 0:
                     break
             except (httpx.ConnectError, httpx.ConnectTimeout, ValidationError) as error:
                 log.info("no leader to wait for: %r", error)
