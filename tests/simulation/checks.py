@@ -168,7 +168,7 @@ class Checks:
                     self._known_to_go.add(each)
                 unlisted = each.machine.source == "exporter" and not progress_of(each.body).devices
                 (self._unlisted.add if unlisted else self._unlisted.discard)(each)
-        seen = self._view.states[pod.name]
+        seen = self._view.states.get(pod.name)
         if seen and seen.resize and seen.resize.phase == "Calling":
             if ranks != seen.resize.target:
                 self._fail("one resize", f"{pod.name} is asked for {ranks} during a call")

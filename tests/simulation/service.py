@@ -81,7 +81,9 @@ class Service:
 
     def _may_be_empty(self, pod):
         capacity, spec = self._capacity, self._capacity.spec
-        if spec is None or pod.owner != capacity.uid:
+        # A deleted deployment has no Service, whether or not the operator has heard.
+        live = self._cluster.deployment
+        if spec is None or pod.owner != capacity.uid or not live or is_deleted(live):
             return True
         # It has been heard to be out of order.
         state = capacity.view.states.get(pod.name)

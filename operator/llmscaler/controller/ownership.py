@@ -39,7 +39,7 @@ class OwnerRefManager:
             await self._find_vanished_pods()
         for pod in self.cache.pods.group(self.key):
             with self._noting_errors():
-                await self._claim_pod(pod)
+                await self._claim_pod(await self._refreshed(pod))
         for kind in (*kinds.CHILDREN, kinds.REVISIONS):
             for body in self.cache.stores[kind].group(self.key):
                 with self._noting_errors():
@@ -85,9 +85,19 @@ class OwnerRefManager:
         if not (deployment or cache.pods.group(key) or cache.vanished[key]):
             del cache.vanished[key]
 
+    async def _refreshed(self, pod: Json) -> Json:
+        """A namesake's pod may have been orphaned unseen, and we would replace it."""
+        owner, metadata = self._owner, pod["metadata"]
+        is_a_namesakes = owner and _is_held(pod) and not parse.owned_by(pod, owner.uid)
+        if not is_a_namesakes or "deletionTimestamp" in metadata:
+            return pod
+        if live := await self._get(kinds.PODS, metadata["name"]):
+            self.cache.pods.put(live)
+        return live or pod
+
     async def _claim_pod(self, pod: Json) -> None:
         metadata, owner = pod["metadata"], self._owner
-        labels = metadata["labels"]
+        labels = metadata.get("labels", {})
         selector = names.ACTIVATOR_LABEL if is_activator(pod) else names.DEPLOYMENT_LABEL
         matches = labels.get(selector) == self.key[1]
         if owner and parse.owned_by(pod, owner.uid):

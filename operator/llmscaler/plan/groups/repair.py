@@ -42,13 +42,15 @@ def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime)
 
 
 def fallback_of(
-    plan: ReplicaPlan, spec: Spec, engines: list[Group], now: datetime
+    plan: ReplicaPlan, world: World, spec: Spec, engines: list[Group], now: datetime
 ) -> Revision | None:
     """With nothing to replace, as on waking, the new revision gets the first try."""
     if plan.served == spec.revision:
         return None
     is_needed = (
         any(engine.revision != spec.revision for engine in engines)
+        # All of them may have been lost since the last plan.
+        or (spec.replicas and world.deployment and world.deployment.status.rollout)
         or plan.new_pods[-1].rejection
         or health.of_revision(plan.failures, spec.revision)
         or any(engine.has_problem or any(_start_failures(engine, now)) for engine in plan.staying)

@@ -19,7 +19,7 @@ def plan_replicas(world: World, engines: list[Group], now: datetime) -> ReplicaP
     plan = scale.scale(
         plan, spec, has_waited_for_room=rollout.has_waited_for_room(world, spec, now)
     )
-    fallback = repair.fallback_of(plan, spec, engines, now)
+    fallback = repair.fallback_of(plan, world, spec, engines, now)
     plan = rollout.replace_outdated(plan, world, spec, engines, fallback, now)
     if fallback:
         plan = repair.during_rollout(plan, world, spec, fallback, now)

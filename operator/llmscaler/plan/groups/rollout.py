@@ -30,7 +30,10 @@ def replace_outdated(
         spare and (lacks_room or (is_making_room and has_waited_for_room(world, spec, now)))
     )
     # It is over once the last old engine is deleted, so that the next starts with a new wait.
-    has_old = any(e.revision != spec.revision and not e.fatal_reason for e in engines)
+    has_old = any(
+        engine.revision != spec.revision and engine.leader and not engine.leader.terminating
+        for engine in engines
+    )
     if not (fallback or makes_room or has_old):
         return plan
     limits = _limits(plan, world, spec, engines, fallback, now)

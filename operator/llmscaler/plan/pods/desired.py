@@ -60,6 +60,7 @@ def plan_pods(
         for engine in still_in_service
         if engine.resizing or engine.resize_phase is ResizePhase.DUE
     ]
+    unheard = [engine for engine in plan.kept if _may_have_begun_unheard(engine)]
     for engine in plan.staying:
         # vLLM cannot be resized again once a resize has failed.
         if not engine.revision.elastic or engine.resize_failed:
@@ -69,7 +70,7 @@ def plan_pods(
         if target < engine.size and plan.keeps_spare_ranks:
             target = engine.size
         # One engine pauses at a time, so that the others can serve.
-        its_turn = not busy or engine in busy
+        its_turn = engine in busy or not (busy or any(each is not engine for each in unheard))
         members = list(_resized(engine, target, its_turn, plan.unreachable_sizes(engine), now))
         if any(
             isinstance(each, Keep) and each.ranks not in (None, engine.size) for each in members
@@ -96,7 +97,15 @@ def _has_resize_to_do(engine: Group) -> bool:
         return engine.works and (sheds_a_pod or engine.asked not in (None, engine.size))
     # The sidecar acts on the size that it last heard, also if that has been taken back since.
     heard = engine.state.intent.ranks
-    return engine.placement is not None and not {engine.asked, heard} <= {None, engine.size}
+    return engine.works and not {engine.asked, heard} <= {None, engine.size}
+
+
+def _may_have_begun_unheard(engine: Group) -> bool:
+    """On a size that was asked for and taken back since its last report."""
+    leader, state = engine.leader, engine.state
+    if not (leader and state and engine.asked):
+        return False
+    return leader.progress.intent.serial > state.intent.serial + 1
 
 
 def _unchanged(engine: Group) -> Iterator[DesiredPod]:
