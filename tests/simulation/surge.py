@@ -29,9 +29,14 @@ class Surge:
         capacity, spec = self._capacity, self._capacity.spec
         if spec is None or spec.elastic or capacity.stands_still:
             return 0
-        living = sum(
-            not (pod.revision.elastic or pod.stage == "Ended" or is_deleted(pod.body))
-            and not progress_of(pod.body).leaving_since
+        living = [
+            pod
             for pod in capacity.engines
+            if not (pod.revision.elastic or pod.stage == "Ended" or is_deleted(pod.body))
+            and not progress_of(pod.body).leaving_since
+        ]
+        # Only by trying can the operator learn which of two revisions fits.
+        both_try = any(pod.stage == "Pending" for pod in living) and not any(
+            pod.is_endpoint for pod in living
         )
-        return max(living - spec.replicas - spec.rollout.max_surge, 0)
+        return max(len(living) - spec.replicas - max(spec.rollout.max_surge, both_try), 0)

@@ -73,9 +73,12 @@ def during_rollout(
     ours = [engine for engine in ours if engine in plan.kept_for_capacity or not engine.works]
     most = len(plan.staying) + len(plan.missing) + spec.rollout.max_surge
     plan = _restore(plan, _new_pods(world, plan, fallback, now), size, ours)
-    # More than that were started before a repair was needed, as on waking. One goes on trying.
+    # More than that were started before a repair was needed, as on waking.
     new = sorted(plan.staying_of(spec.revision), key=scale.keep_priority)
-    excess = min(len(plan.kept) + plan.to_start - most, len(new) - 1)
+    # One goes on trying. With no surge, only until it is known that the repair has room beside it.
+    all_have_room = not plan.to_start and all(engine.has_room for engine in plan.kept)
+    trying = 1 if spec.rollout.max_surge or not all_have_room else 0
+    excess = min(len(plan.kept) + plan.to_start - most, len(new) - trying)
     in_excess = [engine for engine in new[: max(excess, 0)] if not engine.works]
     plan = replace(plan, staying={e: n for e, n in plan.staying.items() if e not in in_excess})
     return plan.retiring(in_excess, 0, "it makes way for the last revision that served")
