@@ -100,7 +100,9 @@ class ReplicaPlan:
     @property
     def cover_is_coming(self) -> bool:
         """For a Service that no engine is left in."""
-        return self.capacity_is_coming or any(engine.works for engine in self.kept_for_capacity)
+        after_back_off = any(batch.to_start and not batch.rejection for batch in self.new_pods)
+        is_kept = any(engine.works for engine in self.kept_for_capacity)
+        return self.capacity_is_coming or after_back_off or is_kept
 
     @property
     def keeps_spare_ranks(self) -> bool:
