@@ -410,6 +410,22 @@ REGRESSIONS = {
         roughness=0.03,
         seed=477,
     ),
+    "an old engine has refused to shrink": History(
+        events=(
+            (None, "spoil_resize", "refused"),
+            (20, "freeze_engine", 3, 15),
+            (3, "scale", 5),
+            (0, "spoil_resize", "refused"),
+            (None, "set_image", "huge"),
+            (0, "scale", 4),
+        ),
+        replicas=4,
+        shape=(3, 4, 1),
+        rollout=(2, None),
+        on_leak="Taint",
+        sources=("exporter", "agent"),
+        seed=1985,
+    ),
     "a rollout meets a quota": History(((None, "set_quota", 0), (0, "set_image", "b"))),
     "a quota goes on refusing pods": History(((None, "set_quota", 0), (0, "scale", 4))),
     "a pool is cordoned during a stalled rollout": History(

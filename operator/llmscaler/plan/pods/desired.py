@@ -121,7 +121,7 @@ def _needed(engine: Group, pod: Pod) -> bool:
     if engine.resize_failed:
         # Nothing is known of where its ranks are, but it will place no more.
         return pod.node is not None
-    return any(rank < (engine.asked or engine.size) for rank in engine.ranks_on(pod))
+    return any(rank < engine.lasting_size for rank in engine.ranks_on(pod))
 
 
 def _resized(
