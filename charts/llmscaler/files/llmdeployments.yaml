@@ -491,6 +491,36 @@ spec:
                 default:
                   enabled: true
                   port: 8000
+              balancer:
+                properties:
+                  replicas:
+                    default: 2
+                    description: How many balancer pods to run.
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                  maxQueuedRequests:
+                    default: 2048
+                    description: How many requests may wait in each of them. Further ones are answered
+                      with 503.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  queueTimeoutSeconds:
+                    default: 600
+                    description: How long a request may wait for an engine with room, before it is answered
+                      with 503.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  podTemplate:
+                    type: object
+                    description: A pod's `metadata` and `spec`, merged over the balancer's. Its container
+                      is `balancer`.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: Pods behind the Service that queue requests until an engine has room. `{}`
+                  turns it on.
               routers:
                 items:
                   properties:

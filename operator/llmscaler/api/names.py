@@ -18,6 +18,8 @@ ROLE_LABEL = f"{GROUP}/role"
 SERVICE_LABEL = f"{GROUP}/service"
 # Stands in for DEPLOYMENT_LABEL on an activator, which no HPA may count as a replica.
 ACTIVATOR_LABEL = f"{GROUP}/activator"
+# Likewise on a balancer.
+BALANCER_LABEL = f"{GROUP}/balancer"
 
 REVISION_ANNOTATION = f"{GROUP}/revision"
 PROGRESS_ANNOTATION = f"{GROUP}/progress"
@@ -42,6 +44,7 @@ FINALIZER = f"{GROUP}/gpu-release"
 ENGINE_CONTAINER = "engine"
 SIDECAR_CONTAINER = "sidecar"
 ACTIVATOR_CONTAINER = "activator"
+BALANCER_CONTAINER = "balancer"
 
 METRICS_GROUP = "custom.metrics.k8s.io"
 # The same in Prometheus and in the custom metrics API, so that one HPA works with either.

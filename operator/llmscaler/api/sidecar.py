@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from llmscaler.api.base import Model
+from llmscaler.api.base import Json, Model
 from llmscaler.api.engine import EngineType
 from llmscaler.api.gpus import MAX_AGE_SECONDS
 from llmscaler.api.spec import Drain, Elastic, Health, LiveSettings, Probe
@@ -16,6 +16,7 @@ HOOK_HEADER = "X-Llmscaler-Hook-Token"
 INTENT_PATH = "/intent"
 STATE_PATH = "/state"
 WATCH_PATH = "/watch"
+LOAD_PATH = "/load"
 STARTED_PATH = "/started"
 METRICS_PATH = "/metrics"
 READY_PATH = "/ready"
@@ -27,11 +28,11 @@ HEARTBEAT_SECONDS = 2.0
 LINGER_SHARE = 0.75
 # The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
 HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
-# From 2, an intent may have `settings` and a `deadline`. A sidecar echoes only the fields that it
-# knows, and the operator waits for an equal echo.
-PROTOCOL = 2
+# From 2, an intent may have `settings` and a `deadline`; from 3, `balancing` and `behind_balancers`.
+# A sidecar echoes only the fields that it knows, and the operator waits for an equal echo.
+PROTOCOL = 3
 
-SidecarRole = Literal["Engine", "ElasticLeader", "Follower", "Activator"]
+SidecarRole = Literal["Engine", "ElasticLeader", "Follower", "Activator", "Balancer"]
 
 
 class SidecarConfig(Model):
@@ -59,6 +60,10 @@ class SidecarConfig(Model):
     # Set on an activator, which answers for the model list while the model sleeps.
     served_model: str | None = None
     extra_paths: list[str] | None = None
+    # Set on a balancer or an activator: its own progress annotation, which holds its last intent.
+    progress_path: str | None = None
+    # Set on a balancer whose engines take their key from a Secret. The file may be missing.
+    api_key_path: str | None = None
 
     def updated(self, settings: LiveSettings | None) -> "SidecarConfig":
         if settings is None:
@@ -71,6 +76,20 @@ class SidecarConfig(Model):
                 "hold_seconds": hold_seconds,
             }
         )
+
+
+class Balancing(Model):
+    """What a balancer or an activator needs to know of its deployment."""
+
+    # The UID of each engine that takes requests, by its address. Addresses are reused.
+    members: dict[str, str] = Field(default_factory=dict)
+    # The addresses of the other balancers.
+    peers: list[str] = Field(default_factory=list)
+    max_queued_requests: int
+    queue_timeout_seconds: int
+    # The answer to /v1/models while no engine serves, and a digest of the spec that it is true of.
+    models: list[Json] = Field(default_factory=list)
+    models_of: str | None = None
 
 
 class Intent(Model):
@@ -87,6 +106,10 @@ class Intent(Model):
     settings: LiveSettings | None = None
     # When a drain must end, if the pod's grace period leaves it less than its own timeout.
     deadline: AwareDatetime | None = None
+    # To a balancer or an activator, in place of `upstreams`.
+    balancing: Balancing | None = None
+    # To an engine that nothing but balancers is known to call, so that its drain needs no quiet time.
+    behind_balancers: bool | None = None
 
 
 class Load(Model):
@@ -173,6 +196,10 @@ class SidecarState(Model):
     # The drain ran out of time because something kept sending to the pod itself.
     still_called: bool = False
     engine_stopped: bool = False
+    # The lasting fields of each entry in the engine's /v1/models.
+    models: list[Json] | None = None
+    # In the last ten minutes, something other than a balancer has called the proxy's port.
+    called_directly: bool = False
 
     def differs_beyond_load(self, other: "SidecarState | None") -> bool:
         return other is None or vars(self) != vars(other) | {"load": self.load}

@@ -171,6 +171,17 @@ class Service(Model):
     """The Service's port."""
 
 
+class Balancer(Model):
+    replicas: int = Field(2, ge=1, le=16)
+    """How many balancer pods to run."""
+    max_queued_requests: int = Field(2048, ge=1, le=4096)
+    """How many requests may wait in each of them. Further ones are answered with 503."""
+    queue_timeout_seconds: int = Field(600, ge=1, le=DAY)
+    """How long a request may wait for an engine with room, before it is answered with 503."""
+    pod_template: Fragment | None = None
+    """A pod's `metadata` and `spec`, merged over the balancer's. Its container is `balancer`."""
+
+
 class NetworkPolicy(Model):
     enabled: bool = False
     """Closes every port to other deployments' pods, except those for requests and for scrapes."""
@@ -269,6 +280,8 @@ class Spec(Revision):
     """How pods are replaced when the spec changes, counted in engines."""
     service: Service = Field(default_factory=Service)
     """The Service in front of the engines."""
+    balancer: Balancer | None = None
+    """Pods behind the Service that queue requests until an engine has room. `{}` turns it on."""
     routers: list[Router] | None = Field(None, max_length=8)
     """Routers that are told of each pod once it serves, and again before it drains."""
     network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)

@@ -64,6 +64,12 @@ def activator() -> None:
 
 
 @process
+def balancer() -> None:
+    """Queue requests until an engine has room. The operator configures this."""
+    sidecar()
+
+
+@process
 def node_agent(
     pod_uid: Annotated[str, typer.Option(envvar="POD_UID", help="Commands must name this UID.")],
     public_key: Annotated[Path, typer.Option(help="The operator's public key.")],
