@@ -7,7 +7,8 @@ import aiohttp
 import pytest
 from yarl import URL
 
-from llmscaler.sidecar.proxy.queue import QueueLimitError, RequestQueue
+from llmscaler.sidecar.proxy.bodies import KeptBytes, QueueLimitError
+from llmscaler.sidecar.proxy.queue import RequestQueue
 from tests.sidecar.rig import eventually
 
 HIDDEN = [
@@ -78,7 +79,8 @@ async def test_an_engine_that_closes_its_port_stops_serving_and_clients_are_told
 
 
 async def test_the_queue_is_bounded_in_count_bytes_and_time():
-    queue = RequestQueue([], max_seconds=0.1, max_requests=1, max_bytes=10)
+    queue, bodies = RequestQueue("engine", max_seconds=0.1, max_requests=1), KeptBytes(10)
+    queue.close()
     deadline = asyncio.get_running_loop().time() + 0.1
     first = asyncio.create_task(queue.next_route("/", deadline, may_fail_over=True))
     await asyncio.sleep(0)
@@ -88,9 +90,9 @@ async def test_the_queue_is_bounded_in_count_bytes_and_time():
         await first
     for _ in range(2):
         with (
-            queue.keeping(6),
+            bodies.keeping(6),
             pytest.raises(QueueLimitError, match="too many bytes"),
-            queue.keeping(6),
+            bodies.keeping(6),
         ):
             pass
 

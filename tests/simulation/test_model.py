@@ -106,7 +106,7 @@ class Backend:
 def test_a_resize_goes_through_the_same_states(pair, case, tmp_path):
     sizes, pair.cluster.resize_fault = RESIZES[case]
     model, backend = pair.model, Backend(pair.cluster.resize_fault)
-    queue, checkpoints = RequestQueue(["engine"], 60), CheckpointFile(tmp_path / "resize.json")
+    queue, checkpoints = RequestQueue("engine", 60), CheckpointFile(tmp_path / "resize.json")
     real = resizer.Resizer(
         *(model.config, backend, Mock(headers={}), backend, checkpoints, backend),
         *(Mock(), pair.traffic, queue, model.intent.ranks),

@@ -28,8 +28,9 @@ HEARTBEAT_SECONDS = 2.0
 LINGER_SHARE = 0.75
 # The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
 HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
-# From 2, an intent may have `settings` and a `deadline`; from 3, `balancing` and `behind_balancers`.
-# A sidecar echoes only the fields that it knows, and the operator waits for an equal echo.
+# From 2, an intent may have `settings` and a `deadline`; from 3, `balancing` and
+# `behind_balancers`. A sidecar echoes only the fields that it knows, and the operator waits for an
+# equal echo.
 PROTOCOL = 3
 
 SidecarRole = Literal["Engine", "ElasticLeader", "Follower", "Activator", "Balancer"]
@@ -87,9 +88,10 @@ class Balancing(Model):
     peers: list[str] = Field(default_factory=list)
     max_queued_requests: int
     queue_timeout_seconds: int
-    # The answer to /v1/models while no engine serves, and a digest of the spec that it is true of.
+    # False while clients also call the engines themselves, and would take every place.
+    binds_late: bool = True
+    # The answer to /v1/models while no engine serves.
     models: list[Json] = Field(default_factory=list)
-    models_of: str | None = None
 
 
 class Intent(Model):
@@ -108,7 +110,7 @@ class Intent(Model):
     deadline: AwareDatetime | None = None
     # To a balancer or an activator, in place of `upstreams`.
     balancing: Balancing | None = None
-    # To an engine that nothing but balancers is known to call, so that its drain needs no quiet time.
+    # To an engine that only balancers are meant to call, so that its drain needs no quiet time.
     behind_balancers: bool | None = None
 
 
@@ -198,7 +200,7 @@ class SidecarState(Model):
     engine_stopped: bool = False
     # The lasting fields of each entry in the engine's /v1/models.
     models: list[Json] | None = None
-    # In the last ten minutes, something other than a balancer has called the proxy's port.
+    # It is `behind_balancers`, yet something else has called it in the last ten minutes.
     called_directly: bool = False
 
     def differs_beyond_load(self, other: "SidecarState | None") -> bool:

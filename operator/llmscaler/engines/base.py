@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import dropwhile, islice, pairwise, takewhile
 from statistics import fmean
 from typing import Protocol, Self, runtime_checkable
 
@@ -36,6 +36,13 @@ def flag_value(args: Sequence[str], flag: str) -> str | None:
     words = [word for arg in args for word in arg.split("=", 1)]
     values = (value for name, value in pairwise(words) if name.replace("_", "-") == flag)
     return next(values, None)
+
+
+def flag_values(args: Sequence[str], flag: str) -> list[str]:
+    """Of a flag that takes several."""
+    words = (word for arg in args for word in arg.split("=", 1))
+    rest = islice(dropwhile(lambda word: word.replace("_", "-") != flag, words), 1, None)
+    return list(takewhile(lambda word: not word.startswith("-"), filter(None, rest)))
 
 
 class EngineError(Exception):
@@ -130,8 +137,8 @@ class Engine(Protocol):
 
     def env(self, revision: Revision) -> dict[str, str]: ...
 
-    def served_model(self, revision: Revision) -> str:
-        """The name that clients ask for."""
+    def served_models(self, revision: Revision) -> list[str]:
+        """The names that clients ask for: at least one."""
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         """Read the engine's /metrics page."""

@@ -33,8 +33,8 @@ class Custom:
             "LLMSCALER_MODEL": revision.model,
         }
 
-    def served_model(self, revision: Revision) -> str:
-        return revision.model
+    def served_models(self, revision: Revision) -> list[str]:
+        return [revision.model]
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         return Gauges()

@@ -107,8 +107,8 @@ class Dynamo:
     def lacks_worker(self, health: bytes) -> bool:
         return b'"instances":[]' in health
 
-    def served_model(self, revision: Revision) -> str:
-        return _VLLM.served_model(revision).partition(",")[0]
+    def served_models(self, revision: Revision) -> list[str]:
+        return [name for names in _VLLM.served_models(revision) for name in names.split(",")]
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         return _VLLM.gauges(metrics, ranks)

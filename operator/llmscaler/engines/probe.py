@@ -10,6 +10,9 @@ from llmscaler.api.base import Json
 from llmscaler.api.spec import Probe
 from llmscaler.engines.base import UNREADABLE, Engine, EngineError, HasFrontend, ProbeRefusedError
 
+MOST_MODELS, MAX_FIELD_LENGTH = 32, 256
+
+_MODEL_FIELDS = ("id", "object", "owned_by", "root", "parent", "max_model_len", "context_window")
 _TRANSCRIPTIONS = "/v1/audio/transcriptions"
 _PATHS: dict[Probe, str] = {
     "generate": "/v1/completions",
@@ -39,22 +42,34 @@ _UNSUITED = (
 )
 
 
-async def probe(client: httpx.AsyncClient, kind: Probe, engine: Engine) -> None:
+async def probe(client: httpx.AsyncClient, kind: Probe, engine: Engine) -> list[Json] | None:
+    """Returns the models that the engine lists, if the probe has asked."""
     if kind == "http":
         page = _check(await client.get("/health")).content
         if isinstance(engine, HasFrontend) and engine.lacks_worker(page):
             raise EngineError("the engine has no worker yet")
-        return
+        return None
     try:
         # The served name need not be spec.model: the user's flags can change it.
         if not (models := _check(await client.get("/v1/models")).json()["data"]):
             raise EngineError("the engine lists no model yet")
         response = _check(await _ask_any(client, _PATHS[kind], models[0]["id"]))
         finish_reason = _finish_reason(response)
+        cards = [_lasting_fields(model) for model in models[:MOST_MODELS]]
     except UNREADABLE as error:
         raise EngineError(f"the {kind} probe got a reply that it cannot read") from error
     if finish_reason in ("abort", "error"):
         raise EngineError(f"the {kind} probe ended with finish_reason {finish_reason}")
+    return cards
+
+
+def _lasting_fields(model: Json) -> Json:
+    """They are stored in the status, so they must be small, and the same on every engine."""
+    return {
+        name: value
+        for name in _MODEL_FIELDS
+        if isinstance(value := model.get(name), str | int) and len(str(value)) <= MAX_FIELD_LENGTH
+    }
 
 
 async def _ask_any(client: httpx.AsyncClient, path: str, model: str) -> httpx.Response:

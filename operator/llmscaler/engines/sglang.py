@@ -49,8 +49,8 @@ class Sglang:
     def env(self, revision: Revision) -> dict[str, str]:
         return {}
 
-    def served_model(self, revision: Revision) -> str:
-        return flag_value(revision.engine.args or [], "--served-model-name") or revision.model
+    def served_models(self, revision: Revision) -> list[str]:
+        return [flag_value(revision.engine.args or [], "--served-model-name") or revision.model]
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         def read(name: str) -> list[float]:

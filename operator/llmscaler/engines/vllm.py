@@ -18,6 +18,7 @@ from llmscaler.engines.base import (
     ResizeCapabilities,
     ResizeRefusedError,
     flag_value,
+    flag_values,
 )
 from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.engines.runtimes.ray import Ray
@@ -78,8 +79,8 @@ class Vllm:
             values["VLLM_NIXL_SIDE_CHANNEL_HOST"] = POD_IP
         return values
 
-    def served_model(self, revision: Revision) -> str:
-        return flag_value(revision.engine.args or [], "--served-model-name") or revision.model
+    def served_models(self, revision: Revision) -> list[str]:
+        return flag_values(revision.engine.args or [], "--served-model-name") or [revision.model]
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         def read(name: str) -> list[float]:

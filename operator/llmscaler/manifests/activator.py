@@ -11,7 +11,7 @@ from llmscaler.manifests.pod import GRACE_MARGIN_SECONDS
 
 def pod(params: PodParams, settings: PodSettings) -> Json:
     revision = params.revision
-    served_model = ENGINES[revision.engine.type].served_model(revision)
+    served_model = ENGINES[revision.engine.type].served_models(revision)[0]
     config = sidecar_container.config(params, "Activator")
     config = config.model_copy(update={"served_model": served_model})
     container = {

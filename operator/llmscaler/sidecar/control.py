@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import socket
 import time
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, aclosing
 from http import HTTPStatus
 
 from pydantic import ValidationError
@@ -13,6 +13,7 @@ from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.signing import RefusedError, Verifier
+from llmscaler.common.models import merged
 from llmscaler.sidecar import metrics, settings_file
 from llmscaler.sidecar.http.downstream import Downstream
 from llmscaler.sidecar.http.limits import CONTROL_LIMITS, Budget
@@ -25,6 +26,7 @@ LOOK_SECONDS = 0.1
 LOAD_REPORT_SECONDS = 0.5
 # A load that has risen by this share, and by this many requests, is told at once.
 SURGE_SHARE, SURGE_REQUESTS = 0.25, 8
+LINES_OF_JSON = ((b"Content-Type", b"application/x-ndjson"),)
 
 
 class Control:
@@ -41,6 +43,7 @@ class Control:
             (b"PUT", sidecar.INTENT_PATH): self._put_intent,
             (b"GET", sidecar.WATCH_PATH): self._watch,
             (b"GET", sidecar.STATE_PATH): self._get_state,
+            (b"GET", sidecar.LOAD_PATH): self._load,
             (b"GET", sidecar.METRICS_PATH): self._metrics,
             (b"GET", sidecar.STARTED_PATH): self._started,
             (b"GET", sidecar.READY_PATH): self._ready,
@@ -52,8 +55,8 @@ class Control:
         return accepting(host, names.CONTROL_PORT, self._serve, CONTROL_LIMITS.accepted_at_once)
 
     def state(self) -> SidecarState:
-        ours = {"protocol": sidecar.PROTOCOL, "engine_stopped": self.engine_stopped}
-        return self._role.state().model_copy(update=ours)
+        ours = SidecarState(protocol=sidecar.PROTOCOL, engine_stopped=self.engine_stopped)
+        return merged(self._role.state(), ours)
 
     async def _serve(self, sock: socket.socket) -> None:
         await (await Downstream.over(sock, self._budget)).serve(self._handle)
@@ -85,7 +88,7 @@ class Control:
     async def _watch(self, client: Downstream, request: Request) -> None:
         """One line of JSON for each change of state, and as a heartbeat."""
         self._claims(request)
-        client.begin(HTTPStatus.OK, [(b"Content-Type", b"application/x-ndjson")], None, last=True)
+        client.begin(HTTPStatus.OK, LINES_OF_JSON, None, last=True)
         sent, sent_at = None, 0.0
         with self._operator.watching():
             while True:
@@ -96,9 +99,20 @@ class Control:
                     sent, sent_at = state, time.monotonic()
                 await next_look()
 
+    async def _load(self, client: Downstream, _: Request) -> None:
+        """For balancers, which hold no key and must not count as the operator."""
+        if (feed := self._role.load_feed) is None:
+            raise HttpError(HTTPStatus.NOT_FOUND, "this pod takes no requests")
+        client.begin(HTTPStatus.OK, LINES_OF_JSON, None, last=True)
+        async with aclosing(feed.reports()) as reports:
+            async for report in reports:
+                client.send(report.to_json().encode() + b"\n")
+                await client.flush()
+
     async def _get_state(self, client: Downstream, _: Request) -> None:
         # The engine's own words can quote its configuration, and anyone may ask here.
-        public = self.state().model_copy(update={"problem": None, "probe_problem": None})
+        public = merged(self.state(), SidecarState(problem=None, probe_problem=None, models=None))
+        public = merged(public, SidecarState(intent=merged(public.intent, Intent(balancing=None))))
         client.answer(HTTPStatus.OK, public.to_json().encode())
 
     async def _metrics(self, client: Downstream, _: Request) -> None:
@@ -132,6 +146,9 @@ def report_interval(state: SidecarState, sent: SidecarState | None) -> float:
         return 0
     # The first request to be queued may be waiting for the model to wake.
     if state.load.queued and not sent.load.queued:
+        return 0
+    # Requests that have gone on to an engine would count twice.
+    if state.load.queued < sent.load.queued:
         return 0
     rise = state.load.requests - sent.load.requests
     # Reading reports is most of a large operator's work, so a slight rise waits. A fall may not:

@@ -18,7 +18,7 @@ from llmscaler.engines import ELASTIC_ENGINES
 from llmscaler.sidecar import settings_file
 from llmscaler.sidecar.control import Control
 from llmscaler.sidecar.pod import OperatorConnection, PodEnv
-from llmscaler.sidecar.roles.activator import ActivatorRole
+from llmscaler.sidecar.roles.balancer import BalancerRole
 from llmscaler.sidecar.roles.base import Role
 from llmscaler.sidecar.roles.elastic import ElasticLeaderRole
 from llmscaler.sidecar.roles.engine import EngineRole
@@ -30,7 +30,8 @@ ROLES: dict[SidecarRole, Callable[[SidecarConfig, PodEnv, OperatorConnection], R
     "Engine": EngineRole,
     "ElasticLeader": ElasticLeaderRole,
     "Follower": lambda config, pod, _: FollowerRole(config, pod.pod_ip),
-    "Activator": ActivatorRole,
+    "Activator": BalancerRole,
+    "Balancer": BalancerRole,
 }
 
 
@@ -57,7 +58,7 @@ async def main() -> None:
 async def run(config: SidecarConfig, pod: PodEnv, sigterm: asyncio.Event) -> None:
     operator = OperatorConnection()
     name = role_of(config)
-    if name != "Activator":
+    if name not in ("Activator", "Balancer"):
         _place_launcher(Path(config.launcher_path))
     role = ROLES[name](config, pod, operator)
     if settings := settings_file.read(config):

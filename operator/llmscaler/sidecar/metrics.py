@@ -1,6 +1,6 @@
 """Prometheus metrics that are the same for every engine. What is unknown is left out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -20,6 +20,7 @@ class Readings:
     kv_cache: float | None = None
     ranks: int | None = None
     responses: Mapping[int, int] = field(default_factory=dict)
+    others: Sequence[Metric] = ()
 
 
 @dataclass
@@ -49,6 +50,7 @@ class _Page(Collector):
         for code, count in readings.responses.items():
             responses.add_metric([self.deployment, str(code)], count)
         yield responses
+        yield from readings.others
 
 
 def page(deployment: str, readings: Readings) -> bytes:

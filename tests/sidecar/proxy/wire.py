@@ -14,6 +14,7 @@ import h11
 from aiohttp import web
 
 from llmscaler.engines import ENGINES
+from llmscaler.sidecar.proxy.intake import Intake
 from llmscaler.sidecar.proxy.proxy import Proxy, ProxyOptions
 from llmscaler.sidecar.proxy.queue import RequestQueue
 from llmscaler.sidecar.proxy.tracker import RequestTracker
@@ -83,7 +84,7 @@ class Wire(AsyncExitStack):
         self.url = f"http://{self.ip}:8000"
         self.tracker, self.queue = (
             RequestTracker(),
-            RequestQueue([f"http://{self.ip}:8200"], max_seconds=20),
+            RequestQueue(f"http://{self.ip}:8200", max_seconds=20),
         )
         self.scripts, self.seen, self.connections, self.open = [], [], 0, 0
 
@@ -99,7 +100,9 @@ class Wire(AsyncExitStack):
             await web.TCPSite(runner, self.ip, 8200).start()
         else:
             self.callback((await asyncio.start_server(self._serve, self.ip, 8200)).close)
-        proxy = Proxy(engine, self.tracker, self.queue, ProxyOptions(**options))
+        proxy = Proxy(
+            engine, self.tracker, self.queue, Intake("uid", self.queue), ProxyOptions(**options)
+        )
         await self.enter_async_context(proxy.listening(self.ip, 8000))
         return self
 

@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 import httpx
 
+from llmscaler.api.base import Json
 from llmscaler.api.spec import Probe
 from llmscaler.engines.base import Engine, EngineError, ProbeRefusedError
 from llmscaler.engines.probe import probe
@@ -33,6 +34,7 @@ class EngineHealth:
         self.serving = False
         self.problem: str | None = None
         self.kind: Probe = kind
+        self.models: list[Json] | None = None
         # How long the first successful probe took: a measure of how slow this engine is.
         self.first_probe_seconds = 0.0
         self.new_probe_problem: str | None = None
@@ -75,7 +77,7 @@ class EngineHealth:
     async def check(self, kind: Probe | None = None) -> None:
         kind = kind or self.kind
         try:
-            await probe(self._client, kind, self._engine)
+            self.models = await probe(self._client, kind, self._engine)
         except httpx.TimeoutException as error:
             raise ProbeTimeoutError(f"the {kind} probe timed out") from error
         except httpx.HTTPError as error:

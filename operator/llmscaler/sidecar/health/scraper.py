@@ -14,6 +14,8 @@ from llmscaler.sidecar.proxy.queue import RequestQueue
 from llmscaler.sidecar.proxy.tracker import RequestTracker
 
 INTERVAL_SECONDS = 1.0
+# While balancers wait for what a reading would tell.
+SHORTEST_INTERVAL_SECONDS = 0.15
 TIMEOUT_SECONDS = 5.0
 # Work that outlives its request shows in the gauges only after its first step.
 BACKGROUND_SHOWS_SECONDS = 5.0
@@ -31,6 +33,8 @@ class Scraper:
         unresponsive_seconds: float,
     ) -> None:
         self.latest = Gauges()
+        # Given each reading, or None for one that failed, and when it was asked for.
+        self.on_reading: Callable[[Gauges | None, float], None] = lambda gauges, asked_at: None
         self._engine = engine
         self._client = client
         self._url = client.base_url.join("/metrics")
@@ -40,7 +44,7 @@ class Scraper:
         self._queue = queue
         self.unresponsive_seconds = unresponsive_seconds
         self._read_at = math.inf
-        self._moved_at = -math.inf
+        self._moved_at = self._asked_at = -math.inf
         self._is_wanted = asyncio.Event()
         self._prompt_probes = 0
         # Whether `latest` is the engine's own answer, even if that is to have no gauges.
@@ -49,7 +53,7 @@ class Scraper:
     async def run(self, health: EngineHealth, ranks: Callable[[], int | None]) -> None:
         try:
             while True:
-                began = time.monotonic()
+                began = self._asked_at = time.monotonic()
                 self._is_wanted.clear()
                 if not health.serving:
                     self.latest, self._has_answered = Gauges(), False
@@ -57,6 +61,7 @@ class Scraper:
                 elif self._engine.has_gauges and self._may_have_news():
                     was_read = await self._read(ranks())
                     self._count_background(began, self.latest if was_read else Gauges())
+                    self.on_reading(self.latest if self._has_answered else None, began)
                 self._read_at = began
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._is_wanted.wait(), INTERVAL_SECONDS)
@@ -71,6 +76,10 @@ class Scraper:
         if is_outdated := self._read_at < self._tracker.last_forwarded:
             self._is_wanted.set()
         return not is_outdated
+
+    def hurry(self) -> None:
+        if time.monotonic() - self._asked_at >= SHORTEST_INTERVAL_SECONDS:
+            self._is_wanted.set()
 
     def note_probe(self, *, is_prompt: bool) -> None:
         """A gauge can freeze at a high value after its requests are gone."""

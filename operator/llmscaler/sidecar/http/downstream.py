@@ -221,9 +221,15 @@ class Downstream(Connection[Request]):
         if self._resets:
             self._reset_on_close(False)
 
-    def answer(self, status: int, body: bytes = b"", kind: str = "application/json") -> None:
+    def answer(
+        self,
+        status: int,
+        body: bytes = b"",
+        kind: str = "application/json",
+        headers: Iterable[Header] = (),
+    ) -> None:
         """A response of our own. The client's next attempt should be balanced anew."""
-        headers = [(b"Content-Type", kind.encode())] if body else []
+        headers = [*headers, (b"Content-Type", kind.encode())] if body else [*headers]
         if status in (HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.REQUEST_TIMEOUT):
             headers.append((b"Retry-After", b"%d" % RETRY_AFTER_SECONDS))
         self.begin(

@@ -1,14 +1,43 @@
 """Keeps a request's body if it may have to be sent twice, and streams it otherwise."""
 
 import asyncio
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
 
 from llmscaler.sidecar.http.downstream import Downstream
-from llmscaler.sidecar.http.messages import Request
-from llmscaler.sidecar.proxy.queue import QueueLimitError, RequestQueue
+from llmscaler.sidecar.http.messages import HttpError, Request
 
 # No more than a connection buffers anyway.
 SMALL_BYTES = 64 * 1024
+
+
+class QueueLimitError(HttpError):
+    """A request cannot be held any longer, or at all."""
+
+    def __init__(self, cause: str) -> None:
+        message = f"the model cannot take requests yet: {cause}"
+        super().__init__(HTTPStatus.SERVICE_UNAVAILABLE, message)
+
+
+class KeptBytes:
+    """Bounds the large bodies that stay in memory."""
+
+    def __init__(self, most: int = 64 * 2**20) -> None:
+        self._free = most
+
+    def has_room_for(self, size: int) -> bool:
+        return size <= self._free
+
+    @contextmanager
+    def keeping(self, size: int) -> Iterator[None]:
+        if not self.has_room_for(size):
+            raise QueueLimitError("too many bytes are waiting")
+        self._free -= size
+        try:
+            yield
+        finally:
+            self._free += size
 
 
 class Body:
@@ -19,7 +48,7 @@ class Body:
         self.is_whole = False
         self.length = request.length
         self.bytes_sent = 0
-        self._is_socket = request.is_socket
+        self._request = request
         self._kept = ExitStack()
 
     @property
@@ -44,13 +73,22 @@ class Body:
         """To send the rest of the request, or to read what there is of the response."""
         return not self.client.has_sent_all or self.client.is_behind
 
-    async def keep(self, queue: RequestQueue) -> None:
-        """What is kept of a large body counts against the queue's bytes until `forget`."""
-        if not self.is_small and queue.is_open and not queue.resizing:
-            return
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """An error is reported inside, so that whoever counts the request sees its status."""
+        self.client.invite_body(self._request)
+        try:
+            yield
+        except HttpError as error:
+            self.client.report(error)
+        finally:
+            self.forget()
+
+    async def keep(self, budget: KeptBytes, can_go_now: Callable[[], bool]) -> None:
+        """What is kept of a large body counts against the budget until `forget`."""
         # A client may send a byte at a time, and each piece costs far more than that.
         kept, size = bytearray(), 0
-        while not self._is_socket and (piece := await self.client.read()):
+        while not self._request.is_socket and (piece := await self.client.read()):
             kept += piece
             size += len(piece)
             self.client.note_kept(size)
@@ -60,11 +98,11 @@ class Body:
                 self.pieces.append(bytes(kept))
                 kept.clear()
                 try:
-                    await self._count(queue, len(self.pieces[-1]))
+                    await self._count(budget, len(self.pieces[-1]))
                 except QueueLimitError:
-                    if not queue.is_open:
+                    if not can_go_now():
                         raise
-                    # The engine serves, so it is better tried once than not at all.
+                    # An engine has room, so it is better tried once than not at all.
                     return
         if kept:
             self.pieces.append(bytes(kept))
@@ -75,8 +113,8 @@ class Body:
         self._kept.close()
         self.client.note_kept(0)
 
-    async def _count(self, queue: RequestQueue, size: int) -> None:
-        if not queue.has_room_for(size) and self.client.refuse_stalled_uploads(SMALL_BYTES):
+    async def _count(self, budget: KeptBytes, size: int) -> None:
+        if not budget.has_room_for(size) and self.client.refuse_stalled_uploads(SMALL_BYTES):
             # Their tasks give the bytes back.
             await asyncio.sleep(0)
-        self._kept.enter_context(queue.keeping(size))
+        self._kept.enter_context(budget.keeping(size))

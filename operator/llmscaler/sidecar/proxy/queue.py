@@ -4,20 +4,17 @@ The queue is bounded in count, bytes and time.
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llmscaler.engines.base import RankRouting
+from llmscaler.sidecar.proxy.bodies import KeptBytes, QueueLimitError
 
 # Marks a request that a paused engine has passed on, so that it is not passed back.
 FAILOVER_HEADER = "X-Llmscaler-Detour"
+FAILOVER_KEY = FAILOVER_HEADER.lower().encode()
 # The rank of a request that came during a scale-down with pinning, on a path that cannot be pinned.
 UNPINNED = -1
-
-
-class QueueLimitError(Exception):
-    """A request cannot be held any longer, or at all."""
 
 
 @dataclass(frozen=True)
@@ -41,36 +38,31 @@ class RankPinning:
 
 
 class RequestQueue:
-    def __init__(
-        self,
-        origins: Sequence[str],
-        max_seconds: float,
-        max_requests: int = 2048,
-        max_bytes: int = 64 * 2**20,
-    ) -> None:
+    def __init__(self, origin: str, max_seconds: float, max_requests: int = 2048) -> None:
+        self.origin = origin
         self.max_seconds = max_seconds
+        self.bodies = KeptBytes()
         # Set while the upstream is likely to turn requests away, so that bodies must be kept.
         self.resizing = False
+        self._open = True
         self._max_requests = max_requests
-        self._free_bytes = max_bytes
         self._waiting = 0
-        self._turn = self._pinned = self._failovers = 0
+        self._pinned = self._failovers = 0
         self._peers: Sequence[str] = ()
         self._pinning: RankPinning | None = None
         self._changed = asyncio.Event()
-        self.route_to(origins)
 
     @property
     def is_open(self) -> bool:
         return self._open
 
     @property
+    def takes_all(self) -> bool:
+        return self._open and not (self._pinning and self._pinning.strict)
+
+    @property
     def has_peers(self) -> bool:
         return bool(self._peers)
-
-    def route_to(self, origins: Sequence[str]) -> None:
-        self._origins, self._open = origins, bool(origins)
-        self._wake()
 
     def fail_over_to(self, peers: Sequence[str]) -> None:
         """Where requests go, rather than wait, while the queue is closed."""
@@ -90,8 +82,8 @@ class RequestQueue:
 
     def route(self, path: str, *, may_fail_over: bool) -> Route | None:
         """Where a request can go right now."""
-        pinning = self._pinning
-        if self._open and (origin := self.any_origin()):
+        origin, pinning = self.origin, self._pinning
+        if self._open:
             if pinning is None:
                 return Route(origin)
             if pinning.rank_routing.paths.fullmatch(path):
@@ -122,29 +114,6 @@ class RequestQueue:
             raise QueueLimitError(f"waited {self.max_seconds:g} s") from None
         finally:
             self._waiting -= 1
-
-    def any_origin(self) -> str | None:
-        self._turn += 1
-        return self._origins[self._turn % len(self._origins)] if self._origins else None
-
-    def all_origins(self) -> list[str]:
-        """Beginning with the one whose turn it is."""
-        first = self.any_origin()
-        return sorted(self._origins, key=lambda origin: origin != first)
-
-    def has_room_for(self, size: int) -> bool:
-        return size <= self._free_bytes
-
-    @contextmanager
-    def keeping(self, size: int) -> Iterator[None]:
-        """Count bytes of a request's body that stay in memory."""
-        if not self.has_room_for(size):
-            raise QueueLimitError("too many bytes are waiting")
-        self._free_bytes -= size
-        try:
-            yield
-        finally:
-            self._free_bytes += size
 
     def _wake(self) -> None:
         self._changed.set()

@@ -12,6 +12,8 @@ from typing import Protocol
 from llmscaler.api.sidecar import Load
 
 OPENING_CHUNKS = 3
+# Whoever has called the pod itself within this time may call it again.
+DIRECT_CALLER_SECONDS = 600
 
 
 class Forwarded(Protocol):
@@ -46,7 +48,7 @@ class RequestTracker:
         # What the engine works on with no request open, such as a background response.
         self.background = 0
         # When the engine last finished a request.
-        self.last_forwarded = -math.inf
+        self.last_forwarded = self._last_direct_call = -math.inf
         self.last_arrival = self.last_active = time.monotonic()
         self._last_active_date = datetime.now(UTC)
         # Signs of life: pieces of successful responses that have come back from the engine.
@@ -81,6 +83,14 @@ class RequestTracker:
     @property
     def has_clients(self) -> bool:
         return bool(self._connections)
+
+    @property
+    def called_directly(self) -> bool:
+        return time.monotonic() - self._last_direct_call < DIRECT_CALLER_SECONDS
+
+    def note_direct_call(self) -> None:
+        """By anything but a balancer."""
+        self._last_direct_call = time.monotonic()
 
     @contextmanager
     def connected(self, client: asyncio.Transport) -> Iterator[None]:

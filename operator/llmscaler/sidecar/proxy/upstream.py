@@ -44,7 +44,7 @@ class Upstream(Connection[Response]):
         self.origin = origin
         self._client: Downstream | None = None
         self._upload: asyncio.Task[None] | None = None
-        self._peeked = b""
+        self.peeked = b""
         self._has_sent_all = self._has_read_all = False
 
     @property
@@ -60,7 +60,7 @@ class Upstream(Connection[Response]):
     async def ask(self, request: Request, replaced: Mapping[str, str], body: Body) -> None:
         """Returns with the head of the response, which may come before the body has all gone."""
         self._has_sent_all = self._has_read_all = False
-        self._client, self._upload, self._peeked = body.client, None, b""
+        self._client, self._upload, self.peeked = body.client, None, b""
         head = self._head(request, replaced, body.length)
         if body.is_whole and body.is_small:
             self.write(b"".join([head, *body.pieces]))
@@ -77,15 +77,16 @@ class Upstream(Connection[Response]):
             await self._skip_body()
             self.response = await self.read_head()
 
-    async def peek(self) -> bytes:
+    async def peek(self, size: int = PEEK_BYTES) -> bytes:
         """The start of the response's body, which `relay` still delivers."""
-        while len(self._peeked) < PEEK_BYTES and (piece := await self.read()):
-            self._peeked += piece
-        return self._peeked
+        while len(self.peeked) < size and not self._has_read_all:
+            self.peeked += await self.read()
+        return self.peeked
 
     async def relay(self, client: Downstream, deliver: Deliver) -> None:
-        if self._peeked:
-            deliver(self._peeked)
+        if self.peeked:
+            deliver(self.peeked)
+            self.peeked = b""
         if not self._has_read_all:
             await self.pipe(client, deliver)
 

@@ -4,6 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from llmscaler.api.sidecar import Intent, SidecarState
+from llmscaler.sidecar.load_feed import LoadFeed
 from llmscaler.sidecar.metrics import Readings
 
 # An engine that does not work yet may have only just been started. Its launcher, as PID 1, would
@@ -12,6 +13,9 @@ LAUNCHER_START_SECONDS = 2
 
 
 class Role(Protocol):
+    # None if it takes no requests.
+    load_feed: LoadFeed | None
+
     def running(self) -> AbstractAsyncContextManager[None]: ...
 
     def apply(self, intent: Intent) -> None: ...

@@ -17,8 +17,10 @@ from llmscaler.engines import ENGINES
 from llmscaler.sidecar.health.probe import EngineHealth
 from llmscaler.sidecar.health.scraper import Scraper
 from llmscaler.sidecar.health.watchdog import Watchdog
+from llmscaler.sidecar.load_feed import LoadFeed
 from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.pod import OperatorConnection, PodEnv
+from llmscaler.sidecar.proxy.intake import Intake
 from llmscaler.sidecar.proxy.proxy import Proxy, ProxyOptions
 from llmscaler.sidecar.proxy.queue import RequestQueue
 from llmscaler.sidecar.resize.resizer import commit_seconds
@@ -40,7 +42,7 @@ class EngineRole(ServingRole):
         self._engine = ENGINES[config.engine]
         self._client = local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS)
         self._health = EngineHealth(self._engine, self._client, config.health.probe)
-        self._queue = RequestQueue([pod.engine_url], commit_seconds(config))
+        self._queue = RequestQueue(pod.engine_url, commit_seconds(config))
         self._options = ProxyOptions(
             api_key=pod.api_key, extra_paths=config.extra_paths or (), is_serving=self._serves
         )
@@ -56,6 +58,10 @@ class EngineRole(ServingRole):
             config.on_gpu,
             unresponsive_seconds,
         )
+        self._intake = intake = Intake(pod.pod_uid, self._queue, has_gauges=self._engine.has_gauges)
+        intake.is_accepting, intake.ranks = self._is_accepting, self._ranks
+        intake.ask_for_reading, self._scraper.on_reading = self._scraper.hurry, intake.note_gauges
+        self.load_feed: LoadFeed | None = intake.feed
 
     def apply(self, intent: Intent) -> None:
         if intent.settings and intent.settings != self.intent.settings:
@@ -66,7 +72,7 @@ class EngineRole(ServingRole):
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        proxy = Proxy(self._engine, self.tracker, self._queue, self._options)
+        proxy = Proxy(self._engine, self.tracker, self._queue, self._intake, self._options)
         async with (
             self._client,
             proxy.listening(self._pod.listen_on, names.PROXY_PORT),
@@ -97,6 +103,8 @@ class EngineRole(ServingRole):
             "recovered_at": self._watchdog.recovered_at,
             "unresponsive": self._watchdog.unresponsive,
             "dead": self._watchdog.dead,
+            "models": self._health.models,
+            "called_directly": bool(self.intent.behind_balancers and self.tracker.called_directly),
             "load": state.load.model_copy(update=load),
         }
         return state.model_copy(update=details)
@@ -130,6 +138,10 @@ class EngineRole(ServingRole):
 
     def _serves(self) -> bool:
         return self._health.serving
+
+    def _is_accepting(self) -> bool:
+        is_sound = not (self._watchdog.unresponsive or self._is_stuck())
+        return is_sound and self.ready() and not self.intent.draining
 
     def _is_dead(self) -> bool:
         return self._watchdog.dead

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from llmscaler.api import names, sidecar
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.protocol.resize import may_hold_rank
+from llmscaler.sidecar.load_feed import LoadFeed
 from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.roles.base import LAUNCHER_START_SECONDS
 
@@ -21,6 +22,8 @@ ATTEMPTS = 15
 
 
 class FollowerRole:
+    load_feed: LoadFeed | None = None
+
     def __init__(self, config: SidecarConfig, pod_ip: str) -> None:
         assert config.leader_ip
         self._config = config

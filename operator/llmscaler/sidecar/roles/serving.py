@@ -30,6 +30,8 @@ class Drain:
         self.since: float | None = None
         # When the pod's grace period ends the drain.
         self.cutoff = math.inf
+        # Since when only balancers are meant to call it.
+        self.behind_since: float | None = None
         self._tracker = tracker
         self._unrouted_at = 0.0
 
@@ -65,6 +67,12 @@ class Drain:
     def is_quiet(self) -> bool:
         tracker = self._tracker
         unrouted = max(self.since or 0, self._unrouted_at)
+        if self.behind_since is not None and not tracker.called_directly:
+            # A balancer's request that comes late is refused, and goes elsewhere.
+            return time.monotonic() >= max(
+                self.behind_since + max(QUIET_SECONDS, self.spec.deregistration_seconds),
+                max(unrouted, tracker.last_active) + self.spec.min_seconds,
+            )
         return time.monotonic() >= max(
             max(unrouted, tracker.last_arrival) + QUIET_SECONDS,
             tracker.last_active + (QUIET_SECONDS if tracker.has_clients else RECONNECT_SECONDS),
@@ -92,6 +100,8 @@ class ServingRole:
             self._drain.spec = intent.settings.drain
         if intent.deadline:
             self._drain.cutoff = time.monotonic() + intent.deadline.timestamp() - time.time()
+        if intent.behind_balancers != self.intent.behind_balancers:
+            self._drain.behind_since = time.monotonic() if intent.behind_balancers else None
         self.intent = intent
         self._drain.set(draining=intent.draining or self._terminating)
 

@@ -1,0 +1,34 @@
+"""What a sidecar tells balancers, and how they mark the requests that it may refuse."""
+
+from pydantic import Field
+
+from llmscaler.api.base import Model
+
+# Its value is the UID of the pod that the request is meant for, and perhaps one of the flags.
+MARK_HEADER = "X-Llmscaler-Balancer"
+# The request cannot be sent again, so only another pod may refuse it.
+FINAL = "final"
+# The request only asks whether its API key is right.
+KEY_CHECK = "key"
+# On a 503: nothing was started, and the request can go elsewhere.
+REFUSED_HEADER = "X-Llmscaler-Refused"
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class LoadReport(Model):
+    uid: str = ""
+    # It works, and is not draining.
+    accepting: bool = False
+    ranks: int = Field(1, ge=1)
+    requests: int = 0
+    # The sizes of the requests that have had no output yet, and of all of them.
+    prefill_bytes: int = 0
+    context_bytes: int = 0
+    # It has room while both are above 0. None is no limit.
+    free_places: int | None = None
+    free_bytes: int | None = None
+    # So that a report follows each refusal.
+    refusals: int = 0
+    # From a balancer: how long the first request in its queue has waited.
+    waited_seconds: float | None = None

@@ -1,0 +1,121 @@
+"""Whether an engine has room. It is told no capacity, and learns one from what the engine starts.
+
+An engine may have a short queue of its own: as much as it starts in HORIZON_SECONDS. That keeps its
+batches full, and leaves the rest of a backlog where any engine can take it.
+"""
+
+import math
+from dataclasses import dataclass
+
+from llmscaler.api.load import LoadReport
+
+HORIZON_SECONDS = 0.25
+# For each rank, the least that may be waiting to start. The bytes are one step of vLLM's prefill.
+LEAST_PLACES, LEAST_BYTES = 4, 32 * 1024
+# For so long after it has shown a queue, one waiting request is enough to keep a rank busy.
+SATURATED_SECONDS = 2.0
+# The gauges miss a request during its prefill, and for good if it never reaches the scheduler.
+UNSEEN_SECONDS = 2.0
+# A request has had time to show in the gauges; and nothing has changed for them to show.
+READING_DUE_SECONDS, SETTLED_SECONDS = 0.05, 0.5
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    size: int
+    entered_at: float
+    # Its first token will be seen. For any other, the gauges must tell when its prefill is over.
+    is_streamed: bool = False
+    in_prefill: bool = True
+
+
+class Admission:
+    def __init__(self, *, has_gauges: bool = True) -> None:
+        self.ranks = 1
+        # Without them, a request that waits looks like one that runs.
+        self.has_gauges = has_gauges
+        self._requests = self._context_bytes = self._prefill_bytes = self._unstarted_bytes = 0
+        # Oldest first.
+        self._unstarted: dict[Ticket, None] = {}
+        # The most requests that have run at once since it last showed a queue.
+        self._capacity = 0
+        # What it started in about HORIZON_SECONDS, up to its last start.
+        self._recent_requests = self._recent_bytes = 0.0
+        self._started_at = self._queued_at = self._changed_at = -math.inf
+
+    def enter(self, size: int, now: float) -> Ticket:
+        ticket = Ticket(size, now)
+        self._unstarted[ticket] = None
+        self._requests += 1
+        self._context_bytes += size
+        self._prefill_bytes += size
+        self._unstarted_bytes += size
+        self._changed_at = now
+        return ticket
+
+    def note_output(self, ticket: Ticket, now: float) -> None:
+        if ticket in self._unstarted:
+            self._start(ticket, now)
+        if ticket.in_prefill:
+            ticket.in_prefill = False
+            self._prefill_bytes -= ticket.size
+
+    def leave(self, ticket: Ticket, now: float) -> None:
+        self.note_output(ticket, now)
+        self._requests -= 1
+        self._context_bytes -= ticket.size
+        self._changed_at = now
+
+    def note_gauges(self, waiting: int, running: int | None, asked_at: float, now: float) -> None:
+        """Engines start requests in their order, so those that still wait are the newest."""
+        shown = [ticket for ticket in self._unstarted if ticket.entered_at <= asked_at]
+        requests = self._requests - len(self._unstarted) + len(shown)
+        unseen = 0 if running is None else requests - running
+        recent = sum(now - ticket.entered_at < UNSEEN_SECONDS for ticket in shown)
+        unstarted = max(waiting, min(unseen, recent))
+        started = shown[: max(len(shown) - unstarted, 0)]
+        for ticket in started:
+            (self._start if ticket.is_streamed else self.note_output)(ticket, now)
+        if waiting:
+            self._capacity, self._queued_at = max(requests - unstarted, 0), now
+        elif started and not unstarted:
+            # It took all that it was given, so the wait for this reading was what held it back.
+            self._recent_requests *= 2
+            self._recent_bytes *= 2
+
+    def has_room(self, now: float) -> bool:
+        return not self.has_gauges or min(self._free_places(now), self._free_bytes()) > 0
+
+    def needs_reading(self, now: float) -> bool:
+        """Whether the gauges might show that it has room again."""
+        oldest = next(iter(self._unstarted), None)
+        is_due = oldest is not None and now - oldest.entered_at >= READING_DUE_SECONDS
+        return is_due and now - self._changed_at < SETTLED_SECONDS and not self.has_room(now)
+
+    def report(self, now: float) -> LoadReport:
+        return LoadReport(
+            ranks=self.ranks,
+            requests=self._requests,
+            prefill_bytes=self._prefill_bytes,
+            context_bytes=self._context_bytes,
+            free_places=self._free_places(now) if self.has_gauges else None,
+            free_bytes=self._free_bytes() if self.has_gauges else None,
+        )
+
+    def _free_places(self, now: float) -> int:
+        least = 1 if now - self._queued_at < SATURATED_SECONDS else LEAST_PLACES
+        queue = max(least * self.ranks, round(self._recent_requests))
+        return self._capacity + queue - self._requests
+
+    def _free_bytes(self) -> int:
+        queue = max(LEAST_BYTES * self.ranks, math.ceil(self._recent_bytes) + 1)
+        return queue - self._unstarted_bytes
+
+    def _start(self, ticket: Ticket, now: float) -> None:
+        del self._unstarted[ticket]
+        self._unstarted_bytes -= ticket.size
+        self._capacity = max(self._capacity, self._requests - len(self._unstarted))
+        kept = math.exp((self._started_at - now) / HORIZON_SECONDS)
+        self._recent_requests = self._recent_requests * kept + 1
+        self._recent_bytes = self._recent_bytes * kept + ticket.size
+        self._started_at = now

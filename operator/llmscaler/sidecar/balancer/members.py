@@ -1,0 +1,224 @@
+"""What a balancer knows of the engines and of the other balancers, straight from their pods."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+import httpx
+
+from llmscaler.api import names, sidecar
+from llmscaler.api.load import HEARTBEAT_SECONDS, LoadReport
+from llmscaler.api.sidecar import SidecarState
+from llmscaler.common.http_client import TooLongError
+from llmscaler.protocol.admission import Admission, Ticket
+from llmscaler.protocol.balancing import Candidate
+from llmscaler.protocol.resize import is_hung
+
+log = logging.getLogger(__name__)
+
+# After this it gets no more requests; after that, those that it has not begun to answer move on.
+SILENT_SECONDS, LOST_SECONDS = 3 * HEARTBEAT_SECONDS, 10
+RECONNECT_SECONDS = 0.25
+# For a sidecar that has no /load: how often it is asked, and how old its gauges may be.
+POLL_SECONDS, GAUGE_AGE_SECONDS = 0.25, 1.25
+
+
+@dataclass(eq=False, kw_only=True)
+class Member(Candidate):
+    ip: str
+    is_listed: bool = True
+    serves: bool = False
+    heard_at: float = field(default_factory=time.monotonic)
+    has_room_since: float = 0
+    reports: int = 0
+    # Our own count, for a sidecar that is too old to keep one.
+    admission: Admission | None = None
+    unanswered: set[asyncio.Timeout] = field(default_factory=set)
+
+    @property
+    def origin(self) -> str:
+        return f"http://{names.host_port(self.ip, names.PROXY_PORT)}"
+
+    def update(self, report: LoadReport) -> None:
+        had_room = self.has_room
+        super().update(report)
+        self.reports += 1
+        if not had_room:
+            self.has_room_since = time.monotonic()
+
+    @contextmanager
+    def counting(self, size: int) -> Iterator[Ticket | None]:
+        """Until the sidecar's next report does."""
+        admission, reports, self.chosen_at = self.admission, self.reports, time.monotonic()
+        ticket = admission and admission.enter(size, self.chosen_at)
+        self.count(size)
+        try:
+            yield ticket
+        finally:
+            if admission and ticket:
+                admission.leave(ticket, time.monotonic())
+                self.recount()
+            elif reports == self.reports:
+                self.count(size, -1)
+
+    def note_output(self, ticket: Ticket | None) -> None:
+        if self.admission and ticket:
+            self.admission.note_output(ticket, time.monotonic())
+            self.recount()
+
+    def note_refusal(self) -> None:
+        """A report follows."""
+        self.free_places = 0
+        self.reports += 1
+
+    def recount(self) -> None:
+        if self.admission:
+            self.update(self.admission.report(time.monotonic()))
+
+    @asynccontextmanager
+    async def unless_lost(self) -> AsyncIterator[None]:
+        """A machine that has gone closes no connection. This raises a TimeoutError then."""
+        async with asyncio.timeout(None) as timeout:
+            self.unanswered.add(timeout)
+            try:
+                yield
+            finally:
+                self.unanswered.discard(timeout)
+
+
+class Members:
+    def __init__(self, client: httpx.AsyncClient) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.listed: list[Member] = []
+        self.has_heard = False
+        self._client = client
+        # By address: when the first request in that balancer's queue arrived.
+        self._peers: dict[str, float] = {}
+        self._peer_tasks: dict[str, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def serving(self) -> list[Member]:
+        return [member for member in self.listed if member.serves]
+
+    @property
+    def earliest_elsewhere(self) -> float:
+        return min(self._peers.values(), default=math.inf)
+
+    def follow(self, uids_by_ip: Mapping[str, str], peers: Sequence[str]) -> None:
+        known = {(member.ip, member.uid): member for member in self.listed}
+        self.listed = [known.pop(each, None) or self._add(*each) for each in uids_by_ip.items()]
+        for member in known.values():
+            member.is_listed = False
+        for ip in self._peer_tasks.keys() - peers:
+            self._peer_tasks.pop(ip).cancel()
+        for ip in set(peers) - self._peer_tasks.keys():
+            self._peer_tasks[ip] = self._own(asyncio.create_task(self._follow_peer(ip)))
+        self.on_change()
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _add(self, ip: str, uid: str) -> Member:
+        member = Member(uid, ip=ip)
+        self._own(asyncio.create_task(self._follow_member(member)))
+        return member
+
+    def _own(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _follow_member(self, member: Member) -> None:
+        def hear(report: LoadReport) -> bool:
+            # Addresses are reused, also by other tenants.
+            if member.uid not in ("", report.uid):
+                raise ValueError("another pod has its address")
+            member.admission = None
+            member.update(report)
+            self._note_word(member, serves=report.accepting)
+            return member.is_listed or bool(member.unanswered)
+
+        while member.is_listed or member.unanswered:
+            try:
+                if not await self._read_reports(member.ip, hear):
+                    await self._poll(member)
+            except (httpx.HTTPError, ValueError) as error:
+                self._note_silence(member, error)
+                await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _follow_peer(self, ip: str) -> None:
+        def hear(report: LoadReport) -> bool:
+            waited = report.waited_seconds
+            self._peers[ip] = math.inf if waited is None else time.monotonic() - waited
+            self.on_change()
+            return True
+
+        while True:
+            try:
+                await self._read_reports(ip, hear)
+            except (httpx.HTTPError, ValueError) as error:
+                log.debug("lost the balancer at %s: %s", ip, type(error).__name__)
+            finally:
+                self._peers.pop(ip, None)
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _read_reports(self, ip: str, hear: Callable[[LoadReport], bool]) -> bool:
+        """Until `hear` has had enough. False if the pod has no such route."""
+        url = _url(ip, sidecar.LOAD_PATH)
+        async with self._client.stream("GET", url, timeout=SILENT_SECONDS) as response:
+            if response.status_code == HTTPStatus.NOT_FOUND:
+                return False
+            has_spoken = False
+            try:
+                async for line in response.raise_for_status().aiter_lines():
+                    if not (has_spoken := hear(LoadReport.model_validate_json(line))):
+                        return True
+            except TooLongError:
+                # In time, every stream reaches the bound on a response.
+                if has_spoken:
+                    return True
+        raise httpx.ReadError("its reports have ended")
+
+    async def _poll(self, member: Member) -> None:
+        admission = member.admission = member.admission or Admission()
+        while member.is_listed or member.unanswered:
+            asked_at, url = time.monotonic(), _url(member.ip, sidecar.STATE_PATH)
+            response = await self._client.get(url, timeout=SILENT_SECONDS)
+            state = SidecarState.model_validate_json(response.raise_for_status().content)
+            waiting = state.load.waiting_in_engine
+            # It reads no gauges while its engine is idle.
+            if state.load.in_flight or waiting is not None:
+                admission.has_gauges = waiting is not None
+            admission.ranks = (state.placement and state.placement.size) or admission.ranks
+            admission.note_gauges(
+                waiting or 0, None, asked_at - GAUGE_AGE_SECONDS, time.monotonic()
+            )
+            member.recount()
+            is_out = state.terminating or state.intent.draining or state.unresponsive
+            self._note_word(member, serves=state.serving and not (is_out or is_hung(state)))
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _note_word(self, member: Member, *, serves: bool) -> None:
+        member.serves, member.heard_at, self.has_heard = serves, time.monotonic(), True
+        self.on_change()
+
+    def _note_silence(self, member: Member, error: Exception) -> None:
+        if member.serves and member.is_listed:
+            log.warning("lost the engine at %s: %s", member.ip, type(error).__name__)
+        member.serves = False
+        if time.monotonic() - member.heard_at >= LOST_SECONDS:
+            while member.unanswered:
+                member.unanswered.pop().reschedule(0)
+        self.on_change()
+
+
+def _url(ip: str, path: str) -> str:
+    return f"http://{names.host_port(ip, names.CONTROL_PORT)}{path}"
