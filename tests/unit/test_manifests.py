@@ -9,7 +9,7 @@ from llmscaler.api import crd
 from llmscaler.api.spec import Spec
 from llmscaler.common import logs
 from llmscaler.controller.create import new_leader
-from llmscaler.manifests import activator
+from llmscaler.manifests import balancer
 from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.params import Owner, PodSettings
 from llmscaler.manifests.pod import pod
@@ -165,7 +165,9 @@ def test_host_access_is_found_on_the_pod_and_on_its_containers(context, refused)
     assert len(list(host_access(template))) == refused
 
 
-@pytest.mark.parametrize(("make", "ours"), [(pod, "initContainers"), (activator.pod, "containers")])
+@pytest.mark.parametrize(
+    ("make", "ours"), [(pod, "initContainers"), (balancer.activator_pod, "containers")]
+)
 def test_the_log_format_reaches_our_containers_and_rolls_nothing(make, ours):
     member = new_leader(Owner("ns", "llm", "0123456789"), spec().revision, SETTINGS, "key")
     bodies = [
@@ -249,6 +251,6 @@ def test_the_activator_can_run_where_every_node_is_tainted():
         podTemplate={"spec": {"priorityClassName": "high", "nodeSelector": {"gpu": "yes"}}},
     )
     member = new_leader(Owner("ns", "llm", "uid"), of.activator_revision, settings, "key")
-    made = activator.pod(member, settings)["spec"]
+    made = balancer.activator_pod(member, settings)["spec"]
     assert (made["tolerations"], made["priorityClassName"]) == ([taint], "high")
     assert "nodeSelector" not in made

@@ -13,7 +13,7 @@ spec:
   {{- else }}
   namespaceSelector: {any: true}
   {{- end }}
-  # Leaders and activators, also while they drain. Followers take no requests.
+  # Leaders, balancers and activators, also while they drain. Followers take no requests.
   selector:
     matchExpressions:
       - {key: llmscaler.dev/member-of, operator: Exists}

@@ -10,7 +10,7 @@ PART_OF_LABEL = "app.kubernetes.io/part-of"
 PART_OF = "llmscaler"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 DEPLOYMENT_LABEL = f"{GROUP}/deployment"
-# On every pod of a deployment, its activator too.
+# On every pod of a deployment, its activator and balancers too.
 MEMBER_LABEL = f"{GROUP}/member-of"
 ENGINE_LABEL = f"{GROUP}/engine"
 ROLE_LABEL = f"{GROUP}/role"
@@ -45,6 +45,8 @@ ENGINE_CONTAINER = "engine"
 SIDECAR_CONTAINER = "sidecar"
 ACTIVATOR_CONTAINER = "activator"
 BALANCER_CONTAINER = "balancer"
+# Those that run `llmscaler.sidecar`.
+OUR_CONTAINERS = (SIDECAR_CONTAINER, ACTIVATOR_CONTAINER, BALANCER_CONTAINER)
 
 METRICS_GROUP = "custom.metrics.k8s.io"
 # The same in Prometheus and in the custom metrics API, so that one HPA works with either.

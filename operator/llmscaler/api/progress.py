@@ -21,6 +21,8 @@ class Progress(Model):
     ranks: int | None = None
     vacated_at: AwareDatetime | None = None
     vacancy: Verdict | None = None
+    # Balancers are in the Service in its place.
+    behind_balancers: bool | None = None
     # We have set the annotation that keeps Karpenter away, and will remove it.
     do_not_disrupt: bool = False
     leaving_since: AwareDatetime | None = None

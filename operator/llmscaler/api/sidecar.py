@@ -108,7 +108,7 @@ class Intent(Model):
     settings: LiveSettings | None = None
     # When a drain must end, if the pod's grace period leaves it less than its own timeout.
     deadline: AwareDatetime | None = None
-    # To a balancer or an activator, in place of `upstreams`.
+    # To a balancer or an activator, which then ignores `upstreams`.
     balancing: Balancing | None = None
     # To an engine that only balancers are meant to call, so that its drain needs no quiet time.
     behind_balancers: bool | None = None

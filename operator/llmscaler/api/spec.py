@@ -13,7 +13,7 @@ from llmscaler.api.engine import Engine
 from llmscaler.api.router import Router
 
 MAX_RANKS = 1024
-DAY = 86_400
+HOUR, DAY = 3600, 86_400
 
 Probe = Literal["generate", "embed", "rerank", "http"]
 OnLeak = Literal["Report", "Taint"]
@@ -181,6 +181,16 @@ class Balancer(Model):
     pod_template: Fragment | None = None
     """A pod's `metadata` and `spec`, merged over the balancer's. Its container is `balancer`."""
 
+    @field_validator("pod_template")
+    @classmethod
+    def _is_no_engines(cls, template: Json | None) -> Json | None:
+        """Our pods are told apart by the names of their containers."""
+        for name in (names.ENGINE_CONTAINER, names.ACTIVATOR_CONTAINER):
+            if _containers(template, name):
+                message = "has a container named {name}: the balancer's is named balancer"
+                raise PydanticCustomError("wrong_container", message, {"name": name})
+        return template
+
 
 class NetworkPolicy(Model):
     enabled: bool = False
@@ -327,12 +337,36 @@ class Spec(Revision):
             pod_template=self.pod_template,
         )
 
+    def balancer_revision(self, image: str) -> Revision | None:
+        """Without the model and the engine's arguments, which a balancer outlives."""
+        if self.balancer is None:
+            return None
+        timeout = self.balancer.queue_timeout_seconds + self.drain.timeout_seconds
+        return Revision(
+            model=names.BALANCER_CONTAINER,
+            engine=Engine(
+                type=self.engine.type,
+                image=image,
+                extra_paths=self.engine.extra_paths,
+                api_key_secret_ref=self.engine.api_key_secret_ref,
+            ),
+            gpu=Gpu(per_rank=0),
+            drain=Drain(
+                # It holds no GPU, so it can wait for the longest of replies.
+                timeout_seconds=min(max(timeout, HOUR), DAY),
+                deregistration_seconds=self.drain.deregistration_seconds,
+            ),
+            pod_template=self.balancer.pod_template,
+        )
+
+
+def _containers(template: Json | None, name: str) -> list[Json]:
+    try:
+        return [each for each in (template or {})["spec"]["containers"] if each.get("name") == name]
+    except (LookupError, TypeError, AttributeError):
+        return []
+
 
 def _engine_args(template: Json | None) -> list[object]:
-    try:
-        containers = (template or {})["spec"]["containers"]
-        engines = (each for each in containers if each.get("name") == names.ENGINE_CONTAINER)
-        return [arg for each in engines for arg in each.get("args") or []]
-    except (LookupError, TypeError, AttributeError):
-        # There are none, or the API server will refuse the pod.
-        return []
+    given = (each.get("args") for each in _containers(template, names.ENGINE_CONTAINER))
+    return [arg for args in given if isinstance(args, list) for arg in args]

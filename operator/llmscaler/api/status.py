@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from llmscaler.api.base import Model
+from llmscaler.api.base import Json, Model
 from llmscaler.api.explanation import Explanation, Phase
 from llmscaler.api.router import Router
 
@@ -105,6 +105,23 @@ class EngineStatus(Model):
     new ones."""
 
 
+class BalancerStatus(Model):
+    replicas: int
+    """How many balancer pods are wanted."""
+    ready_replicas: int
+    """How many are in the Service. With none, the engines are."""
+    older_engines: int | None = None
+    """Engines whose sidecar is too old to refuse a request, so that each balancer limits them by
+    its own count."""
+
+
+class ServedModels(Model):
+    revision: str
+    """A digest of the `model` and `engine` that they were listed with."""
+    data: list[Json]
+    """The entries of `/v1/models`."""
+
+
 class RolloutStatus(Model):
     placed_ranks: int
     """The most ranks that have had room since the rollout began."""
@@ -177,6 +194,10 @@ class Status(Model):
     """Why each pod that is leaving is still there."""
     rollout: RolloutStatus | None = None
     """What a rollout counts its allowance from."""
+    balancer: BalancerStatus | None = None
+    """The balancer's pods."""
+    models: ServedModels | None = None
+    """What an activator or a balancer lists while no engine serves."""
     routers: list[RouterStatus] | None = None
     """The members of each router."""
     autoscaling: AutoscalingStatus | None = None

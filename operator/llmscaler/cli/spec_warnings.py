@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Spec
 
@@ -10,6 +11,7 @@ from llmscaler.api.spec import Spec
 _RDMA = re.compile(
     r"rdma|infiniband|roce|mlnx|mellanox|hca|sriov|hostdev|[/_-](efa|ib)(?![a-z])", re.IGNORECASE
 )
+_ENGINE_QUEUE = re.compile(r"num_requests_waiting|num_queue_reqs|queued_requests|queue_time")
 # Each of these NPUs has a RoCE port of its own.
 _HAS_OWN_NETWORK = "huawei.com/"
 
@@ -22,6 +24,14 @@ def spec_warnings(spec: Spec, pod_defaults: Json) -> Iterator[str]:
             "the pod network over TCP: add one to engine.resources, or raise elastic.ranksPerPod "
             "to maxRanksPerEngine"
         )
+    queries = spec.autoscaling.queries if spec.balancer and spec.autoscaling else None
+    if any(_ENGINE_QUEUE.search(each.query) for each in queries or []):
+        yield (
+            "a query reads the engines' own queues, which a balancer keeps nearly empty: use "
+            f"{names.QUEUED_METRIC}"
+        )
+    if spec.balancer and spec.routers:
+        yield "routers send past the balancer, and can starve its queue: use one or the other"
     disaggregated = any(r.type == "sglang" and r.role != "regular" for r in spec.routers or [])
     if disaggregated and spec.engine.type != "custom":
         cause = (

@@ -136,10 +136,13 @@ class Applier:
         annotations: Json = {names.PROGRESS_ANNOTATION: action.progress.to_json()}
         if (protects := action.progress.do_not_disrupt) != action.pod.progress.do_not_disrupt:
             annotations[names.DO_NOT_DISRUPT_ANNOTATION] = "true" if protects else None
+        metadata = {"annotations": annotations}
+        if (behind := action.progress.behind_balancers) != action.pod.progress.behind_balancers:
+            metadata["labels"] = self._service_label(not behind and action.pod.gate is not False)
         if action.closes_gate:
             await self._close_gate(action.pod, annotations)
         else:
-            await self._patch(action.pod, {"metadata": {"annotations": annotations}})
+            await self._patch(action.pod, {"metadata": metadata})
         await self._publish(action.pod, action.event)
 
     async def _close_gate(self, pod: Pod, annotations: Json) -> None:
@@ -154,8 +157,8 @@ class Applier:
     async def _set_gate(self, action: do.SetGate, **metadata: Json) -> None:
         """A pod's status subresource takes labels and annotations too."""
         if action.pod.leads:
-            service = self.snapshot.world.name if action.open else None
-            metadata["labels"] = {names.SERVICE_LABEL: service}
+            in_service = action.open and not action.pod.progress.behind_balancers
+            metadata["labels"] = self._service_label(in_service)
         condition = {
             "type": names.GATE,
             "status": str(action.open),
@@ -165,6 +168,9 @@ class Applier:
         # A strategic merge writes our condition alone. Ready belongs to the kubelet.
         patch = {"status": {"conditions": [condition]}, "metadata": metadata}
         await self._patch(action.pod, patch, "status", STRATEGIC)
+
+    def _service_label(self, in_service: bool) -> Json:
+        return {names.SERVICE_LABEL: self.snapshot.world.name if in_service else None}
 
     async def _scale(self, action: do.Scale) -> None:
         assert self.snapshot.deployment

@@ -20,7 +20,7 @@ from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.kube import kinds
 from llmscaler.kube.client import KubeError
 from llmscaler.kube.kinds import Kind
-from llmscaler.manifests import activator, pdb, pod, runtime_token, service
+from llmscaler.manifests import balancer, pdb, pod, runtime_token, service
 from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import network_policy
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
@@ -32,12 +32,14 @@ Creation = (
     do.CreateLeader
     | do.CreateFollower
     | do.CreateActivator
+    | do.CreateBalancer
     | do.KeepRevision
     | do.ApplyService
     | do.DeleteService
     | do.ApplyPolicy
     | do.DeletePolicy
     | do.ApplyBudget
+    | do.SetBalancersBudget
 )
 
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
@@ -53,7 +55,7 @@ class Creator:
         # The digests of the revisions whose last pod could not be made.
         self._failed: set[str] = set()
 
-    async def act(self, action: Creation) -> None:
+    async def act(self, action: Creation) -> None:  # noqa: C901 (one flat case per action)
         settings = self._deps.settings
         match action:
             case do.ApplyService(port):
@@ -70,6 +72,12 @@ class Creator:
                 await self._delete(kinds.NETWORK_POLICIES)
             case do.ApplyBudget(min_available):
                 await self._apply(kinds.PDBS, pdb.budget(self._owner, min_available))
+            case do.SetBalancersBudget(None):
+                await self._delete(kinds.BALANCER_PDBS)
+            case do.SetBalancersBudget(int(min_available)):
+                await self._apply(
+                    kinds.BALANCER_PDBS, pdb.for_balancers(self._owner, min_available)
+                )
             case do.KeepRevision(revision):
                 await self._store_revision(revision)
             case do.CreateLeader(revision):
@@ -81,7 +89,10 @@ class Creator:
                 await self._create(params, pod.pod(params, settings))
             case do.CreateActivator(revision):
                 params = self._leader(revision, "-activator")
-                await self._create(params, activator.pod(params, settings))
+                await self._create(params, balancer.activator_pod(params, settings))
+            case do.CreateBalancer(revision):
+                params = self._leader(revision, "-balancer")
+                await self._create(params, balancer.pod(params, settings))
 
     def _leader(self, revision: Revision, suffix: str = "") -> PodParams:
         settings, key = self._deps.settings, self._deps.signer.public_pem
@@ -143,11 +154,11 @@ class Creator:
                 body = await kube.replace(kind, {**old, "spec": old["spec"] | wanted["spec"]})
             else:
                 body = await kube.create(kind, wanted)
-        self._deps.cache.stores[kind].put(body)
+        self._deps.cache.store_of(kind).put(body)
 
     async def _delete(self, kind: Kind) -> None:
         await self._deps.kube.delete(kind, self._snapshot.children[kind])
-        self._deps.cache.stores[kind].remove(self._snapshot.children[kind])
+        self._deps.cache.store_of(kind).remove(self._snapshot.children[kind])
 
     @contextmanager
     def _recording_rejection(
@@ -162,7 +173,9 @@ class Creator:
                 message = str(error).replace(f'"{pod_name}"', f'"{self._owner.name}-..."')
                 self._reject(subject, f"{noun}Rejected", redacted(message))
             elif error.status == HTTPStatus.CONFLICT and is_new_child:
-                message = f"{noun} {self._owner.name} is not ours: delete it, or use another name"
+                assert isinstance(subject, Kind)
+                name = self._owner.name + kinds.CHILDREN[subject]
+                message = f"{noun} {name} is not ours: delete it, or use another name"
                 self._reject(subject, f"{noun}Conflict", message)
             raise
         self._deps.rejections.clear(self._key, subject)

@@ -1,14 +1,17 @@
 """Turns what the cache, the sidecars and the nodes last said into a World. It only reads."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Self
 
+from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
 from llmscaler.controller.dependencies import Dependencies
+from llmscaler.engines import ENGINES
 from llmscaler.kube import kinds
 from llmscaler.kube.kinds import Kind
-from llmscaler.kube.objects import has_ended, is_activator
+from llmscaler.kube.objects import has_ended, proxy_label
 from llmscaler.kube.store import Key, key_of
 from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import is_current, network_policy
@@ -28,7 +31,7 @@ class Snapshot:
     world: World
     deployment: Json | None
     pods: dict[str, Json]
-    # Its Service, its PodDisruptionBudget and its NetworkPolicy.
+    # Its Service, its PodDisruptionBudgets and its NetworkPolicy.
     children: dict[Kind, Json]
     # Its ControllerRevisions, oldest first.
     revisions: list[Json]
@@ -51,13 +54,14 @@ class Observer:
             body = None
         uid = body["metadata"]["uid"] if body else None
         deployment = self._deployment(body) if body else None
-        policy = deployment.spec.autoscaling if deployment and deployment.spec else None
+        spec = deployment.spec if deployment else None
+        policy = spec.autoscaling if spec else None
 
         bodies = {pod["metadata"]["name"]: pod for pod in cache.pods.group(key)}
         stored = [each for each in cache.revisions.group(key) if parse.owned_by(each, uid)]
         stored.sort(key=lambda each: each["revision"])
         revisions = tuple(map(parse.revision_of, stored))
-        known = [deployment.spec.revision] if deployment and deployment.spec else []
+        known = [spec.revision] if spec else []
         served = None
         # One that cannot be read has no model.
         if revisions and revisions[-1].model:
@@ -65,28 +69,31 @@ class Observer:
                 revisions[-1], engine_image(revisions[-1], self.deps.settings), known
             )
             known.append(served)
-        pods, activators = [], []
+        by_label: dict[str | None, list[Pod]] = defaultdict(list)
         for each in bodies.values():
-            if is_activator(each):
-                activators.append(self._pod(key, each, uid, []))
-            else:
-                pods.append(self._pod(key, each, uid, known))
+            label = proxy_label(each)
+            by_label[label].append(self._pod(key, each, uid, [] if label else known))
+        pods = by_label[None]
 
         hpa = min((each["metadata"]["name"] for each in cache.hpas.group(key)), default=None)
         queries = [each.query for each in policy.queries or []] if policy and not hpa else []
         children = {
             kind: found
-            for kind in kinds.CHILDREN
-            if (found := cache.stores[kind].get(key)) and parse.owned_by(found, uid)
+            for kind, ending in kinds.CHILDREN.items()
+            if (found := cache.store_of(kind).get((key[0], key[1] + ending)))
+            and parse.owned_by(found, uid)
         }
-        service, budget = children.get(kinds.SERVICES), children.get(kinds.PDBS)
+        service = children.get(kinds.SERVICES)
         rejections = self.deps.rejections.of(key, body)
         world = World(
             namespace=key[0],
             name=key[1],
             deployment=deployment,
             pods=tuple(pods),
-            activators=tuple(activators),
+            activators=tuple(by_label[names.ACTIVATOR_LABEL]),
+            balancers=tuple(by_label[names.BALANCER_LABEL]),
+            balancer_revision=spec and spec.balancer_revision(self.deps.settings.sidecar_image),
+            model_names=tuple(ENGINES[spec.engine.type].served_models(spec)) if spec else (),
             revisions=revisions,
             served=served,
             hpa=hpa,
@@ -96,12 +103,14 @@ class Observer:
             has_service=service is not None,
             network_policy=_policy_state(children.get(kinds.NETWORK_POLICIES), deployment, uid),
             routers=self.deps.routers.views(key, routers_of(deployment, pods)),
-            min_available=budget["spec"].get("minAvailable") if budget else None,
+            min_available=_min_available(children.get(kinds.PDBS)),
+            balancers_min_available=_min_available(children.get(kinds.BALANCER_PDBS)),
             leak_nodes=self._leak_nodes(deployment),
             pod_rejections={k: each for k, each in rejections.items() if isinstance(k, str)},
             revision_rejection=rejections.get(kinds.REVISIONS),
             service_rejection=rejections.get(kinds.SERVICES),
             budget_rejection=rejections.get(kinds.PDBS),
+            balancers_budget_rejection=rejections.get(kinds.BALANCER_PDBS),
             policy_rejection=rejections.get(kinds.NETWORK_POLICIES),
         )
         return Snapshot(world, body, bodies, children, stored)
@@ -134,6 +143,10 @@ class Observer:
             for verdict in (deployment.status.gpu_verdicts if deployment else [])
             for leak in verdict.leaks or []
         }
+
+
+def _min_available(budget: Json | None) -> int | None:
+    return budget["spec"].get("minAvailable") if budget else None
 
 
 def _policy_state(

@@ -14,7 +14,7 @@ from llmscaler.controller.cluster.cache import Cache
 from llmscaler.kube import kinds
 from llmscaler.kube.client import Kube, KubeError, or_none
 from llmscaler.kube.kinds import Kind
-from llmscaler.kube.objects import deployment_of, is_activator
+from llmscaler.kube.objects import deployment_of, proxy_label
 from llmscaler.kube.store import Key
 from llmscaler.manifests.params import Owner
 from llmscaler.plan.actions import Event
@@ -40,7 +40,7 @@ class OwnerRefManager:
         for pod in self.cache.pods.group(self.key):
             with self._noting_errors():
                 await self._claim_pod(await self._refreshed(pod))
-        for kind in (*kinds.CHILDREN, kinds.REVISIONS):
+        for kind in (kinds.SERVICES, kinds.PDBS, kinds.NETWORK_POLICIES, kinds.REVISIONS):
             for body in self.cache.stores[kind].group(self.key):
                 with self._noting_errors():
                     if deployment_of(body) == self.key and await self._may_adopt(body):
@@ -98,11 +98,11 @@ class OwnerRefManager:
     async def _claim_pod(self, pod: Json) -> None:
         metadata, owner = pod["metadata"], self._owner
         labels = metadata.get("labels", {})
-        selector = names.ACTIVATOR_LABEL if is_activator(pod) else names.DEPLOYMENT_LABEL
+        selector = proxy_label(pod) or names.DEPLOYMENT_LABEL
         matches = labels.get(selector) == self.key[1]
         if owner and parse.owned_by(pod, owner.uid):
             # One pod cannot leave an engine that has several, and a deleted one must be drained.
-            stays = is_activator(pod) or "deletionTimestamp" in metadata
+            stays = proxy_label(pod) or "deletionTimestamp" in metadata
             if not (matches or stays or topology_of(parse.revision_of(pod)).has_followers):
                 await self._release(pod)
                 message = f"{metadata['name']} no longer has its label {selector}, and is replaced"
@@ -165,13 +165,13 @@ def _labels(pod: Json, owner: Owner) -> dict[str, str | None]:
     """Those that it should have. None is for one that it should not."""
     name, gate = pod["metadata"]["name"], parse.gate_of(pod)
     labels: dict[str, str | None] = {names.MEMBER_LABEL: owner.name}
-    if is_activator(pod):
-        in_service = owner.name if gate else None
-        return labels | {names.ACTIVATOR_LABEL: owner.name, names.SERVICE_LABEL: in_service}
+    if label := proxy_label(pod):
+        return labels | {label: owner.name, names.SERVICE_LABEL: owner.name if gate else None}
     leads = names.LEADER_IP_ANNOTATION not in pod["metadata"].get("annotations", {})
     labels |= {
         names.DEPLOYMENT_LABEL: owner.name,
         names.ENGINE_LABEL: name if leads else name.rpartition("-")[0],
     }
     labels[names.ROLE_LABEL] = "leader" if leads else "follower"
-    return labels | {names.SERVICE_LABEL: owner.name if leads and gate is not False else None}
+    in_service = leads and gate is not False and not parse.progress_of(pod).behind_balancers
+    return labels | {names.SERVICE_LABEL: owner.name if in_service else None}

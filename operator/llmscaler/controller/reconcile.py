@@ -92,7 +92,7 @@ def _follow(key: Key, snapshot: Snapshot, deps: Dependencies) -> None:
     world = snapshot.world
     spec = world.deployment.spec if world.deployment else None
     digest = LoadDigest(world, spec.autoscaling) if spec and spec.autoscaling else None
-    ips = {pod.uid: pod.ip for pod in world.pods + world.activators if pod.ip and not pod.ended}
+    ips = {pod.uid: pod.ip for pod in world.pods + world.proxies if pod.ip and not pod.ended}
     deps.rejections.follow(key, snapshot.deployment)
     deps.promql.follow(key, world.answers.keys())
     deps.routers.follow(key, world.routers.keys())

@@ -1,6 +1,6 @@
 """The kinds of object that the operator reads or writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmscaler.api import names
 
@@ -26,6 +26,7 @@ PODS = Kind("", "v1", "pods", _OURS)
 AGENT_PODS = Kind("", "v1", "pods", f"{_OURS},{names.COMPONENT_LABEL}=node-agent")
 SERVICES = Kind("", "v1", "services", _OURS)
 PDBS = Kind("policy", "v1", "poddisruptionbudgets", _OURS)
+BALANCER_PDBS = replace(PDBS, selector=f"{_OURS},{names.BALANCER_LABEL}")
 NETWORK_POLICIES = Kind("networking.k8s.io", "v1", "networkpolicies", _OURS)
 REVISIONS = Kind("apps", "v1", "controllerrevisions", _OURS)
 CRDS = Kind("apiextensions.k8s.io", "v1", "customresourcedefinitions")
@@ -38,5 +39,6 @@ SECRETS = Kind("", "v1", "secrets")
 EVENTS = Kind("", "v1", "events")
 LEASES = Kind("coordination.k8s.io", "v1", "leases")
 
-# An LLMDeployment owns at most one of each, which has its name.
-CHILDREN = (SERVICES, PDBS, NETWORK_POLICIES)
+# An LLMDeployment owns at most one of each, named as it is but for this ending. Its own name has
+# no dot, so no two of them clash.
+CHILDREN = {SERVICES: "", PDBS: "", BALANCER_PDBS: ".balancer", NETWORK_POLICIES: ""}

@@ -17,10 +17,14 @@ def has_ended(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
-def is_activator(pod: Json) -> bool:
-    """By what cannot be edited. A mesh may put a container of its own first."""
+def proxy_label(pod: Json) -> str | None:
+    """That of an activator or of a balancer, by what cannot be edited. None for an engine's pod."""
     containers = {each["name"] for each in pod["spec"]["containers"]}
-    return names.ACTIVATOR_CONTAINER in containers and names.ENGINE_CONTAINER not in containers
+    if names.ENGINE_CONTAINER in containers:
+        return None
+    if names.BALANCER_CONTAINER in containers:
+        return names.BALANCER_LABEL
+    return names.ACTIVATOR_LABEL if names.ACTIVATOR_CONTAINER in containers else None
 
 
 def deployment_of(body: Json) -> Key | None:
@@ -29,7 +33,8 @@ def deployment_of(body: Json) -> Key | None:
     labels = metadata.get("labels", {})
     owners = (each for each in metadata.get("ownerReferences", []) if each["kind"] == names.KIND)
     name = next((owner["name"] for owner in owners), None)
-    name = name or labels.get(names.DEPLOYMENT_LABEL) or labels.get(names.ACTIVATOR_LABEL)
+    for label in (names.DEPLOYMENT_LABEL, names.ACTIVATOR_LABEL, names.BALANCER_LABEL):
+        name = name or labels.get(label)
     # A pod with neither still needs a turn, to lose our finalizer.
     if not name and names.FINALIZER in metadata.get("finalizers", []):
         name = metadata["name"]

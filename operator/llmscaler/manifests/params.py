@@ -58,7 +58,7 @@ class PodParams:
     owner: Owner
     revision: Revision
     name: str
-    # The name of the engine's leader pod. A replicated pod, or an activator, leads its own.
+    # The name of the engine's leader pod. Any pod but a follower leads its own.
     engine: str
     image: str
     hook_token: str
@@ -78,7 +78,7 @@ class PodParams:
             names.LEADER_IP_ANNOTATION: self.leader_ip,
         }
         labels = {**labels, names.MEMBER_LABEL: self.owner.name}
-        # An activator gets it when its gate opens.
-        if self.leads and names.ACTIVATOR_LABEL not in labels:
+        # An activator or a balancer gets it when its gate opens.
+        if self.leads and names.ENGINE_LABEL in labels:
             labels[names.SERVICE_LABEL] = self.owner.name
         return {**self.owner.metadata(self.name, labels), "annotations": annotations}

@@ -59,7 +59,7 @@ class Routes:
     async def _deployment(self, request: web.Request) -> web.Response:
         metric, name = _metric(request), request.match_info["name"]
         leaders = await self._leaders(request, f"{names.DEPLOYMENT_LABEL}={name}")
-        value = values.of_deployment(metric, leaders)
+        value = values.of_deployment(metric, leaders, await self._queued(request, name))
         return _reply(request, names.API_VERSION, names.KIND, {name: value})
 
     async def _pods(self, request: web.Request) -> web.Response:
@@ -74,16 +74,32 @@ class Routes:
         }
         engines = f"{names.ENGINE_LABEL} in ({','.join(set(engine_of.values()))})"
         states = {leader.name: leader.state for leader in await self._leaders(request, engines)}
+        deployments = {pod["metadata"]["labels"].get(names.DEPLOYMENT_LABEL) for pod in pods}
+        per_rank = {
+            each: await self._queued_per_rank(request, each) for each in deployments if each
+        }
         found = {}
         for pod in pods:
-            name = pod["metadata"]["name"]
-            value = values.of_pod(metric, pod["status"].get("podIP"), states.get(engine_of[name]))
+            name, ip = pod["metadata"]["name"], pod["status"].get("podIP")
+            state = states.get(engine_of[name])
+            share = per_rank.get(pod["metadata"]["labels"].get(names.DEPLOYMENT_LABEL), 0)
             # The HPA has rules of its own for a pod that is left out.
-            if value is not None:
-                found[name] = value
+            if (value := values.of_pod(metric, ip, state)) is not None:
+                found[name] = value + share * values.serving_ranks(state, ip)
         if not found:
             raise MissingError("none of these pods reports it")
         return _reply(request, "v1", "Pod", found)
+
+    async def _queued(self, request: web.Request, deployment: str) -> int:
+        namespace = request.match_info["namespace"]
+        pods, _ = await self._kube.list(PODS, namespace, f"{names.BALANCER_LABEL}={deployment}")
+        return values.queued(_metric(request), await asyncio.gather(*map(self._ask, pods)))
+
+    async def _queued_per_rank(self, request: web.Request, deployment: str) -> float:
+        if not (queued := await self._queued(request, deployment)):
+            return 0
+        leaders = await self._leaders(request, f"{names.DEPLOYMENT_LABEL}={deployment}")
+        return queued / max(sum(values.serving_ranks(each.state) for each in leaders), 1)
 
     async def _leaders(self, request: web.Request, selector: str) -> list[Leader]:
         namespace = request.match_info["namespace"]

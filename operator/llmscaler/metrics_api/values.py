@@ -33,7 +33,24 @@ class Leader:
     state: SidecarState | None
 
 
-def of_deployment(metric: Metric, leaders: Sequence[Leader]) -> float:
+def queued(metric: Metric, balancers: Sequence[Leader]) -> int:
+    """Behind balancers, most of a backlog is in their queues and not in the engines."""
+    if not metric.is_count:
+        return 0
+    for each in balancers:
+        if each.state is None and each.has_served:
+            raise MissingError(f"{each.name} did not answer")
+    return sum(each.state.load.queued for each in balancers if each.state)
+
+
+def serving_ranks(engine: SidecarState | None, pod_ip: str | None = None) -> int:
+    """Those that will take queued requests: all of them, or those on one pod."""
+    if engine is None or not engine.serving or engine.terminating or engine.intent.draining:
+        return 0
+    return sum(pod_ip in (None, ip) for ip in engine.placement.rank_ips) if engine.placement else 1
+
+
+def of_deployment(metric: Metric, leaders: Sequence[Leader], in_balancers: int = 0) -> float:
     readings: list[tuple[float, int]] = []
     for leader in leaders:
         state = leader.state
@@ -44,10 +61,10 @@ def of_deployment(metric: Metric, leaders: Sequence[Leader]) -> float:
         if (value := metric.read(state.load)) is None:
             raise MissingError(f"the engine of {leader.name} does not report this metric")
         readings.append((value, state.placement.size if state.placement else 1))
-    if not readings:
+    if not (readings or in_balancers):
         raise MissingError("no engine serves")
     if metric.is_count:
-        return sum(value for value, _ in readings)
+        return in_balancers + sum(value for value, _ in readings)
     return sum(value * ranks for value, ranks in readings) / max(sum(r for _, r in readings), 1)
 
 

@@ -36,6 +36,11 @@ class CreateActivator:
 
 
 @dataclass(frozen=True)
+class CreateBalancer:
+    revision: Revision
+
+
+@dataclass(frozen=True)
 class KeepRevision:
     """Make this the only ControllerRevision."""
 
@@ -148,6 +153,12 @@ class ApplyBudget:
 
 
 @dataclass(frozen=True)
+class SetBalancersBudget:
+    # None deletes it.
+    min_available: int | None
+
+
+@dataclass(frozen=True)
 class WriteStatus:
     status: Status
 
@@ -156,6 +167,7 @@ Action = (
     CreateLeader
     | CreateFollower
     | CreateActivator
+    | CreateBalancer
     | KeepRevision
     | Scale
     | Record
@@ -174,6 +186,7 @@ Action = (
     | ApplyPolicy
     | DeletePolicy
     | ApplyBudget
+    | SetBalancersBudget
     | WriteStatus
 )
 

@@ -39,9 +39,26 @@ def sync_children(
         and not health.back_off(plan.failures, activator, now)
     ):
         actions.append(do.CreateActivator(activator))
+    actions += _balancers(world, decisions, now)
     leaders = [desired.leader for desired in desired_pods if isinstance(desired, AddFollower)]
     actions += _engine_pods(world, plan, leaders, now)
     return actions[:MAX_CREATIONS_PER_PLAN]
+
+
+def _balancers(world: World, decisions: Decisions, now: datetime) -> Iterator[do.Action]:
+    balancers, failures = decisions.balancers, decisions.plan.failures
+    budget, revision = balancers.min_available, balancers.revision
+    if budget != world.balancers_min_available and _may_retry(
+        world.balancers_budget_rejection, now
+    ):
+        yield do.SetBalancersBudget(budget)
+    if (
+        revision
+        and balancers.to_create
+        and _may_retry(world.pod_rejection(revision), now)
+        and not health.back_off(failures, revision, now)
+    ):
+        yield from [do.CreateBalancer(revision)] * balancers.to_create
 
 
 def _engine_pods(

@@ -14,7 +14,9 @@ from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.plan.groups.replicas import plan_replicas, plan_unowned
 from llmscaler.plan.pods import sync, termination
 from llmscaler.plan.pods.activator import plan_activator
+from llmscaler.plan.pods.balancers import balancer_pods, plan_balancers
 from llmscaler.plan.pods.desired import DesiredPod, Keep, Remove, plan_pods
+from llmscaler.plan.pods.routing import Routing
 from llmscaler.plan.status.build import Decisions, status_of
 from llmscaler.state.group import Group, groups_of
 from llmscaler.state.world import Pod, World
@@ -28,22 +30,38 @@ def decide(world: World, now: datetime) -> Plan:
 
     engines = groups_of(pod for pod in world.pods if pod.owned)
     plan = plan_replicas(world, engines, now)
-    activator = plan_activator(world, plan, now)
+    balancers = plan_balancers(world, plan, now)
+    activator = plan_activator(world, plan, now, balancers.state)
+    routing = Routing(world, plan, has_balancer=balancers.state == "There")
     activator.pods = _flag_stale_routes(activator.pods, world)
+    fronts = _flag_stale_routes(balancer_pods(balancers, plan, activator, now), world)
     ours = _flag_stale_routes(
         _without_unresponsive(plan_pods(plan, now, activator.state), plan, world), world
     )
-    orphans = list(plan_pods(plan_unowned(groups_of(p for p in world.pods if not p.owned)), now))
+    orphans, orphaned_fronts = _unowned(world.pods, now), _unowned(world.balancers, now)
+    others = [*activator.pods, *fronts, *orphans, *orphaned_fronts]
     waits = {
         desired.pod.name: termination.next_step(desired, recorded_in, now)
-        for recorded_in, desired_pods in ((status, ours), (None, [*activator.pods, *orphans]))
+        for recorded_in, desired_pods in ((status, ours), (None, others))
         for desired in desired_pods
         if isinstance(desired, Remove)
     }
+
+    def sync_engine(pod: Pod) -> Action | None:
+        step = sync.sync_service(pod, behind_balancers=routing.is_behind_balancers(pod))
+        return step or sync.sync_metadata(pod, world, routing.of_engine(pod))
+
+    def sync_activator(pod: Pod) -> Action | None:
+        return sync.sync_metadata(pod, world, routing.of_activator(pod))
+
+    def sync_balancer(pod: Pod) -> Action | None:
+        return sync.sync_metadata(pod, world, routing.of_balancer(pod))
+
     actions = [
-        *_sync_pods(world, ours, waits, now, lambda pod: _peers(pod, activator.upstreams), engines),
-        *_sync_pods(world, activator.pods, waits, now, lambda _: activator.upstreams),
-        *_sync_pods(world, orphans, waits, now, lambda _: None),
+        *_sync_pods(ours, sync_engine, waits, now, engines),
+        *_sync_pods(activator.pods, sync_activator, waits, now),
+        *_sync_pods([*fronts, *orphaned_fronts], sync_balancer, waits, now),
+        *_sync_pods(orphans, sync_engine, waits, now),
         *routers.changes(world),
     ]
     deadlines = [wait.deadline for wait in waits.values() if wait.deadline and wait.deadline > now]
@@ -55,8 +73,10 @@ def decide(world: World, now: datetime) -> Plan:
         return Plan(tuple(actions), waiting, min(deadlines, default=None))
 
     scaling = autoscale(world, spec, deployment.status, now) if spec else None
-    leaving = [termination.explanation(d, waits[d.pod.name]) for d in ours if isinstance(d, Remove)]
-    decisions = Decisions(plan, activator, scaling, sorted(leaving, key=lambda each: each.pod))
+    removed = [each for each in (*ours, *fronts) if isinstance(each, Remove)]
+    leaving = [termination.explanation(each, waits[each.pod.name]) for each in removed]
+    leaving.sort(key=lambda each: each.pod)
+    decisions = Decisions(plan, activator, balancers, routing, scaling, leaving)
     new_status = status_of(world, deployment, decisions, now)
     if scaling and scaling.action:
         actions.insert(0, scaling.action)
@@ -83,11 +103,18 @@ def _unless_withdrawn(actions: list[Action]) -> list[Action]:
 
 
 def _annotated(world: World, now: datetime) -> World:
-    def present(pods: Iterable[Pod]) -> list[Pod]:
-        return [pod for pod in pods if not termination.is_done_with(pod, now)]
+    def present(pods: Iterable[Pod]) -> tuple[Pod, ...]:
+        return tuple(pod for pod in pods if not termination.is_done_with(pod, now))
 
     pods = tuple(routers.marked(world, health.timed_out(pod, now)) for pod in present(world.pods))
-    return replace(world, pods=pods, activators=tuple(present(world.activators)))
+    return replace(
+        world, pods=pods, activators=present(world.activators), balancers=present(world.balancers)
+    )
+
+
+def _unowned(pods: Iterable[Pod], now: datetime) -> list[DesiredPod]:
+    groups = groups_of(pod for pod in pods if not pod.owned)
+    return list(plan_pods(plan_unowned(groups), now)) if groups else []
 
 
 def _without_unresponsive(
@@ -116,19 +143,11 @@ def _flag_stale_routes(desired_pods: Iterable[DesiredPod], world: World) -> list
     ]
 
 
-def _peers(pod: Pod, serving: list[str]) -> list[str] | None:
-    """Where an elastic engine sends new requests while it is paused."""
-    if not (pod.leads and pod.revision.elastic):
-        return None
-    return [ip for ip in serving if ip != pod.ip] or None
-
-
 def _sync_pods(
-    world: World,
     desired_pods: Iterable[DesiredPod],
+    sync_metadata: Callable[[Pod], Action | None],
     waits: Mapping[str, Wait],
     now: datetime,
-    upstreams: Callable[[Pod], list[str] | None],
     engines: Iterable[Group] = (),
 ) -> Iterator[Action]:
     """One write per pod at most: the next plan starts from what that write returned."""
@@ -137,7 +156,7 @@ def _sync_pods(
         if not isinstance(desired, Keep | Remove):
             continue
         yield from sync.reads_and_sends(desired.pod, now)
-        if step := sync.sync_metadata(desired.pod, world, upstreams(desired.pod)):
+        if step := sync_metadata(desired.pod):
             yield step
         elif isinstance(desired, Remove):
             yield from termination.actions(desired, waits[desired.pod.name], now)

@@ -46,7 +46,7 @@ def marked(world: World, pod: Pod) -> Pod:
 def to_note(pod: Pod, world: World) -> list[Router] | None:
     """What `Progress.routers` should be."""
     noted, spec = pod.progress.routers or [], _spec_for(pod, world)
-    if spec is None or not pod.leads or pod.leaving or pod in world.activators:
+    if spec is None or not pod.leads or pod.leaving or pod in world.proxies:
         return pod.progress.routers
     named = spec.routers or []
     unfinished = [

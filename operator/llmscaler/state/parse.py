@@ -163,7 +163,7 @@ def _engine_started(status: Json) -> bool:
 
 def _sidecar_started(status: Json) -> datetime | None:
     for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
-        if each["name"] in (names.SIDECAR_CONTAINER, names.ACTIVATOR_CONTAINER):
+        if each["name"] in names.OUR_CONTAINERS:
             return _time(each.get("state", {}).get("running", {}).get("startedAt"))
     return None
 

@@ -69,7 +69,7 @@ def _flags_may_hold_a_secret(name: str, spec: Json) -> bool:
 
 def _log_tail(container: str, terminated: Json) -> str:
     text: str = terminated.get("message", "")
-    if container not in (names.SIDECAR_CONTAINER, names.ACTIVATOR_CONTAINER):
+    if container not in names.OUR_CONTAINERS:
         return text
     # In JSON, a traceback is one line that ends with its cause. The kubelet may cut its start off.
     return text.strip().removesuffix('"}').replace("\\n", "\n")

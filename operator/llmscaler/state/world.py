@@ -198,6 +198,11 @@ class World:
     deployment: LLMDeployment | None
     pods: tuple[Pod, ...] = ()
     activators: tuple[Pod, ...] = ()
+    balancers: tuple[Pod, ...] = ()
+    # What the spec's balancers are made from, which includes our own image.
+    balancer_revision: Revision | None = None
+    # The names of the model, as far as the spec tells.
+    model_names: tuple[str, ...] = ()
     # Those of its ControllerRevisions, oldest first.
     revisions: tuple[Revision, ...] = ()
     # The last of them, or the spec's own if that would make the same pods.
@@ -215,14 +220,20 @@ class World:
     routers: Mapping[Router, RouterView] = field(default_factory=dict)
     # Of our PodDisruptionBudget, if that exists.
     min_available: int | None = None
+    balancers_min_available: int | None = None
     # The nodes of the leaks in the status, by name and resource.
     leak_nodes: Mapping[tuple[str, str], Node] = field(default_factory=dict)
     budget_rejection: Rejection | None = None
+    balancers_budget_rejection: Rejection | None = None
     policy_rejection: Rejection | None = None
     revision_rejection: Rejection | None = None
     # By the digest of the pod's revision.
     pod_rejections: Mapping[str, Rejection] = field(default_factory=dict)
     service_rejection: Rejection | None = None
+
+    @property
+    def proxies(self) -> tuple[Pod, ...]:
+        return self.activators + self.balancers
 
     def pod_rejection(self, revision: Revision) -> Rejection | None:
         return self.pod_rejections.get(digest(revision)) if self.pod_rejections else None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.engines import runtime_of
-from llmscaler.manifests import activator, network_policy, pdb, pod, runtime_token, service
+from llmscaler.manifests import balancer, network_policy, pdb, pod, runtime_token, service
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
 from llmscaler.plan.disruption import all_but_one
 from llmscaler.plan.groups import sizing
@@ -34,8 +34,12 @@ def objects(namespace: str, name: str, spec: Spec, settings: PodSettings) -> Ite
         yield network_policy.network_policy(owner, spec.network_policy)
     if ranks and (runtime := runtime_of(spec)):
         yield runtime_token.secret(owner, runtime, SECRET)
-    if spec.activator_revision:
-        yield activator.pod(leader(spec.activator_revision, f"{name}-activator-00000"), settings)
+    if spec.balancer and (revision := spec.balancer_revision(settings.sidecar_image)):
+        yield pdb.for_balancers(owner, all_but_one(spec.balancer.replicas))
+        for number in range(spec.balancer.replicas):
+            yield balancer.pod(leader(revision, f"{name}-balancer-{number:05}"), settings)
+    elif revision := spec.activator_revision:
+        yield balancer.activator_pod(leader(revision, f"{name}-activator-00000"), settings)
     for number, pod_count in enumerate(pod_counts):
         first = leader(spec.revision, f"{name}-{number:05}")
         yield pod.pod(first, settings)

@@ -95,7 +95,9 @@ async def fetch_views(kube: Kube, name: str | None, everywhere: bool) -> list[De
 def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
     metadata = pod["metadata"]
     name, labels = metadata["name"], metadata["labels"]
-    role = labels.get(names.ROLE_LABEL, "activator")
+    role = labels.get(
+        names.ROLE_LABEL, "balancer" if names.BALANCER_LABEL in labels else "activator"
+    )
     parsed = parse.pod(pod, owner_uid=None, public_key="", state=state, view_node=_unseen_node)
     leaving = _explanation(parsed, status)
     error = None if is_ready(pod) else problem_of(pod.get("status", {}), pod["spec"])

@@ -52,6 +52,9 @@ def _sections(view: DeploymentView) -> Iterator[RenderableType]:
     for each in view.status.conditions:
         if each.type in ("GPUsReleased", "Autoscaling") and each.status == "False":
             yield Text(f"{each.type} is False ({each.reason}): {each.message}", "yellow")
+    if (balancer := view.status.balancer) and balancer.older_engines:
+        older = f"{balancer.older_engines} engines of an older release cannot refuse a request"
+        yield Text(f"{older}: each balancer limits them by its own count", "yellow")
     for table in (_pods(view), _waits(view), _recent(view)):
         if table.row_count:
             yield Padding(table, (1, 0, 0, 0), expand=False)

@@ -37,7 +37,7 @@ class Cache:
         self.revisions = Store(deployment_of)
         self.pods = Store(self._group_of_pod, _trim_pod)
         self.services = Store()
-        self.pdbs = Store()
+        self.pdbs = Store(_parent_key)
         self.network_policies = Store()
         self.nodes = Store(leak_annotation.is_tainted, _trim_node)
         self.hpas = Store(target_of)
@@ -62,6 +62,9 @@ class Cache:
         """Includes deployments that are gone but whose pods are not."""
         of_pods = {key for pod in self.pods.all() if (key := deployment_of(pod))}
         return of_pods | set(map(key_of, self.deployments.all())) | set(self.vanished)
+
+    def store_of(self, kind: Kind) -> Store:
+        return self.pdbs if kind == kinds.BALANCER_PDBS else self.stores[kind]
 
     def node(self, name: str) -> Json | None:
         return self.nodes.get(("", name))
@@ -140,7 +143,7 @@ class Cache:
 
     def _named_object_changed(self, old: Json | None, new: Json | None) -> None:
         if body := new or old:
-            self.on_change(key_of(body))
+            self.on_change(_parent_key(body))
 
     def _revision_changed(self, old: Json | None, new: Json | None) -> None:
         if (body := new or old) and (key := deployment_of(body)):
@@ -167,6 +170,11 @@ class Cache:
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
         if old and (new is None or new["spec"] != old["spec"]):
             self.wake_node(old["metadata"]["name"])
+
+
+def _parent_key(body: Json) -> Key:
+    namespace, name = key_of(body)
+    return namespace, name.removesuffix(kinds.CHILDREN[kinds.BALANCER_PDBS])
 
 
 def _trim_pod(pod: Json) -> None:

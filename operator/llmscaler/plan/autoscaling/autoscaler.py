@@ -43,7 +43,8 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
         message = f"HorizontalPodAutoscaler {world.hpa} sets the size; delete it to autoscale here"
         condition = ConditionUpdate(CONDITION, "False", "HPAInCharge", message)
         # An HPA leaves a size of 0 alone, and the activator is about to go.
-        if spec.replicas == 0 and any(not pod.deleted for pod in world.activators):
+        is_called = any(pod.state and pod.state.load.queued for pod in world.balancers)
+        if spec.replicas == 0 and (is_called or any(not pod.deleted for pod in world.activators)):
             return _scaled(
                 condition,
                 without_window,

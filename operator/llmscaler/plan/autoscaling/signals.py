@@ -21,8 +21,11 @@ class Signal:
 
 def read(world: World, policy: Autoscaling) -> list[Signal]:
     engines = [each for each in groups_of(world.pods) if _may_have_requests(each)]
-    held = sum(pod.state.load.queued for pod in world.activators if pod.state)
+    held = sum(pod.state.load.queued for pod in world.proxies if pod.state)
     found = [_concurrency(engines, held, policy.target_concurrency)]
+    # Its queue may hold most of the demand.
+    if silent := [pod.name for pod in world.balancers if pod.ready and pod.state is None]:
+        found.append(Signal(0, "a queue is unknown", f"no word from {silent[0]}"))
     if policy.target_kv_cache_percent:
         found.append(_kv_cache(engines, policy.target_kv_cache_percent))
     for number, each in enumerate(policy.queries or [], 1):
@@ -43,7 +46,7 @@ class LoadDigest:
 
     def __init__(self, world: World, policy: Autoscaling) -> None:
         self._policy = policy
-        self._activators = {pod.uid for pod in world.activators}
+        self._proxies = {pod.uid for pod in world.proxies}
         self._counted: set[str] = set()
         self._serving_sizes: dict[str, int] = {}
         for engine in filter(_may_have_requests, groups_of(world.pods)):
@@ -58,7 +61,7 @@ class LoadDigest:
         for uid, load in loads.items():
             if uid in self._counted:
                 requests += load.requests
-            elif uid in self._activators:
+            elif uid in self._proxies:
                 requests += load.queued
         ranks = _ranks(requests, self._policy.target_concurrency)
         if not (target := self._policy.target_kv_cache_percent):
@@ -70,10 +73,10 @@ class LoadDigest:
 
 def idle_since(world: World, now: datetime) -> datetime | None:
     """None if the deployment is not idle, or if nothing would catch a request while it slept."""
-    activators = [pod.state for pod in world.activators if pod.state and not pod.leaving]
-    if not activators:
+    catching = [*world.activators, *(pod for pod in world.balancers if pod.ready)]
+    if not any(pod.state and not pod.leaving for pod in catching):
         return None
-    moments = [state.load.last_active for state in activators]
+    moments = [pod.state.load.last_active for pod in world.proxies if pod.state]
     for pod in world.pods:
         if not pod.leads or pod.terminating:
             continue

@@ -18,6 +18,8 @@ MAX_BACK_OFF = timedelta(minutes=5)
 # A fault on most engines at once is more likely a shared cause, or our mistake, than many deaths.
 SHARED_FAULT_DELAY = timedelta(seconds=90)
 RECOVERY_SPREAD = timedelta(seconds=15)
+# A sidecar that is younger may not have been reached yet.
+SIDECAR_START = timedelta(seconds=30)
 # In the kubelet's message. It says nothing against the pod.
 _NODE_SHUTDOWN = "imminent node shutdown"
 
@@ -98,7 +100,7 @@ def recent(
     stored = world.deployment.status.recent_failures if world.deployment else None
     earlier = [each for each in stored or [] if now - each.time < REMEMBERED_FOR]
     failed = [(engine.pods[0], cause) for engine, cause in causes.items()]
-    failed += [(pod, pod.failure) for pod in (*world.pods, *world.activators)]
+    failed += [(pod, pod.failure) for pod in (*world.pods, *world.proxies)]
     known = {pod.name: _failure(pod, cause, earlier, now) for pod, cause in failed if cause}
     known |= {each.pod: each for each in earlier}
     return tuple(

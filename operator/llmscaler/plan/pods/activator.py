@@ -12,7 +12,6 @@ from llmscaler.state.world import Problem, World
 
 @dataclass
 class ActivatorPlan:
-    upstreams: list[str]
     pods: list[DesiredPod] = field(default_factory=list)
     create: Revision | None = None
     state: ActivatorState | None = None
@@ -20,14 +19,17 @@ class ActivatorPlan:
     problem: Problem | None = None
 
 
-def plan_activator(world: World, plan: ReplicaPlan, now: datetime) -> ActivatorPlan:
-    wanted = _wanted(world)
-    result = ActivatorPlan(sorted(e.leader.ip for e in plan.routable if e.leader and e.leader.ip))
+def plan_activator(
+    world: World, plan: ReplicaPlan, now: datetime, balancers: ActivatorState | None = None
+) -> ActivatorPlan:
+    """Balancers do its work, once they are there."""
+    is_replaced = balancers == "There" or (balancers == "Coming" and not world.activators)
+    wanted, result = None if is_replaced else _wanted(world), ActivatorPlan()
     # To the planner an activator is an engine of one pod, so it leaves by the same path.
     activators = groups_of(world.activators)
-    fit = (each for each in activators if _fits(each, wanted))
+    fit = (each for each in activators if fits(each, wanted))
     chosen = max(fit, key=lambda each: (each.routable, each.works), default=None)
-    needed = not plan.routable
+    needed = not plan.routable and balancers != "There"
     if chosen and chosen.leader:
         serves = needed if chosen.state else None
         result.pods.append(Keep(chosen.leader, serves=serves))
@@ -61,6 +63,6 @@ def _wanted(world: World) -> Revision | None:
     return deployment.spec.activator_revision
 
 
-def _fits(activator: Group, wanted: Revision | None) -> bool:
-    pod = activator.pods[0]
-    return pod.owned and pod.revision == wanted and not pod.terminating and not activator.displaced
+def fits(proxy: Group, wanted: Revision | None) -> bool:
+    pod = proxy.pods[0]
+    return pod.owned and pod.revision == wanted and not pod.terminating and not proxy.displaced

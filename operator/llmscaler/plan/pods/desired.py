@@ -46,7 +46,7 @@ class AddFollower:
 
 
 DesiredPod = Keep | Remove | AddFollower
-# How far an activator is from taking requests in the engines' place.
+# How far an activator, or a balancer, is from taking requests in the engines' place.
 ActivatorState = Literal["Coming", "There"]
 
 

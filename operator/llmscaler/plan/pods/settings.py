@@ -39,7 +39,7 @@ def with_proven_probe(revision: Revision, world: World) -> Revision:
 
 def _wanted(pod: Pod, world: World) -> LiveSettings:
     spec: Spec | None = world.deployment.spec if world.deployment and pod.owned else None
-    if spec is None or spec.paused or pod in world.activators:
+    if spec is None or spec.paused or pod in world.proxies:
         return pod.settings
     if pod.revision == spec.revision:
         return spec.settings

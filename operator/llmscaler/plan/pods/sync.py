@@ -19,6 +19,7 @@ from llmscaler.plan.actions import (
 )
 from llmscaler.plan.pods import settings
 from llmscaler.plan.pods.desired import Keep
+from llmscaler.plan.pods.routing import Route
 from llmscaler.protocol.resize import resize_phase
 from llmscaler.state.world import Pod, World
 
@@ -43,7 +44,7 @@ def lacks_devices(pod: Pod) -> bool:
     return allocated and _can_be_checked(pod) and pod.progress.devices is None
 
 
-def sync_metadata(pod: Pod, world: World, upstreams: list[str] | None) -> Action | None:
+def sync_metadata(pod: Pod, world: World, route: Route) -> Action | None:
     if not pod.trusts_our_key and not pod.ended:
         return TrustKey(pod)
     if pod.state and _is_ahead(pod):
@@ -52,8 +53,9 @@ def sync_metadata(pod: Pod, world: World, upstreams: list[str] | None) -> Action
     if pod.owned and pod.revision.gpus_per_pod and not (pod.finalizer or pod.deleted or pod.ended):
         return AddFinalizer(pod)
     intent, hold = pod.progress.intent, _can_be_checked(pod)
-    if (intent.hold, intent.upstreams) != (hold, upstreams) and not pod.ended:
-        return record_intent(pod, Intent(hold=hold, upstreams=upstreams))
+    told = Route(intent.upstreams, intent.balancing, intent.behind_balancers)
+    if (intent.hold, told) != (hold, route) and not pod.ended:
+        return record_intent(pod, Intent(hold=hold, **route._asdict()))
     if changes := settings.changes(pod, world):
         return record_intent(pod, changes)
     if pod.progress.devices is None and (devices := _allocated_devices(pod, world.namespace)):
@@ -64,6 +66,12 @@ def sync_metadata(pod: Pod, world: World, upstreams: list[str] | None) -> Action
     if (noted := routers.to_note(pod, world)) != pod.progress.routers:
         return record(pod, Progress(routers=noted))
     return _report_cuts(pod)
+
+
+def sync_service(pod: Pod, *, behind_balancers: bool) -> Action | None:
+    if behind_balancers == bool(pod.progress.behind_balancers) or pod.ended:
+        return None
+    return record(pod, Progress(behind_balancers=behind_balancers or None))
 
 
 def _is_ahead(pod: Pod) -> bool:

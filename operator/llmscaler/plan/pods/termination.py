@@ -136,10 +136,15 @@ def _stop_routing(desired: Remove, now: datetime) -> Wait | None:
     is_in_service = (
         pod.ready and not pod.terminating and now - (pod.gate_changed or now) < KUBELET_FOLLOWS_GATE
     )
-    if is_in_service or for_routers:
+    if (is_in_service and not _only_balancers_call(pod)) or for_routers:
         return wait
     intent = record_intent(pod, Intent(draining=True)).progress.intent
     return wait.doing(record(pod, Progress(intent=intent, draining_since=now)))
+
+
+def _only_balancers_call(pod: Pod) -> bool:
+    state = pod.state
+    return bool(state and state.intent.behind_balancers and not state.called_directly)
 
 
 def _await_routers(desired: Remove, now: datetime) -> Wait | None:

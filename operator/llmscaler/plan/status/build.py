@@ -16,6 +16,8 @@ from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.plan.groups.replicas import paused_size
 from llmscaler.plan.pods import settings
 from llmscaler.plan.pods.activator import ActivatorPlan
+from llmscaler.plan.pods.balancers import BalancerPlan
+from llmscaler.plan.pods.routing import Routing
 from llmscaler.plan.status import conditions
 from llmscaler.plan.status.conditions import ConditionUpdate
 from llmscaler.plan.status.stalled import stalls
@@ -32,6 +34,8 @@ class Decisions:
 
     plan: ReplicaPlan
     activator: ActivatorPlan
+    balancers: BalancerPlan
+    routing: Routing
     scaling: Scaling | None
     leaving: list[Explanation]
 
@@ -57,6 +61,7 @@ def status_of(
         ready_replicas=sum(each.size for each in plan.routable),
         gpu_verdicts=verdicts,
         leaving=decisions.leaving[:MOST_EXPLAINED] or None,
+        models=decisions.routing.models,
         routers=routers.statuses(world) or None,
         recent_failures=list(plan.failures) or None,
         failed_resizes=list(plan.failed_resizes) or None,
@@ -64,6 +69,8 @@ def status_of(
         conditions=conditions.with_timestamps(updates, deployment, now),
     )
     status = merged(deployment.status, always)
+    if spec or decisions.balancers.revision:
+        status = merged(status, Status(balancer=decisions.balancers.status(world)))
     return merged(status, _from_spec(world, spec, plan, deployment.status)) if spec else status
 
 
@@ -88,8 +95,9 @@ def _by_name(plan: ReplicaPlan) -> list[Group]:
 def _main_conditions(
     world: World, spec: Spec, decisions: Decisions, now: datetime
 ) -> list[ConditionUpdate]:
-    plan, waits = decisions.plan, decisions.leaving
-    if problem := next(stalls(world, spec, plan, now), decisions.activator.problem):
+    plan, waits, balancers = decisions.plan, decisions.leaving, decisions.balancers
+    of_proxies = decisions.activator.problem or balancers.problem
+    if problem := next(stalls(world, spec, plan, now), of_proxies):
         return conditions.main_conditions("Stalled", problem.reason, problem.message)
     desired = sizing.reachable(spec, spec.replicas)
     kept = plan.kept
@@ -102,17 +110,25 @@ def _main_conditions(
     )
     in_place = (
         decisions.activator.at_rest
+        and balancers.at_rest
+        and all(
+            bool(engine.pods[0].progress.behind_balancers) == bool(balancers.ready)
+            for engine in kept
+        )
         and (world.service_port is not None or not spec.service.enabled)
         and (world.network_policy == "Current" or not spec.network_policy.enabled)
     )
     unresponsive = [engine for engine in kept if engine.unresponsive]
     if ready == desired and at_rest and in_place and not (outdated or waits or unresponsive):
-        asleep = "Sleeping" if decisions.activator.state else "ScaledToZero"
+        can_wake = spec.activator_revision and not world.hpa
+        asleep = "Sleeping" if can_wake else "ScaledToZero"
         summary += _stale_settings(world)
         return conditions.main_conditions("Ready", "Serving" if desired else asleep, summary)
     if spec.paused:
         return conditions.main_conditions("Stalled", "Paused", f"{summary}; spec.paused is set")
     details = [f"{each.pod} is {each.blocked_by}" for each in waits]
+    if balancers.ready < balancers.replicas:
+        details.append(f"{balancers.ready} of {balancers.replicas} balancers serve")
     details += [f"{e.name}: {e.state.problem}" for e in kept if e.state and e.state.problem]
     details += [
         f"{e.name} is not in every router yet" for e in kept if e.works and e.pods[0].unlisted

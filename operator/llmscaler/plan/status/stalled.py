@@ -14,7 +14,6 @@ from llmscaler.state.world import Pod, Problem, World
 
 # A removed rank takes a moment to give its memory back.
 EXIT_GRACE = timedelta(seconds=5)
-SIDECAR_START = timedelta(seconds=30)
 
 _ALLOW_DOWNTIME = "; to stop an old engine first, set rollout.maxUnavailable to 1"
 
@@ -40,7 +39,7 @@ def stalls(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) -> Iterat
         if problem := world.routers[router].problem:
             yield Problem("RouterUnavailable", f"router {router.service}: {problem}")
     if spec.paused:
-        if any(pod.state and pod.state.load.queued for pod in world.activators):
+        if not plan.kept and any(pod.state and pod.state.load.queued for pod in world.proxies):
             yield Problem("Paused", "requests wait for the model to wake, but spec.paused is set")
     elif plan.kept_for_capacity and not (plan.staying or plan.leaving or plan.to_start):
         yield Problem("RolloutBlocked", f"rollout.maxSurge is 0{_ALLOW_DOWNTIME}")
@@ -87,8 +86,8 @@ def _advice(spec: Spec, plan: ReplicaPlan, revision: Revision) -> str:
 
 
 def _unreachable_sidecars(world: World, now: datetime) -> Iterator[Problem]:
-    for pod in (*world.pods, *world.activators):
-        has_started = now - (pod.sidecar_started or now) >= SIDECAR_START
+    for pod in (*world.pods, *world.proxies):
+        has_started = now - (pod.sidecar_started or now) >= health.SIDECAR_START
         if pod.unreachable and has_started and pod.owned and not pod.leaving:
             yield Problem("SidecarUnreachable", f"{pod.name}: {pod.unreachable}")
 

@@ -1,4 +1,4 @@
-"""What only a balancer can tell. Its replies have a name of their own, or they would count twice."""
+"""What only a balancer can tell. Its replies are named apart, or they would count twice."""
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric

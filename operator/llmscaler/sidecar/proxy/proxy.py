@@ -1,4 +1,4 @@
-"""The proxy before an engine: who may pass, how requests are counted, and when one is sent again."""
+"""The proxy before an engine: who may pass, how requests are counted, and when one is resent."""
 
 import asyncio
 import hmac

@@ -56,12 +56,7 @@ class BalancerRole(ServingRole):
         keys = None if self._is_activator else KeyCheck(members, self._client, config.api_key_path)
         parts = Parts(members, self._queue, self._metrics, keys, self._stand_in)
         proxy = BalancerProxy(ENGINES[config.engine], self.tracker, config.extra_paths or (), parts)
-        # After a restart, the operator may not be there to say it again.
-        if config.progress_path:
-            with suppress(FileNotFoundError, ValidationError):
-                self.apply(
-                    Progress.model_validate_json(Path(config.progress_path).read_bytes()).intent
-                )
+        self._resume()
         async with (
             self._client,
             aclosing(members),
@@ -84,6 +79,12 @@ class BalancerRole(ServingRole):
         # A request that has been passed on is counted by the sidecar that has it now.
         held, others = self.tracker.load.queued, self._metrics.collect(self._members.listed)
         return Readings(in_flight=held, queued=held, others=others)
+
+    def _resume(self) -> None:
+        """After a restart, the operator may not be there to send the intent again."""
+        if path := self._config.progress_path:
+            with suppress(FileNotFoundError, ValidationError):
+                self.apply(Progress.model_validate_json(Path(path).read_bytes()).intent)
 
     def _serves(self) -> bool:
         """One that cannot reach the engines must not take their place in the Service."""
