@@ -10,14 +10,13 @@ import signal
 import socket
 import sys
 import time
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from e2e.sim.gpu.memory import CudaError, allocate
+from e2e.sim.scheduler import CostedScheduler, Scheduler
 from e2e.sim.settings import Settings
 
-STEP_SECONDS = 0.05
 IMPORT_ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -36,63 +35,6 @@ class RankSpec(NamedTuple):
 def command(spec: RankSpec, devices: list[str]) -> list[str]:
     """The command that starts a rank. Run it in IMPORT_ROOT."""
     return [sys.executable, "-S", "-m", "e2e.sim.rank", json.dumps(spec._asdict()), *devices]
-
-
-class Scheduler:
-    """Continuous batching: each step gives one token to every running request."""
-
-    def __init__(self, max_num_seqs: int, settings: Settings) -> None:
-        self._max_num_seqs = max_num_seqs
-        self._settings = settings
-        self._prompt_tokens: dict[str, int] = {}
-        self._waiting: dict[str, int] = {}  # tokens still to make, by request
-        self._running: dict[str, int] = {}
-        self._first_token_at: dict[str, float] = {}
-        self._pause: str | None = None
-        self.is_frozen = False
-
-    def handle(self, message: dict[str, Any]) -> None:
-        match message:
-            case {"add": request, "max_tokens": max_tokens, "prompt_tokens": prompt_tokens}:
-                self._prompt_tokens[request] = prompt_tokens
-                self._waiting[request] = max_tokens
-            case {"cancel": request}:
-                self._forget(request)
-            case {"pause": mode}:
-                self._pause = mode
-            case {"freeze": True}:
-                self.is_frozen = True
-
-    def step(self, now: float) -> dict[str, Any]:
-        if self._pause is None:
-            self._admit(now)
-        decoding = [request for request, due in self._first_token_at.items() if due <= now]
-        tokens = [] if self._pause == "keep" else decoding
-        for request in tokens:
-            self._running[request] -= 1
-            if not self._running[request]:
-                self._forget(request)
-        report = {
-            "tokens": tokens,
-            "paused": self._pause == "keep" or (self._pause == "wait" and not self._running),
-        }
-        # Statistics come only with a step's output, so a prefill on an idle rank shows nowhere.
-        if decoding or not self._running:
-            running = sum(request in self._running for request in decoding)
-            report["gauges"] = {"running": running, "waiting": len(self._waiting)}
-        return report
-
-    def _admit(self, now: float) -> None:
-        for request in list(islice(self._waiting, self._max_num_seqs - len(self._running))):
-            self._running[request] = self._waiting.pop(request)
-            reading = self._prompt_tokens[request] * self._settings.prefill_seconds_per_token
-            self._first_token_at[request] = now + self._settings.prefill_seconds + reading
-
-    def _forget(self, request: str) -> None:
-        self._prompt_tokens.pop(request, None)
-        self._waiting.pop(request, None)
-        self._running.pop(request, None)
-        self._first_token_at.pop(request, None)
 
 
 def send(server: socket.socket, message: dict[str, Any]) -> None:
@@ -127,7 +69,7 @@ def generate(server: socket.socket, scheduler: Scheduler) -> None:
             report = scheduler.step(now)
             send(server, report)
             settled = report == previous and "gauges" in report and not report["tokens"]
-            next_step = None if settled else now + STEP_SECONDS
+            next_step = None if settled else now + scheduler.step_seconds
             previous = report
 
 
@@ -148,7 +90,8 @@ def main() -> None:
         send(server, {"rank": spec.rank})
         load(spec, sys.argv[2:], settings)
         send(server, {"loaded": True})
-        generate(server, Scheduler(spec.max_num_seqs, settings))
+        kind = CostedScheduler if settings.has_costs else Scheduler
+        generate(server, kind(spec.max_num_seqs, settings))
     except CudaError as error:
         send(server, {"error": str(error)})
         sys.exit(1)

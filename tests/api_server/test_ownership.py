@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llmscaler.kube.kinds import REVISIONS
-from llmscaler.kube.objects import is_activator
+from llmscaler.kube.objects import proxy_label
 from llmscaler.manifests.params import Owner
 from llmscaler.manifests.revision import controller_revision
 from llmscaler.state.parse import revision_of
@@ -90,5 +90,5 @@ def test_a_stored_revision_can_be_orphaned_and_is_adopted_and_repaired_from(api,
 
 
 def test_an_activator_is_known_behind_an_injected_container():
-    assert is_activator({"spec": {"containers": [{"name": "proxy"}, {"name": "activator"}]}})
-    assert not is_activator({"spec": {"containers": [{"name": "engine"}, {"name": "activator"}]}})
+    assert proxy_label({"spec": {"containers": [{"name": "proxy"}, {"name": "activator"}]}})
+    assert not proxy_label({"spec": {"containers": [{"name": "engine"}, {"name": "activator"}]}})

@@ -135,7 +135,7 @@ class Sidecar:
         self.engine, self.signer, self.sigterm = Engine(), Signer(), asyncio.Event()
         self.folder, self.session, self.serial, self.pod_ip = folder, session, 0, pod_ip
 
-    async def start(self, stack, **config):
+    async def start(self, stack, api_key="key", **config):
         self.runner = web.ServerRunner(
             web.Server(self.engine.handle, handler_cancellation=True, auto_decompress=False),
             shutdown_timeout=0.01,
@@ -158,7 +158,7 @@ class Sidecar:
         }
         url = f"http://{self.ip}:8200"
         pod = PodEnv(
-            self.pod_ip or self.ip, "uid", self.ip, api_key="key", engine_url=url, runtime_url=url
+            self.pod_ip or self.ip, "uid", self.ip, api_key=api_key, engine_url=url, runtime_url=url
         )
         self.run = lambda: main.run(SidecarConfig(**fields | config), pod, self.sigterm)
         self.task = asyncio.create_task(self.run())

@@ -7,7 +7,7 @@ from llmscaler.api.sidecar import CONFIG_ENV
 from llmscaler.api.spec import Revision
 from llmscaler.cli.render.admission import holds
 from llmscaler.controller.create import new_leader
-from llmscaler.manifests import activator
+from llmscaler.manifests import balancer
 from llmscaler.manifests.params import Owner
 from tests.builders import spec
 from tests.unit.test_manifests import SETTINGS, build, env
@@ -30,7 +30,10 @@ def test_an_admin_route_is_refused_and_never_matches(path):
 def test_the_sidecar_and_the_activator_are_told():
     wanted = spec(engine={"extraPaths": ["/a"]}, autoscaling={"minReplicas": 0, "maxReplicas": 1})
     member = new_leader(Owner("ns", "llm", "0123456789"), wanted.activator_revision, SETTINGS, "k")
-    for container in (build(wanted)[2], activator.pod(member, SETTINGS)["spec"]["containers"][0]):
+    for container in (
+        build(wanted)[2],
+        balancer.activator_pod(member, SETTINGS)["spec"]["containers"][0],
+    ):
         assert json.loads(env(container)[CONFIG_ENV])["extraPaths"] == ["/a"]
 
 

@@ -727,6 +727,39 @@ spec:
                 - desiredRanks
                 type: object
                 description: What a rollout counts its allowance from.
+              balancer:
+                properties:
+                  replicas:
+                    description: How many balancer pods are wanted.
+                    type: integer
+                  readyReplicas:
+                    description: How many are in the Service. With none, the engines are.
+                    type: integer
+                  olderEngines:
+                    type: integer
+                    description: Engines whose sidecar is too old to refuse a request, so that each balancer
+                      limits them by its own count.
+                required:
+                - replicas
+                - readyReplicas
+                type: object
+                description: The balancer's pods.
+              models:
+                properties:
+                  revision:
+                    description: A digest of the `model` and `engine` that they were listed with.
+                    type: string
+                  data:
+                    description: The entries of `/v1/models`.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                required:
+                - revision
+                - data
+                type: object
+                description: What an activator or a balancer lists while no engine serves.
               routers:
                 items:
                   properties:

@@ -15,9 +15,8 @@ from e2e.sim.engine.wire import ApiError, engine_dead
 from e2e.sim.gpu.memory import TOTAL_MIB, visible_devices
 from e2e.sim.link import Link, Message
 from e2e.sim.rank import RankSpec
+from e2e.sim.scheduler import BLOCK_TOKENS
 from e2e.sim.settings import Settings
-
-KV_CACHE_TOKENS = 100_000
 
 
 class Output(NamedTuple):
@@ -111,13 +110,14 @@ class Engine:
             raise ApiError(500, "cannot schedule new futures after shutdown", "InternalServerError")
 
     async def generate(
-        self, prompt_tokens: int, max_tokens: int, rank_number: int | None
+        self, prompt: list[str], max_tokens: int, rank_number: int | None
     ) -> AsyncGenerator[Output]:
         self.check_alive()
         rank = self._pick_rank(rank_number)
         request = uuid.uuid4().hex
-        generation = rank.generations[request] = Generation(prompt_tokens, max_tokens)
-        rank.link.send(add=request, max_tokens=max_tokens, prompt_tokens=prompt_tokens)
+        generation = rank.generations[request] = Generation(len(prompt), max_tokens)
+        blocks = _block_hashes(prompt) if self.settings.has_costs else []
+        rank.link.send(add=request, max_tokens=max_tokens, prompt_tokens=len(prompt), blocks=blocks)
         try:
             while not isinstance(output := await generation.outputs.get(), ApiError):
                 yield output
@@ -178,12 +178,14 @@ class Engine:
         if step["paused"]:
             rank.paused.set()
         self.metrics.count_tokens(rank.number, len(step["tokens"]))
+        if cache := step.get("cache"):
+            self.metrics.count_cache(rank.number, *cache)
         for request in step["tokens"]:
             if request in rank.generations:  # a cancellation may still be on its way
                 self._take_token(rank, request)
         if (gauges := step.get("gauges")) and rank.number < len(self.ranks):
             cached = sum(g.prompt_tokens + g.tokens for g in rank.generations.values() if g.tokens)
-            usage = min(1, cached / KV_CACHE_TOKENS)
+            usage = min(1, cached / self.settings.kv_tokens)
             self.metrics.set_gauges(rank.number, gauges["running"], gauges["waiting"], usage)
 
     def _take_token(self, rank: Rank, request: str) -> None:
@@ -215,3 +217,11 @@ class Engine:
             rank.paused.set()
             for generation in rank.generations.values():
                 generation.outputs.put_nowait(engine_dead())
+
+
+def _block_hashes(prompt: list[str]) -> list[int]:
+    """Each covers all that comes before it too."""
+    hashes = [0]
+    for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
+        hashes.append(hash((hashes[-1], *prompt[end - BLOCK_TOKENS : end])))
+    return hashes[1:]

@@ -46,7 +46,9 @@ class Inference:
         count = len(inputs) if isinstance(inputs, list) else 1
         data = [{"index": i, "object": "embedding", "embedding": EMBEDDING} for i in range(count)]
         envelope = replies.envelope("embd", "list", self._model)
-        return json_reply(envelope | {"data": data, "usage": replies.usage(_tokens(inputs), 0)})
+        return json_reply(
+            envelope | {"data": data, "usage": replies.usage(len(_tokens(inputs)), 0)}
+        )
 
     async def _read(self, request: web.Request, required: str) -> Body:
         body = await read_json(request)
@@ -61,23 +63,24 @@ class Inference:
         return body
 
     def _generate(
-        self, request: web.Request, prompt_tokens: int, max_tokens: int
+        self, request: web.Request, prompt: list[str], max_tokens: int
     ) -> AsyncGenerator[Output]:
         rank = None
         with suppress(KeyError, ValueError):
             rank = int(request.headers["X-data-parallel-rank"])
-        return self._engine.generate(prompt_tokens, max_tokens, rank)
+        return self._engine.generate(prompt, max_tokens, rank)
 
     async def _answer(
-        self, request: web.Request, body: Body, shape: Shape, prompt_tokens: int, max_tokens: object
+        self, request: web.Request, body: Body, shape: Shape, prompt: list[str], max_tokens: object
     ) -> web.StreamResponse:
+        prompt_tokens = len(prompt)
         room = self._flags.max_model_len - prompt_tokens
         max_tokens = room if max_tokens is None else max_tokens
         if not isinstance(max_tokens, int) or not 1 <= max_tokens <= room:
             message = f"max_tokens must be from 1 to {room}, got {max_tokens}."
             raise ApiError(400, message, "BadRequestError", "max_tokens")
         self._engine.check_alive()
-        async with aclosing(self._generate(request, prompt_tokens, max_tokens)) as outputs:
+        async with aclosing(self._generate(request, prompt, max_tokens)) as outputs:
             if not body.get("stream"):
                 return json_reply(self._whole(shape, [o async for o in outputs], prompt_tokens))
             with_usage = (body.get("stream_options") or {}).get("include_usage", False)
@@ -128,10 +131,10 @@ async def _stream(request: web.Request, chunks: AsyncIterator[Body]) -> web.Stre
     return response
 
 
-def _tokens(prompt: object) -> int:
+def _tokens(prompt: object) -> list[str]:
     """One token a word."""
     if isinstance(prompt, list):
-        return sum(_tokens(part) for part in prompt)
+        return [token for part in prompt for token in _tokens(part)]
     if isinstance(prompt, dict):
         return _tokens(prompt.get("content") or prompt.get("text", ""))
-    return len(str(prompt).split())
+    return str(prompt).split()

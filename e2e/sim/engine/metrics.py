@@ -31,6 +31,8 @@ class Metrics:
         self._kv_cache = gauge("kv_cache_usage_perc")
         self._prompt_tokens = counter("prompt_tokens")
         self._generation_tokens = counter("generation_tokens")
+        self._cache_queries = counter("prefix_cache_queries")
+        self._cache_hits = counter("prefix_cache_hits")
         self._finished = counter("request_success", "finished_reason")
         self._first_token = histogram("time_to_first_token_seconds")
         self._latency = histogram("e2e_request_latency_seconds")
@@ -53,6 +55,10 @@ class Metrics:
     def count_prefill(self, rank: int, prompt_tokens: int, seconds: float) -> None:
         self._prompt_tokens.labels(rank, self._model).inc(prompt_tokens)
         self._first_token.labels(rank, self._model).observe(seconds)
+
+    def count_cache(self, rank: int, queried: int, hit: int) -> None:
+        self._cache_queries.labels(rank, self._model).inc(queried)
+        self._cache_hits.labels(rank, self._model).inc(hit)
 
     def count_tokens(self, rank: int, tokens: int) -> None:
         self._generation_tokens.labels(rank, self._model).inc(tokens)

@@ -55,7 +55,7 @@ class Member(Candidate):
     def counting(self, size: int) -> Iterator[Ticket | None]:
         """Until the sidecar's next report does."""
         admission, reports, self.chosen_at = self.admission, self.reports, time.monotonic()
-        ticket = admission and admission.enter(size, self.chosen_at)
+        ticket = admission.enter(size, self.chosen_at) if admission else None
         self.count(size)
         try:
             yield ticket
@@ -112,7 +112,9 @@ class Members:
 
     def follow(self, uids_by_ip: Mapping[str, str], peers: Sequence[str]) -> None:
         known = {(member.ip, member.uid): member for member in self.listed}
-        self.listed = [known.pop(each, None) or self._add(*each) for each in uids_by_ip.items()]
+        self.listed = [
+            known.pop(key) if key in known else self._add(*key) for key in uids_by_ip.items()
+        ]
         for member in known.values():
             member.is_listed = False
         for ip in self._peer_tasks.keys() - peers:

@@ -185,7 +185,7 @@ class Proxy(BaseProxy):
             if may_retry and await self._is_turned_away(upstream, client):
                 return False
             body.forget()
-            deliver = ticket and self._counting_delivery(request, upstream, client, ticket)
+            deliver = self._counting_delivery(request, upstream, client, ticket) if ticket else None
             await self._relay(upstream, client, deliver)
             return True
         finally:
