@@ -8,7 +8,7 @@ from e2e.bench.goals import GOALS
 from e2e.cluster.command import run_and_exit
 from e2e.cluster.session import run_in_cluster
 
-WITHOUT_CLUSTER = ("sidecar", "operator")
+WITHOUT_CLUSTER = ("sidecar", "balancer", "operator")
 NODES = 2
 
 

@@ -37,8 +37,8 @@ def session(*, keep_alive: bool) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=TIMEOUT)
 
 
-async def ask(client: aiohttp.ClientSession, url: str, tokens: int) -> Reply:
-    body = {"model": "sim", "prompt": "Hello", "max_tokens": tokens, "stream": True}
+async def ask(client: aiohttp.ClientSession, url: str, tokens: int, prompt: str = "Hello") -> Reply:
+    body = {"model": "sim", "prompt": prompt, "max_tokens": tokens, "stream": True}
     reply, got, finish = Reply(), 0, None
     with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError):
         async with client.post(f"{url}/v1/completions", json=body) as response:

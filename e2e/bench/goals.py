@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from e2e.bench import leaving, resizing, step, trace
+from e2e.bench.balancer import cost, queueing
 from e2e.bench.contenders import OURS
 from e2e.bench.results import Row
 
@@ -69,6 +70,21 @@ def _sidecar(row: Row) -> Iterator[Goal]:
         yield Goal(measure, row.median(OURS, measure), "<", bound)
 
 
+def _balancer(row: Row) -> Iterator[Goal]:
+    ours, p95 = row.median(OURS, queueing.P95), queueing.P95
+    yield Goal(p95, ours, "≤", row.median(queueing.SERVICE, p95) / 2, "half the Service's")
+    for other in (queueing.HAPROXY, queueing.ROUTER):
+        yield Goal(p95, ours, "≤", row.median(other, p95), other)
+    yield Goal(queueing.LOST, row.worst(OURS, queueing.LOST), "≤", 0)
+    cleared, ideal = (row.median(each, queueing.CLEARED) for each in (OURS, queueing.IDEAL))
+    yield Goal(queueing.CLEARED, cleared, "≤", 1.2 * ideal, "the ideal + 20%")
+    yield Goal(cost.ADDED, row.median(OURS, cost.ADDED), "<", 2)
+    few, many = (f"cpu_us_per_chunk_{count}" for count in cost.STREAMS)
+    yield Goal(many, row.median(OURS, many), "≤", 2 * row.median("nginx", many), "twice nginx")
+    yield Goal(many, row.median(OURS, many), "≤", row.median(OURS, few), "that at 256")
+    yield Goal("memory_mib_2560", row.median(OURS, "memory_mib_2560"), "<", 256)
+
+
 def _operator(row: Row) -> Iterator[Goal]:
     small, large = "operator at 50", "operator at 500"
     for measure, bound in (("peak_rss_mib", 250), ("steady_cores", 0.25), ("reaction_p99_s", 1)):
@@ -87,5 +103,6 @@ GOALS: dict[str, Callable[[Row], Iterator[Goal]]] = {
     "trace": _trace,
     "outside": _outside,
     "sidecar": _sidecar,
+    "balancer": _balancer,
     "operator": _operator,
 }

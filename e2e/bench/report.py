@@ -21,6 +21,7 @@ TITLES = {
     "trace": "A bursty trace",
     "outside": "AIPerf through a scale cycle",
     "sidecar": "The sidecar's cost",
+    "balancer": "The balancer",
     "operator": "The operator's cost",
 }
 # The other rows' measures are saved under readable names already.

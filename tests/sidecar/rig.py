@@ -135,7 +135,8 @@ class Sidecar:
         self.engine, self.signer, self.sigterm = Engine(), Signer(), asyncio.Event()
         self.folder, self.session, self.serial, self.pod_ip = folder, session, 0, pod_ip
 
-    async def start(self, stack, api_key="key", **config):
+    async def start(self, stack, api_key="key", uid="uid", **config):
+        self.uid = uid
         self.runner = web.ServerRunner(
             web.Server(self.engine.handle, handler_cancellation=True, auto_decompress=False),
             shutdown_timeout=0.01,
@@ -158,7 +159,12 @@ class Sidecar:
         }
         url = f"http://{self.ip}:8200"
         pod = PodEnv(
-            self.pod_ip or self.ip, "uid", self.ip, api_key=api_key, engine_url=url, runtime_url=url
+            self.pod_ip or self.ip,
+            self.uid,
+            self.ip,
+            api_key=api_key,
+            engine_url=url,
+            runtime_url=url,
         )
         self.run = lambda: main.run(SidecarConfig(**fields | config), pod, self.sigterm)
         self.task = asyncio.create_task(self.run())
@@ -195,10 +201,12 @@ class Sidecar:
     async def intend(self, **fields):
         self.serial += 1
         intent = Intent(serial=self.serial, **fields).to_dict()
-        assert await self.put(self.signer.headers("uid", {"intent": intent})) == 204
+        assert await self.put(self.signer.headers(self.uid, {"intent": intent})) == 204
 
     async def watch(self):
-        stream = await self.session.get(f"{self.control}/watch", headers=self.signer.headers("uid"))
+        stream = await self.session.get(
+            f"{self.control}/watch", headers=self.signer.headers(self.uid)
+        )
         assert "intent" in json.loads(await stream.content.readline())
         return stream
 

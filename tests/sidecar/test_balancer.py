@@ -1,6 +1,7 @@
 """Whole balancers before whole sidecars, whose engines have a few slots each."""
 
 import asyncio
+import itertools
 import json
 import time
 
@@ -13,6 +14,7 @@ from llmscaler.api.progress import Progress
 from llmscaler.api.sidecar import Balancing, Intent
 from llmscaler.sidecar.balancer import members
 from llmscaler.sidecar.http.downstream import Downstream
+from llmscaler.sidecar.proxy import marks
 from llmscaler.sidecar.roles import serving
 from tests.sidecar.rig import eventually
 
@@ -67,8 +69,10 @@ class Slots:
 
 @pytest.fixture
 async def engine(start_sidecar):
+    numbers = itertools.count()
+
     async def start(slots=2, **config):
-        return Slots(await start_sidecar(**config), slots)
+        return Slots(await start_sidecar(uid=f"engine-{next(numbers)}", **config), slots)
 
     return start
 
@@ -103,9 +107,11 @@ async def ask():
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def balancing(*engines, uid="uid", **fields):
+def balancing(*engines, uid=None, **fields):
     limits = {"max_queued_requests": 100, "queue_timeout_seconds": 60}
-    return Balancing(members={each.sidecar.ip: uid for each in engines}, **limits | fields)
+    return Balancing(
+        members={each.sidecar.ip: uid or each.sidecar.uid for each in engines}, **limits | fields
+    )
 
 
 async def tell(balancer, *engines, **fields):
@@ -348,6 +354,7 @@ async def test_an_older_sidecar_is_limited_by_the_balancers_own_count(
     with monkeypatch.context() as older:
         older.setattr(routes, "LOAD_PATH", "/elsewhere")
         old = await engine()
+    monkeypatch.setattr(marks, "mark_of", lambda request: None)
     front = await balancer(old)
     requests = await fill(front, old, ask)
     assert len(old.seen) <= 8

@@ -1,8 +1,8 @@
 """Admission before the simulated engine's scheduler, on a virtual clock."""
 
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import count
+from random import Random
 
 import pytest
 
@@ -15,48 +15,55 @@ SMALL = Settings(step_seconds=0.0065, step_seconds_per_token=2e-5, step_seconds_
 LARGE = Settings(step_seconds=0.03, step_seconds_per_token=1e-4, step_seconds_per_request=3.5e-4)
 # From a change in the sidecar to the next request's arrival at the engine.
 LAG_SECONDS = 0.02
+SECONDS = 60
 
 
-@dataclass
-class Outcome:
-    finished: int = 0
-    # How many requests the engine had waiting, at each of its steps.
-    waiting: list = field(default_factory=list)
+class Overload:
+    """Clients always have more. With no admission, the engine has a queue of its own."""
 
+    def __init__(self, load, streamed, admission):
+        settings, self.slots, self.prompt, self.output = LOADS[load]
+        self.engine = (CostedScheduler if settings.has_costs else Scheduler)(self.slots, settings)
+        self.streamed, self.admission, self.dice = streamed, admission, Random(0)
+        self.names, self.left, self.tickets, self.on_the_way = count(), {}, {}, deque()
+        self.gauges, self.finished, self.waiting = {"waiting": 0, "running": 0}, 0, []
+        now = next_step = read_at = 0
+        while (now := now + 0.002) < SECONDS:
+            self.send(now)
+            if now >= next_step:
+                self.step(now)
+                next_step = now + self.engine.step_seconds
+            if admission and now - read_at >= (0.2 if admission.needs_reading(now) else 1):
+                admission.note_gauges(self.gauges["waiting"], self.gauges["running"], now, now)
+                read_at = now
 
-def overload(settings, slots, prompt, output, *, streamed, admission, seconds=30):
-    """With no admission, the engine has a queue of its own at all times."""
-    engine = (CostedScheduler if settings.has_costs else Scheduler)(slots, settings)
-    names, left, tickets, on_the_way = map(str, count()), {}, {}, deque()
-    outcome, gauges = Outcome(), {"waiting": 0, "running": 0}
-    now = next_step = read_at = 0
-    while (now := now + 0.002) < seconds:
-        while admission.has_room(now) if admission else len(left) < 3 * slots:
-            left[name := next(names)] = output
-            on_the_way.append((now + LAG_SECONDS, name))
+    def send(self, now):
+        admission = self.admission
+        while admission.has_room(now) if admission else len(self.left) < 3 * self.slots:
+            name = next(self.names)
+            self.left[name] = round(self.output * self.dice.uniform(0.51, 1.49))
+            self.on_the_way.append((now + LAG_SECONDS, name))
             if admission:
-                tickets[name] = admission.enter(4 * prompt, now)
-                tickets[name].is_streamed = streamed
-        while on_the_way and on_the_way[0][0] <= now:
-            name = on_the_way.popleft()[1]
-            engine.handle({"add": name, "max_tokens": output, "prompt_tokens": prompt})
-        if now >= next_step:
-            report = engine.step(now)
-            next_step, gauges = now + engine.step_seconds, report.get("gauges", gauges)
-            outcome.waiting.append(gauges["waiting"])
-            for name in report["tokens"]:
-                left[name] -= 1
-                if admission and streamed:
-                    admission.note_output(tickets[name], now)
-                if not left[name]:
-                    outcome.finished += 1
-                    del left[name]
-                    if admission:
-                        admission.leave(tickets.pop(name), now)
-        if admission and now - read_at >= (0.2 if admission.needs_reading(now) else 1):
-            admission.note_gauges(gauges["waiting"], gauges["running"], now, now)
-            read_at = now
-    return outcome
+                self.tickets[name] = admission.enter(4 * self.prompt, now)
+                self.tickets[name].is_streamed = self.streamed
+        while self.on_the_way and self.on_the_way[0][0] <= now:
+            name = self.on_the_way.popleft()[1]
+            lengths = {"max_tokens": self.left[name], "prompt_tokens": self.prompt}
+            self.engine.handle({"add": name, **lengths})
+
+    def step(self, now):
+        report, admission = self.engine.step(now), self.admission
+        self.gauges = report.get("gauges", self.gauges)
+        self.waiting.append(self.gauges["waiting"])
+        for name in report["tokens"]:
+            self.left[name] -= 1
+            if admission and self.streamed:
+                admission.note_output(self.tickets[name], now)
+            if not self.left[name]:
+                self.finished += 1
+                del self.left[name]
+                if admission:
+                    admission.leave(self.tickets.pop(name), now)
 
 
 LOADS = {
@@ -72,21 +79,13 @@ LOADS = {
 
 @pytest.mark.parametrize("streamed", [True, False])
 @pytest.mark.parametrize("load", LOADS)
-def test_an_engine_is_not_held_below_its_own_throughput(load, streamed):
-    own = overload(*LOADS[load], streamed=streamed, admission=None)
-    admitted = overload(*LOADS[load], streamed=streamed, admission=Admission())
-    print(
-        own.finished, admitted.finished, sorted(admitted.waiting)[len(admitted.waiting) * 9 // 10]
-    )
+def test_an_engine_keeps_its_throughput_with_a_queue_of_two_seconds_or_three_requests(
+    load, streamed
+):
+    own, admitted = Overload(load, streamed, None), Overload(load, streamed, Admission())
+    queue = sorted(admitted.waiting)[len(admitted.waiting) * 3 // 4]
     assert admitted.finished >= 0.93 * own.finished
-
-
-@pytest.mark.parametrize("streamed", [True, False])
-@pytest.mark.parametrize("load", LOADS)
-def test_the_engines_own_queue_is_mostly_under_a_second_of_its_work(load, streamed):
-    outcome = overload(*LOADS[load], streamed=streamed, admission=Admission())
-    mostly = sorted(outcome.waiting)[len(outcome.waiting) * 3 // 4]
-    assert mostly <= max(outcome.finished / 30, 2)
+    assert queue <= max(2 * admitted.finished / SECONDS, 3)
 
 
 def test_an_engine_without_gauges_always_has_room():

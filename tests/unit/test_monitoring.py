@@ -21,6 +21,7 @@ from llmscaler.common.http_server import listening
 from llmscaler.controller import metrics, queue
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.sidecar import metrics as sidecar_metrics
+from llmscaler.sidecar.balancer.metrics import BalancerMetrics
 from tests.api_server.rig import ROOT, rendered
 from tests.prometheus import free_address, prometheus_server
 
@@ -144,7 +145,10 @@ async def test_every_query_of_the_dashboard_has_data_and_two_replicas_count_once
 ):
     async def sidecar_page(_):
         queue.DURATIONS.observe(0.1)
-        readings = sidecar_metrics.Readings(in_flight=5, queued=1, kv_cache=0.5, responses={200: 1})
+        balancer.note_reply(200)
+        balancer.note_retry("refused")
+        balancer.note_wait(0.2)
+        readings = sidecar_metrics.Readings(5, 1, 0.5, 1, {200: 1}, balancer.collect([]))
         return web.Response(body=sidecar_metrics.page("llm", readings))
 
     async def answer(query):
@@ -154,6 +158,7 @@ async def test_every_query_of_the_dashboard_has_data_and_two_replicas_count_once
         assert reply["status"] == "success", query
         return [each["value"][1] for each in reply["data"]["result"]]
 
+    balancer = BalancerMetrics("llm")
     variables = {"$namespace": "team", "$llmdeployment": ".+"}
     variables |= {"$__rate_interval": "1m", "$__range": "1h"}
     scraped_thrice = "count(sum_over_time(up[1m]) > 2 and up == 1)"

@@ -10,7 +10,9 @@ from llmscaler.api import sidecar
 from llmscaler.api.names import CONTROL_PORT, ENGINE_PORT, PROXY_PORT
 from llmscaler.api.sidecar import SidecarConfig
 
-_NGINX = f"""
+
+def nginx_config(servers: str, ip: str) -> str:
+    return f"""
 daemon off;
 master_process off;
 user root;
@@ -25,9 +27,9 @@ http {{
     uwsgi_temp_path temp;
     scgi_temp_path temp;
     keepalive_requests 1000000;
-    upstream engine {{ server 127.0.0.1:{ENGINE_PORT}; keepalive 64; keepalive_requests 1000000; }}
+    upstream engine {{ {servers} keepalive 64; keepalive_requests 1000000; }}
     server {{
-        listen 127.0.0.1:{PROXY_PORT} backlog=4096;
+        listen {ip}:{PROXY_PORT} backlog=4096;
         location / {{
             proxy_pass http://engine;
             proxy_http_version 1.1;
@@ -37,6 +39,7 @@ http {{
     }}
 }}
 """
+
 
 _HAPROXY = f"""
 global
@@ -63,7 +66,9 @@ class Contender:
 
 
 def contenders(programs: Path, folder: Path) -> dict[str, Contender]:
-    (folder / "nginx.conf").write_text(_NGINX)
+    (folder / "nginx.conf").write_text(
+        nginx_config(f"server 127.0.0.1:{ENGINE_PORT};", "127.0.0.1")
+    )
     (folder / "haproxy.cfg").write_text(_HAPROXY)
     libraries = {"LD_LIBRARY_PATH": ":".join(map(str, programs.glob("usr/lib/*-linux-gnu")))}
     sbin = programs / "usr/sbin"
@@ -89,7 +94,7 @@ def _sidecar(folder: Path) -> Contender:
         }
     )
     return Contender(
-        [_python(), Path(sys.executable).with_name("llmscaler"), "sidecar"],
+        [fastest_python(), Path(sys.executable).with_name("llmscaler"), "sidecar"],
         {
             sidecar.CONFIG_ENV: config.to_json(),
             "POD_IP": "127.0.0.1",
@@ -100,7 +105,7 @@ def _sidecar(folder: Path) -> Contender:
     )
 
 
-def _python() -> str:
+def fastest_python() -> str:
     """Debian's, if it has our version: it is built with optimisations, as an image's is."""
     debians = f"/usr/bin/python{sysconfig.get_python_version()}"
     return debians if Path(debians).exists() else sys.executable

@@ -1,6 +1,7 @@
-"""`python -m e2e.bench.sidecar.engine STREAMS`: once that many are open, pace them.
+"""`python -m e2e.bench.sidecar.engine STREAMS [IP...]`: once that many are open, pace them.
 
-It does nothing else, as the simulator would be the bottleneck.
+Given addresses, it stands in for a whole pod on each. It does nothing else, as the simulator
+would be the bottleneck.
 """
 
 import asyncio
@@ -10,13 +11,18 @@ import socket
 import sys
 import time
 from collections import deque
+from contextlib import AsyncExitStack
+from itertools import product
 from typing import cast
 
 import httptools
 import uvloop
 
-from llmscaler.api.names import ENGINE_PORT
+from llmscaler.api.load import HEARTBEAT_SECONDS, LoadReport
+from llmscaler.api.names import CONTROL_PORT, ENGINE_PORT, PROXY_PORT
+from llmscaler.api.sidecar import LOAD_PATH
 from llmscaler.sidecar.http.listener import accepting
+from llmscaler.sidecar.http.messages import chunk
 
 STREAM_PATH = "/v1/chat/completions"
 CHUNKS_PER_SECOND = 50
@@ -53,11 +59,21 @@ class _Connection(asyncio.Protocol):
         if path == STREAM_PATH:
             self._transport.write(_STREAM + _CHUNK)
             self._streams.append(self._transport)
+        elif path == LOAD_PATH:
+            self._transport.write(_STREAM)
+            self._report()
         else:
             self._transport.write(_REPLY)
 
+    def _report(self) -> None:
+        if not self._transport.is_closing():
+            ip = self._transport.get_extra_info("sockname")[0]
+            line = LoadReport(uid=ip, accepting=True).to_json().encode() + b"\n"
+            self._transport.write(chunk(line))
+            asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._report)
 
-async def _main(count: int) -> None:
+
+async def _main(count: int, pods: list[str]) -> None:
     streams: deque[asyncio.Transport] = deque()
     loop = asyncio.get_running_loop()
 
@@ -65,7 +81,11 @@ async def _main(count: int) -> None:
         await loop.connect_accepted_socket(lambda: _Connection(streams), sock)
 
     # uvloop's own server would be slow to accept among thousands of streams.
-    async with accepting("127.0.0.1", ENGINE_PORT, serve):
+    async with AsyncExitStack() as stack:
+        for address in list(product(pods, (PROXY_PORT, CONTROL_PORT))) or [
+            ("127.0.0.1", ENGINE_PORT)
+        ]:
+            await stack.enter_async_context(accepting(*address, serve))
         while len(streams) < count:
             await asyncio.sleep(0.05)
         await _pace(streams)
@@ -86,4 +106,4 @@ async def _pace(streams: deque[asyncio.Transport]) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(_main(int(sys.argv[1])))
+    uvloop.run(_main(int(sys.argv[1]), sys.argv[2:]))

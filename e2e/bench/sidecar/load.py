@@ -65,14 +65,14 @@ class _Stream(asyncio.Protocol):
 
 
 @asynccontextmanager
-async def streaming(port: int, streams: int) -> AsyncIterator[Tally]:
+async def streaming(port: int, streams: int, ip: str = "127.0.0.1") -> AsyncIterator[Tally]:
     """Enters once every stream has its answer."""
     tally, loop = Tally(), asyncio.get_running_loop()
     turns = asyncio.Semaphore(OPENED_AT_ONCE)
 
     async def open_one() -> None:
         async with turns:
-            _, stream = await loop.create_connection(lambda: _Stream(tally), "127.0.0.1", port)
+            _, stream = await loop.create_connection(lambda: _Stream(tally), ip, port)
             await stream.answered.wait()
 
     try:
@@ -84,11 +84,13 @@ async def streaming(port: int, streams: int) -> AsyncIterator[Tally]:
             transport.abort()
 
 
-def first_byte_times(port: int, seconds: float, *, keep_alive: bool) -> list[float]:
+def first_byte_times(
+    port: int, seconds: float, *, keep_alive: bool, ip: str = "127.0.0.1"
+) -> list[float]:
     """Until the first byte of a body. Blocks: give it a process."""
     times: list[float] = []
     until = time.monotonic() + seconds
-    with closing(HTTPConnection("127.0.0.1", port, timeout=OPEN_SECONDS)) as connection:
+    with closing(HTTPConnection(ip, port, timeout=OPEN_SECONDS)) as connection:
         while len(times) < 2 or time.monotonic() < until:
             began = time.perf_counter()
             connection.request("POST", "/v1/completions", _BODY)

@@ -85,9 +85,9 @@ async def _round(prober: Executor, proxy: int | None, count: int) -> dict[str, f
             raise RuntimeError(f"{tally.ended} of {count} streams were refused")
         await asyncio.sleep(WARM_UP_SECONDS)
         # Apart from the timed requests, whose cost is not that of a chunk.
-        began, chunks, cpu = time.monotonic(), tally.chunks, _cpu_seconds(proxy)
+        began, chunks, cpu = time.monotonic(), tally.chunks, cpu_seconds(proxy)
         await asyncio.sleep(CPU_SECONDS)
-        chunks, cpu = tally.chunks - chunks, _cpu_seconds(proxy) - cpu
+        chunks, cpu = tally.chunks - chunks, cpu_seconds(proxy) - cpu
         rate = chunks / (time.monotonic() - began)
         kept, fresh = await probe(keep_alive=True), await probe(keep_alive=False)
         values = {
@@ -98,7 +98,7 @@ async def _round(prober: Executor, proxy: int | None, count: int) -> dict[str, f
             "broken": tally.ended,
         }
         if proxy:
-            values |= {"cpu_us_per_chunk": cpu / chunks * 1e6, "memory_mib": _peak_mib(proxy)}
+            values |= {"cpu_us_per_chunk": cpu / chunks * 1e6, "memory_mib": peak_mib(proxy)}
         return values
 
 
@@ -127,14 +127,14 @@ def _answers(port: int, path: str) -> bool:
     return False
 
 
-def _cpu_seconds(pid: int | None) -> float:
+def cpu_seconds(pid: int | None) -> float:
     if pid is None:
         return 0
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def _peak_mib(pid: int) -> float:
+def peak_mib(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 

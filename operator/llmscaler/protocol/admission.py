@@ -14,6 +14,7 @@ HORIZON_SECONDS = 0.25
 LEAST_PLACES, LEAST_BYTES = 4, 32 * 1024
 # For so long after it has shown a queue, one waiting request is enough to keep a rank busy.
 SATURATED_SECONDS = 2.0
+MOST_BOOST = 64
 # The gauges miss a request during its prefill, and for good if it never reaches the scheduler.
 UNSEEN_SECONDS = 2.0
 # A request has had time to show in the gauges; and nothing has changed for them to show.
@@ -41,7 +42,9 @@ class Admission:
         self._capacity = 0
         # What it started in about HORIZON_SECONDS, up to its last start.
         self._recent_requests = self._recent_bytes = 0.0
-        self._started_at = self._queued_at = self._changed_at = -math.inf
+        # Rises while it has no room from us and yet no queue of its own, as in TCP's slow start.
+        self._boost = 1
+        self._started_at = self._queued_at = self._changed_at = self._boosted_at = -math.inf
 
     def enter(self, size: int, now: float) -> Ticket:
         ticket = Ticket(size, now)
@@ -74,14 +77,15 @@ class Admission:
         recent = sum(now - ticket.entered_at < UNSEEN_SECONDS for ticket in shown)
         unstarted = max(waiting, min(unseen, recent))
         started = shown[: max(len(shown) - unstarted, 0)]
+        was_full = not self.has_room(now)
         for ticket in started:
             (self._start if ticket.is_streamed else self.note_output)(ticket, now)
         if waiting:
             self._capacity, self._queued_at = max(requests - unstarted, 0), now
-        elif started and not unstarted:
-            # It took all that it was given, so the wait for this reading was what held it back.
-            self._recent_requests *= 2
-            self._recent_bytes *= 2
+        if waiting or not was_full:
+            self._boost = max(self._boost // 2, 1)
+        elif self._started_at > self._boosted_at:
+            self._boost, self._boosted_at = min(self._boost * 2, MOST_BOOST), now
 
     def has_room(self, now: float) -> bool:
         return not self.has_gauges or min(self._free_places(now), self._free_bytes()) > 0
@@ -105,11 +109,11 @@ class Admission:
     def _free_places(self, now: float) -> int:
         least = 1 if now - self._queued_at < SATURATED_SECONDS else LEAST_PLACES
         queue = max(least * self.ranks, round(self._recent_requests))
-        return self._capacity + queue - self._requests
+        return self._capacity + self._boost * queue - self._requests
 
     def _free_bytes(self) -> int:
         queue = max(LEAST_BYTES * self.ranks, math.ceil(self._recent_bytes) + 1)
-        return queue - self._unstarted_bytes
+        return self._boost * queue - self._unstarted_bytes
 
     def _start(self, ticket: Ticket, now: float) -> None:
         del self._unstarted[ticket]
