@@ -90,9 +90,9 @@ def _operator(row: Row) -> Iterator[Goal]:
     for measure, bound in (("peak_rss_mib", 250), ("steady_cores", 0.25), ("reaction_p99_s", 1)):
         yield Goal(f"{measure} at 500", row.median(large, measure), "<", bound)
     yield Goal("writes_at_rest at 500", row.worst(large, "writes_at_rest"), "≤", 0)
-    for cost in ("peak_rss_mib", "steady_cores", "cold_start_cpu_s"):
-        growth = row.median(large, cost) / row.median(small, cost)
-        yield Goal(f"{cost} at 500, over that at 50", growth, "≤", 10)
+    for use in ("peak_rss_mib", "steady_cores", "cold_start_cpu_s"):
+        growth = row.median(large, use) / row.median(small, use)
+        yield Goal(f"{use} at 500, over that at 50", growth, "≤", 10)
 
 
 # In the order of the report.

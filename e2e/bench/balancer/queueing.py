@@ -78,7 +78,7 @@ def capacity() -> float:
 
 
 def latency(stage: Stage) -> Figures:
-    """Every contender gets the same requests at the same times. A baseline's best setting counts."""
+    """All get the same requests at the same times. A baseline's best setting counts."""
     seed, rate = time.time_ns(), LOAD * capacity() * len(ENGINES)
     dice = Random(seed)
     gaps = (dice.expovariate(rate) for _ in count())

@@ -84,7 +84,7 @@ class Admission:
             self._capacity, self._queued_at = max(requests - unstarted, 0), now
         if waiting or not was_full:
             self._boost = max(self._boost // 2, 1)
-        elif self._started_at > self._boosted_at:
+        elif shown and self._started_at > self._boosted_at:
             self._boost, self._boosted_at = min(self._boost * 2, MOST_BOOST), now
 
     def has_room(self, now: float) -> bool:

@@ -191,14 +191,16 @@ class Members:
 
     async def _poll(self, member: Member) -> None:
         admission = member.admission = member.admission or Admission()
+        gauges_due = time.monotonic() + 2 * GAUGE_AGE_SECONDS
         while member.is_listed or member.unanswered:
             asked_at, url = time.monotonic(), _url(member.ip, sidecar.STATE_PATH)
             response = await self._client.get(url, timeout=SILENT_SECONDS)
             state = SidecarState.model_validate_json(response.raise_for_status().content)
             waiting = state.load.waiting_in_engine
             # It reads no gauges while its engine is idle.
-            if state.load.in_flight or waiting is not None:
-                admission.has_gauges = waiting is not None
+            if waiting is not None or (admission.has_gauges and not state.load.in_flight):
+                gauges_due = asked_at + 2 * GAUGE_AGE_SECONDS
+            admission.has_gauges = asked_at < gauges_due
             admission.ranks = (state.placement and state.placement.size) or admission.ranks
             admission.note_gauges(
                 waiting or 0, None, asked_at - GAUGE_AGE_SECONDS, time.monotonic()
