@@ -19,7 +19,7 @@ metadata:
 spec:
   type: NodePort
   selector:
-    # On the pods that take requests: engines' leaders, and the activator.
+    # On the pods that take requests: engines' leaders and the activator, or else the balancers.
     llmscaler.dev/service: qwen
   ports:
     - {name: http, port: 80, targetPort: 8000}

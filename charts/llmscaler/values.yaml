@@ -39,7 +39,7 @@ watchNamespace: ""
 # Leaves the CRD to another release, or to an administrator.
 skipCrd: false
 
-# json or text, for the operator, the node agent, and the sidecars and activators of new pods.
+# json or text, for the operator, the node agent, and our containers in new pods.
 logFormat: json
 
 operator:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from e2e.bench import outside, report, rounds
+from e2e.bench import outside, prefixes, report, rounds
 from e2e.bench.goals import GOALS
 from e2e.cluster.command import run_and_exit
 from e2e.cluster.session import run_in_cluster
@@ -34,6 +34,8 @@ def measure(rows: list[str], repeats: int) -> int:
     status = rounds.run([row for row in rows if row in WITHOUT_CLUSTER], repeats)
     if "outside" in rows:
         outside.install()
+    if "prefixes" in rows:
+        prefixes.install()
     if others := [row for row in rows if row not in WITHOUT_CLUSTER]:
         command = [sys.executable, "-m", "e2e.bench.rounds", str(repeats), *others]
         status = run_in_cluster(command, NODES) or status

@@ -22,7 +22,7 @@ from e2e.bench.holdings import Holdings
 from e2e.bench.results import Figures
 from e2e.harness.namespace import Namespace
 
-FLOOR = "no hook"
+FLOOR, BALANCED = "no hook", "with a balancer"
 # Whether each keeps its connection.
 CLIENT_KINDS = {"keep-alive": True, "new connections": False}
 CLIENTS = 8
@@ -46,7 +46,9 @@ async def measure() -> Figures:
         )
         for (label, _, _), values in zip(entries, await asyncio.gather(*rounds), strict=True):
             figures[label] |= values
-        pairs = {who: [c for label, _, c in entries if label == who] for who in (OURS, FLOOR)}
+        pairs = {
+            who: [c for label, _, c in entries if label == who] for who in (OURS, BALANCED, FLOOR)
+        }
         idle = await asyncio.gather(*(_when_idle(pair, holdings) for pair in pairs.values()))
         for label, values in zip(pairs, idle, strict=True):
             figures[label] |= values
@@ -59,6 +61,7 @@ def _contenders(space: Namespace, suffix: str) -> dict[str, Ours | Plain]:
     poll = {"exec": {"command": ["python3", "-c", script, str(UNROUTE_SECONDS)]}}
     return {
         OURS: Ours(space, f"ours-{suffix}", {"engine": {"args": SIGNED}}),
+        BALANCED: Ours(space, f"balanced-{suffix}", {"engine": {"args": SIGNED}, "balancer": {}}),
         FLOOR: Plain(space, f"bare-{suffix}", serve),
         "sleep and drain": Plain(
             space, f"sleep-{suffix}", (*serve, *ENGINE_DRAIN), sleep(15), grace_seconds=60

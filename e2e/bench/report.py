@@ -22,6 +22,7 @@ TITLES = {
     "outside": "AIPerf through a scale cycle",
     "sidecar": "The sidecar's cost",
     "balancer": "The balancer",
+    "prefixes": "Prefix cache hits on real vLLM",
     "operator": "The operator's cost",
 }
 # The other rows' measures are saved under readable names already.

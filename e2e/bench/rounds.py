@@ -15,8 +15,8 @@ from e2e.cluster.command import run_and_exit
 
 log = logging.getLogger(__name__)
 
-# It counts errors and times nothing.
-ONCE = ("outside",)
+# They count, and time nothing.
+ONCE = ("outside", "prefixes")
 
 
 def run(rows: Sequence[str], repeats: int) -> int:

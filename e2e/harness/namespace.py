@@ -121,12 +121,14 @@ class Namespace:
         path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
         await kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(body))
 
-    async def signal_process(self, pod: str, named: str, number: int) -> None:
-        """Signal the processes in the engine's container whose command line holds `named`."""
+    async def signal_process(
+        self, pod: str, named: str, number: int, container: str = "engine"
+    ) -> None:
+        """Signal the processes in the container whose command line holds `named`."""
         script = Path(__file__).with_name("signal_process.py").read_text()
         command = ("python3", "-", named, str(int(number)))
         await self.kubectl(
-            "exec", "--stdin", pod, "--container=engine", "--", *command, stdin=script
+            "exec", "--stdin", pod, f"--container={container}", "--", *command, stdin=script
         )
 
     def size(self, name: str) -> int:
@@ -221,5 +223,5 @@ async def _answers(url: str) -> bool:
 def identity(pod: Json) -> tuple[str, list[str]]:
     """Changes if the pod is replaced or one of its containers restarts."""
     status = pod["status"]
-    containers = status["initContainerStatuses"] + status["containerStatuses"]
+    containers = status.get("initContainerStatuses", []) + status["containerStatuses"]
     return pod["metadata"]["uid"], [container["containerID"] for container in containers]

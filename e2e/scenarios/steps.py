@@ -76,6 +76,14 @@ def ready_pods(space: Namespace, name: str = "llm") -> set[str]:
     return {pod_name for pod_name, pod in space.pods(name).items() if is_ready(pod)}
 
 
+def balancers(space: Namespace, name: str = "llm") -> dict[str, Json]:
+    return {
+        pod_name: pod
+        for pod_name, pod in space.all_pods.items()
+        if pod["metadata"]["labels"].get("llmscaler.dev/balancer") == name
+    }
+
+
 def identities(space: Namespace) -> dict[str, tuple[str, list[str]]]:
     return {name: identity(pod) for name, pod in space.all_pods.items()}
 

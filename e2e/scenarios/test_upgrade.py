@@ -14,7 +14,7 @@ from e2e.harness import operator
 from e2e.harness.kubectl import kubectl
 from e2e.harness.load import load
 from e2e.harness.objects import ELASTIC
-from e2e.scenarios.steps import identities, leader_of, serving
+from e2e.scenarios.steps import balancers, gone, identities, leader_of, serving
 
 pytestmark = pytest.mark.alone
 
@@ -99,3 +99,44 @@ async def test_an_upgrade_restarts_nothing_and_older_sidecars_resize_and_leave_a
     assert tally.faults + moe_tally.faults == []
     assert identities(space)[leader] == before[leader]
     assert (len(space.events("GPUReleased")), space.departures.out_of_order()) == (2, {})
+
+
+async def test_a_balancer_works_before_older_sidecars_alone_and_beside_new_ones(
+    older_image, upgrade, space
+):
+    url = await serving(space, engine={"args": ["--max-num-seqs=4"]})
+    [older], before = space.all_pods, identities(space)
+    async with load(url, clients=16, tokens=(40, 60)) as tally:
+        await upgrade()
+        await space.change("llm", balancer={})
+        await space.settled("llm", 1)
+        assert space.deployments["llm"]["status"]["balancer"]["olderEngines"] == 1
+        # Until its clients have moved, and the rest of them wait in the balancers.
+        async with asyncio.timeout(90):
+            while (await space.requests_by_pod("llm"))[older] > 10:
+                await asyncio.sleep(0.5)
+        await space.scale("llm", 2)
+        await space.settled("llm", 2)
+        async with asyncio.timeout(20):
+            while min((await space.requests_by_pod("llm")).values()) < 4:
+                await asyncio.sleep(0.5)
+        assert identities(space)[older] == before[older]
+        await space.evict(older)
+        await gone(space, older)
+        await space.settled("llm", 2)
+    assert tally.faults == []
+
+
+async def test_an_upgrade_replaces_the_balancers_and_no_engine(space, tmp_path):
+    (tmp_path / "Dockerfile").write_text("ARG BASE\nFROM ${BASE}\nENV NEXT=1\n")
+    image = build_image("llmscaler", {".": tmp_path}, {"BASE": os.environ["LLMSCALER_IMAGE"]})
+    load_image(image)
+    url = await serving(space, balancer={})
+    [engine], before, old = space.pods("llm"), identities(space), set(balancers(space))
+    async with load(url, tokens=(20, 400)) as tally:
+        async with operator.upgraded(f"image.tag={image.partition(':')[2]}"):
+            await gone(space, *old)
+            await space.settled("llm", 1)
+            images = [pod["spec"]["containers"][0]["image"] for pod in balancers(space).values()]
+    assert (tally.faults, images) == ([], [image, image])
+    assert identities(space)[engine] == before[engine]
