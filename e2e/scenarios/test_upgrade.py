@@ -133,10 +133,10 @@ async def test_an_upgrade_replaces_the_balancers_and_no_engine(space, tmp_path):
     load_image(image)
     url = await serving(space, balancer={})
     [engine], before, old = space.pods("llm"), identities(space), set(balancers(space))
-    async with load(url, tokens=(20, 400)) as tally:
-        async with operator.upgraded(f"image.tag={image.partition(':')[2]}"):
-            await gone(space, *old)
-            await space.settled("llm", 1)
-            images = [pod["spec"]["containers"][0]["image"] for pod in balancers(space).values()]
+    upgraded = operator.upgraded(f"image.tag={image.partition(':')[2]}")
+    async with load(url, tokens=(20, 400)) as tally, upgraded:
+        await gone(space, *old)
+        await space.settled("llm", 1)
+        images = [pod["spec"]["containers"][0]["image"] for pod in balancers(space).values()]
     assert (tally.faults, images) == ([], [image, image])
     assert identities(space)[engine] == before[engine]

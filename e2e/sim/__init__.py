@@ -5,6 +5,9 @@ Each rank is a process that takes 92% of its GPUs and gives each request 20 toke
 ray/cli.py are accepted. Each node has 16 GPUs of 80 GiB, and in /run/sim-gpu/lib a stand-in
 libnvidia-ml.so.1 that reads /run/sim-gpu or SIM_GPU_DIR.
 
+SIM_STEP_SECONDS_PER_TOKEN and the settings beside it give a rank real costs instead: chunked
+prefill, a step that slows with the batch, a KV limit and a prefix cache.
+
 These faults of vLLM and Ray are reproduced on purpose:
 
 - After SIGTERM, open responses freeze until their clients leave.
