@@ -52,6 +52,11 @@ async def test_passive_paths_do_not_wait_for_an_engine_that_has_gone(start_sidec
     await activator.intend(upstreams=[gone.ip])
     assert await status(activator, "/v1/models") == 200
     await activator.intend(upstreams=[gone.ip, alive.ip])
+
+    async def has_heard_of_it():
+        return await status(activator, "/health") == 200 and "/health" in alive.engine.paths
+
+    await eventually(has_heard_of_it)
     assert [await status(activator, "/ping") for _ in range(4)] == [200] * 4
     assert alive.engine.paths.count("/ping") == 4
 
