@@ -17,7 +17,9 @@ def measure(*parts: str) -> Figures:
     """One repeat of the parts in `rounds`, or of all, in a network that has only loopback."""
     output = run(
         *("unshare", "--net", "--map-root-user"),
-        *(sys.executable, "-m", "e2e.bench.balancer.rounds", programs(), _sglang_router(), *parts),
+        *(sys.executable, "-m", "e2e.bench.balancer.rounds"),
+        *(programs(), _sglang_router()),
+        *parts,
         env={"PYTHONPATH": f"{PROJECT}:{PROJECT / 'operator'}"},
     )
     figures: Figures = json.loads(output)

@@ -80,7 +80,7 @@ class Stage:
         env = local.environment(self.folder, [])
         env |= {f"SIM_{name.upper()}": str(value) for name, value in settings._asdict().items()}
         flags = (f"--host={ip}", f"--port={ENGINE_PORT}", f"--max-num-seqs={slots}")
-        command = [local.SIM_DIR / "bin/vllm", "serve", "sim", *flags]
+        command: Command = [local.SIM_DIR / "bin/vllm", "serve", "sim", *flags]
         return Process(command, (ip, ENGINE_PORT, "/health"), env)
 
     def sidecar(self, ip: str) -> Process:
@@ -108,7 +108,7 @@ class Stage:
         ]
         (config := self.folder / "haproxy.cfg").write_text("\n".join(lines) + "\n")
         libraries = ":".join(map(str, self.programs.glob("usr/lib/*-linux-gnu")))
-        command = [self.programs / "usr/sbin/haproxy", "-db", "-f", config]
+        command: Command = [self.programs / "usr/sbin/haproxy", "-db", "-f", config]
         return Process(command, (FRONT, PROXY_PORT, "/health"), {"LD_LIBRARY_PATH": libraries})
 
     def sglang_router(self, engines: Sequence[str], options: Sequence[str]) -> Process:
@@ -124,7 +124,7 @@ class Stage:
         upstream = f"least_conn; {servers}"
         (self.folder / "nginx.conf").write_text(nginx_config(upstream, FRONT))
         nginx = self.programs / "usr/sbin/nginx"
-        command = [nginx, "-e", "stderr", "-p", self.folder, "-c", "nginx.conf"]
+        command: Command = [nginx, "-e", "stderr", "-p", self.folder, "-c", "nginx.conf"]
         return Process(command, (FRONT, PROXY_PORT, "/health"))
 
     def _config(self, ip: str) -> SidecarConfig:
