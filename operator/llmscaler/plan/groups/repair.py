@@ -75,9 +75,10 @@ def during_rollout(
     plan = _restore(plan, _new_pods(world, plan, fallback, now), size, ours)
     # More than that were started before a repair was needed, as on waking.
     new = sorted(plan.staying_of(spec.revision), key=scale.keep_priority)
-    # One goes on trying. With no surge, only until it is known that the repair has room beside it.
-    all_have_room = not plan.to_start and all(engine.has_room for engine in plan.kept)
-    trying = 1 if spec.rollout.max_surge or not all_have_room else 0
+    # One goes on trying. With no surge, it may not start beside a repair that is starting.
+    repairs = [e for e in plan.staying_of(fallback) if not (e.routable or e.has_problem)]
+    both_start = repairs and all(engine.has_room for engine in (*repairs, *new))
+    trying = 0 if both_start and not spec.rollout.max_surge else 1
     excess = min(len(plan.kept) + plan.to_start - most, len(new) - trying)
     in_excess = [engine for engine in new[: max(excess, 0)] if not engine.works]
     plan = replace(plan, staying={e: n for e, n in plan.staying.items() if e not in in_excess})
