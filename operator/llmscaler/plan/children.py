@@ -68,7 +68,7 @@ def _engine_pods(
     # They are tried again together and in order, so that quota that comes free goes to a repair.
     first_rejection = wanted[0].rejection if wanted else None
     for batch in (each for each in plan.new_pods if not each.back_off):
-        if _may_retry(batch.rejection and (first_rejection or batch.rejection), now):
+        if _may_retry(first_rejection or batch.rejection, now):
             yield from (do.CreateFollower(pod) for pod in leaders if pod.revision == batch.revision)
             yield from [do.CreateLeader(with_proven_probe(batch.revision, world))] * batch.to_start
 
