@@ -205,7 +205,7 @@ async def test_two_balancers_send_a_conversation_to_the_same_engine(engine, bala
 DEAD = b'data: {"error": {"message": "dead", "code": 500}}\n\n'
 
 
-@pytest.mark.parametrize("fault", ["crash", 500, 503, 401, DEAD])
+@pytest.mark.parametrize("fault", ["crash", 500, 503, 401, 429, DEAD])
 async def test_a_failure_before_the_first_byte_goes_to_another_engine(engine, balancer, ask, fault):
     broken, sound = await engine(), await engine()
     broken.fault = fault
@@ -278,6 +278,9 @@ async def test_a_wrong_key_takes_no_place_and_any_key_of_an_engine_does(
     (stored := tmp_path / "key").write_text("next\n")
     front = await balancer(config={"engine": "sglang", "api_key_path": str(stored)})
     assert [(await ask(front, key))[0] for key in (None, "key")] == [401, 401]
+    for path, status in (("/v1/models", 401), ("/health", 200)):
+        async with front.session.get(front.url + path) as reply:
+            assert reply.status == status
     held = ask(front, "next")
     await queues(front, 1)
     held.cancel()

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from llmscaler.api import names
 from llmscaler.api.sidecar import PROTOCOL, Intent, Load, SidecarState
 from llmscaler.cli.render.objects import objects
-from llmscaler.manifests.params import PodSettings
+from llmscaler.manifests.network_policy import network_policy
+from llmscaler.manifests.params import Owner, PodSettings
 from llmscaler.metrics_api import values
 from llmscaler.plan import actions as do
 from llmscaler.state.world import Problem
@@ -145,6 +146,8 @@ def test_a_template_cannot_make_a_balancer_pass_for_an_engine():
     *_, budget, made = objects("ns", "llm", of, PodSettings(sidecar_image="ours"))
     assert made["metadata"]["labels"].keys() & labels.keys() == {"team"}
     assert budget["spec"]["selector"]["matchLabels"].items() <= made["metadata"]["labels"].items()
+    policy = network_policy(Owner("ns", "llm", "uid"), of.network_policy)["spec"]
+    assert policy["podSelector"]["matchLabels"].items() <= made["metadata"]["labels"].items()
     [container] = made["spec"]["containers"]
     assert container["command"] == ["llmscaler", "balancer"]
     assert container["resources"]["limits"] == {"cpu": "2"}

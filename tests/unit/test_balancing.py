@@ -58,6 +58,18 @@ def test_a_conversation_stays_until_its_engine_is_further_behind_than_its_prefix
     assert choose(engines, [], affinity) is not home
 
 
+@pytest.mark.parametrize("full", [{"queueing": True}, {"free_places": 0}])
+def test_a_short_prefix_is_not_worth_a_wait_while_another_engine_is_idle(full):
+    affinity = Conversations().affinity_of(chat("hello", "yes", "and?"))
+    engines = [engine("a"), engine("b")]
+    home = home_of(affinity.key, engines)
+    [idle] = [each for each in engines if each is not home]
+    home.update(LoadReport(requests=4))
+    assert choose(engines, [], affinity) is home
+    home.update(LoadReport(requests=4, **full))
+    assert (choose([idle], [home], affinity), affinity.patience_seconds < 0.01) == (idle, True)
+
+
 def test_every_turn_has_the_same_key_and_a_shared_system_prompt_makes_no_conversation():
     parts = [{"type": "text", "text": "one", "cache_control": {"type": "ephemeral"}}]
     turns = (chat("one"), chat(parts), chat("one", "a", "b"), chat("two"))
@@ -71,13 +83,13 @@ def test_a_plain_prompt_is_worth_as_much_as_has_been_seen_of_it():
         conversations.affinity_of(json.dumps({"prompt": each}).encode())
         for each in (text, text + "more")
     )
-    assert (first.key, second.worth - first.worth > 16_000) == (second.key, True)
+    assert (first.key, first.cached_bytes, second.cached_bytes) == (second.key, 0, 16_384)
 
 
 def test_where_no_conversation_goes_on_first_turns_go_by_load_alone():
     conversations = Conversations()
-    worths = [conversations.affinity_of(chat(str(number))).worth for number in range(300)]
-    assert worths[-1] < 100 < 2000 < worths[0]
+    slacks = [conversations.affinity_of(chat(str(number))).slack_bytes for number in range(300)]
+    assert slacks[-1] < 100 < 2000 < slacks[0]
 
 
 @pytest.mark.parametrize(

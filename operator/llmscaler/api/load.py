@@ -28,6 +28,8 @@ class LoadReport(Model):
     # It has room while both are above 0. None is no limit.
     free_places: int | None = None
     free_bytes: int | None = None
+    # It has just shown a queue of its own, which another request would join.
+    queueing: bool = False
     # So that a report follows each refusal.
     refusals: int = 0
     # From a balancer: how long the first request in its queue has waited.

@@ -104,10 +104,14 @@ class Admission:
             context_bytes=self._context_bytes,
             free_places=self._free_places(now) if self.has_gauges else None,
             free_bytes=self._free_bytes() if self.has_gauges else None,
+            queueing=self._is_saturated(now) and self._requests >= self._capacity,
         )
 
+    def _is_saturated(self, now: float) -> bool:
+        return now - self._queued_at < SATURATED_SECONDS
+
     def _free_places(self, now: float) -> int:
-        least = 1 if now - self._queued_at < SATURATED_SECONDS else LEAST_PLACES
+        least = 1 if self._is_saturated(now) else LEAST_PLACES
         queue = max(least * self.ranks, round(self._recent_requests))
         return self._capacity + self._boost * queue - self._requests
 

@@ -15,13 +15,22 @@ REMEMBERED_PREFIXES = 32_768
 AVERAGED_REQUESTS = 64
 # The running requests of two engines differ by this much work even if neither is behind.
 NOISE_BYTES = 4096
+# The prefill of a 70B model.
+SECONDS_PER_BYTE, MOST_PATIENCE_SECONDS = 25e-6, 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Affinity:
     key: bytes
-    # How much further behind its engine may be, in bytes of prompt.
-    worth: float
+    # What its engine has of the prompt.
+    cached_bytes: int
+    # How much further than that its engine may be behind, as long as it starts requests at once.
+    slack_bytes: float
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long room there is worth waiting for."""
+        return min(self.cached_bytes * SECONDS_PER_BYTE, MOST_PATIENCE_SECONDS)
 
 
 class Conversations:
@@ -37,9 +46,9 @@ class Conversations:
             return None
         self._continued_share += (bool(cached) - self._continued_share) / AVERAGED_REQUESTS
         # A first turn saves nothing itself. The next one does, if conversations have any.
-        worth = cached + NOISE_BYTES if cached else self._continued_share * NOISE_BYTES
+        slack = NOISE_BYTES * (1 if cached else self._continued_share)
         key = hashlib.blake2b(opening.encode(errors="replace"), digest_size=16).digest()
-        return Affinity(key, worth)
+        return Affinity(key, cached, slack)
 
     def _read(self, request: Any) -> tuple[str, int]:
         """What every turn of its conversation begins with, and how much an engine has seen."""

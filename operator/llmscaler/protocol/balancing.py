@@ -23,6 +23,7 @@ class Candidate:
     work: float = 0
     free_places: float = 0
     free_bytes: float = 0
+    queueing: bool = False
     # Breaks ties, so that idle engines take turns.
     chosen_at: float = -math.inf
 
@@ -37,6 +38,7 @@ class Candidate:
     def update(self, report: LoadReport) -> None:
         decode = report.requests * REQUEST_WORK + report.context_bytes * CONTEXT_SHARE
         self.ranks, self.work = report.ranks, report.prefill_bytes + decode
+        self.queueing = report.queueing
         self.free_places = math.inf if report.free_places is None else report.free_places
         self.free_bytes = math.inf if report.free_bytes is None else report.free_bytes
 
@@ -55,7 +57,8 @@ def choose(free: Sequence[C], full: Sequence[C], affinity: Affinity | None) -> C
     if affinity is None:
         return best
     home = home_of(affinity.key, [*free, *full])
-    return home if home.backlog - best.backlog <= affinity.worth else best
+    slack = affinity.slack_bytes if home.has_room and not home.queueing else 0
+    return home if home.backlog - best.backlog < affinity.cached_bytes + slack else best
 
 
 def home_of(key: bytes, candidates: Sequence[C]) -> C:

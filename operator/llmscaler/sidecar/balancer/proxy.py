@@ -31,7 +31,7 @@ MOST_ENGINES_FAILED = 3
 SAME_ENGINE_SECONDS = 1.0
 
 # Only with "failed" has an engine had the request.
-Cause = Literal["refused", "unreachable", "key", "failed"]
+Cause = Literal["refused", "unreachable", "key", "busy", "failed"]
 
 _ERROR_EVENT = re.compile(rb'data: ?(\{"error".*)')
 
@@ -60,21 +60,24 @@ class BalancerProxy(BaseProxy):
         if (kind := self._kind_of(request)) is PathKind.ROOT:
             client.answer(HTTPStatus.OK)
             return
-        body, keys = Body(client, request), self._parts.keys
+        body = Body(client, request)
         if kind is PathKind.PASSIVE:
             with body.answering():
                 await self._pass_passive(request, body)
             return
-        authorization = request.values.get(b"authorization", b"")
-        if keys and not (request.is_preflight or await keys.passes(authorization)):
-            self._parts.metrics.note_reply(HTTPStatus.UNAUTHORIZED)
-            raise wrong_key()
+        await self._check_key(request)
         try:
             with self._tracker.serving(), self._tracker.receiving(body), body.answering():
                 await self._pass(request, body, kind)
         finally:
             if client.status:
                 self._parts.metrics.note_reply(client.status)
+
+    async def _check_key(self, request: Request) -> None:
+        keys, authorization = self._parts.keys, request.values.get(b"authorization", b"")
+        if keys and not (request.is_preflight or await keys.passes(authorization)):
+            self._parts.metrics.note_reply(HTTPStatus.UNAUTHORIZED)
+            raise wrong_key()
 
     async def _pass_passive(self, request: Request, body: Body) -> None:
         """Past the queue: a gateway whose health check hung in it would mark the model down."""
@@ -93,7 +96,9 @@ class BalancerProxy(BaseProxy):
                     return
             finally:
                 self._pool.give_back(upstream)
-        body.client.answer(HTTPStatus.OK, self._parts.stand_in(request.path))
+        if models := self._parts.stand_in(request.path):
+            await self._check_key(request)
+        body.client.answer(HTTPStatus.OK, models)
 
     async def _pass(self, request: Request, body: Body, kind: PathKind) -> None:
         queue, metrics = self._parts.queue, self._parts.metrics
@@ -142,7 +147,7 @@ class BalancerProxy(BaseProxy):
                 member.serves &= not is_final
                 return "refused"
             cause = _fault(upstream, has_another=self._has_another(waiter, place))
-            if body.is_whole and (cause == "key" or (cause and may_fail)):
+            if body.is_whole and cause and (cause != "failed" or may_fail):
                 return cause
             member.note_output(place.ticket)
             self._parts.queue.dispatch()
@@ -179,6 +184,8 @@ def _fault(upstream: Upstream, *, has_another: bool) -> Cause | None:
     # While a key is being changed, engines disagree.
     if status == HTTPStatus.UNAUTHORIZED and has_another:
         return "key"
+    if status == HTTPStatus.TOO_MANY_REQUESTS and has_another:
+        return "busy"
     # The same engine would answer the same, unless it was away.
     is_away = status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
     is_error = status == HTTPStatus.INTERNAL_SERVER_ERROR

@@ -19,9 +19,8 @@ from llmscaler.sidecar.proxy.bodies import KeptBytes, QueueLimitError
 TICK_SECONDS = 0.05
 # A place is left to a balancer whose request is older by the first, for as long as the second.
 OLDER_BY_SECONDS, YIELD_SECONDS = 0.1, 0.05
-# While a request waits for the engine that has its prefix, later ones go first: for so long, and
-# past so many.
-AFFINITY_SECONDS, MOST_OVERTAKEN = 1.0, 32
+# While requests wait for the engines that have their prefixes, later ones go past this many.
+MOST_OVERTAKEN = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +106,8 @@ class BalancerQueue:
         if (chosen := choose(free, full, waiter.affinity)) in free:
             return chosen
         waiter.overtaken_since = waiter.overtaken_since or now
-        return choose(free, [], None) if now - waiter.overtaken_since > AFFINITY_SECONDS else None
+        patience = waiter.affinity.patience_seconds if waiter.affinity else 0
+        return choose(free, [], None) if now - waiter.overtaken_since >= patience else None
 
     def _grant(self, waiter: Waiter, member: Member, *, is_final: bool) -> None:
         future, held = self._remove(waiter)
