@@ -8,10 +8,14 @@ from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan.groups import failed_resizes, health, scale, sizing
 from llmscaler.plan.groups.replica_plan import NewPods, ReplicaPlan
 from llmscaler.state.group import Group
-from llmscaler.state.world import World
+from llmscaler.state.world import Pod, World
 
 # A pod is often unschedulable for a moment, while another gives its GPU back.
 SCHEDULING_GRACE = timedelta(seconds=10)
+
+
+def finds_no_room(pod: Pod, now: datetime) -> bool:
+    return pod.unschedulable and now - pod.created >= SCHEDULING_GRACE
 
 
 def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime) -> ReplicaPlan:
@@ -165,7 +169,7 @@ def _in_the_way(
     rejection = world.pod_rejection(fallback)
     is_over_quota = rejection and rejection.problem.is_lack_of_room and rejection.is_recent(now)
     waits = is_over_quota or any(
-        pod.unschedulable and not pod.leaving and now - pod.created > SCHEDULING_GRACE
+        finds_no_room(pod, now) and not pod.leaving
         for engine in engines
         if engine.revision == fallback
         for pod in engine.pods
@@ -180,7 +184,7 @@ def _in_the_way(
 
 def _start_failures(engine: Group, now: datetime) -> Iterator[str]:
     for pod in () if engine.works else engine.pods:
-        if pod.unschedulable and now - pod.created > SCHEDULING_GRACE and not engine.has_room:
+        if finds_no_room(pod, now) and not engine.has_room:
             yield "too few of its pods have room"
         if pod.problem and not pod.unschedulable:
             yield pod.problem.message

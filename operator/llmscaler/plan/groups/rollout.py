@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision, Spec
-from llmscaler.api.status import RolloutStatus
+from llmscaler.api.status import RolloutStatus, Status
 from llmscaler.plan.groups import health, sizing
 from llmscaler.plan.groups.replica_plan import ReplicaPlan, Rollout
 from llmscaler.state.group import Group
@@ -22,12 +22,13 @@ def replace_outdated(
     fallback: Revision | None,
     now: datetime,
 ) -> ReplicaPlan:
-    lacks_room = _lacks_room(plan)
+    assert world.deployment
+    lacks_room, timed_out = _lacks_room(plan), has_waited_for_room(world, spec, now)
     spare = [*plan.surplus, *(engine for engine, n in plan.staying.items() if engine.size > n)]
     # Also while what makes room is leaving, or the wait would start again and take it back.
     is_making_room = any(engine.leaving or engine.lasting_size < engine.size for engine in spare)
     makes_room = any(engine.resize_failed for engine in engines) or (
-        spare and (lacks_room or (is_making_room and has_waited_for_room(world, spec, now)))
+        spare and (lacks_room or (is_making_room and timed_out))
     )
     # It is over once the last old engine is deleted, so that the next starts with a new wait.
     has_old = any(
@@ -36,7 +37,14 @@ def replace_outdated(
     )
     if not (fallback or makes_room or has_old):
         return plan
-    limits = _limits(plan, world, spec, engines, fallback, now)
+    before = world.deployment.status.rollout
+    waits_since = (before.no_room_since if before else None) or now
+    status = RolloutStatus(
+        placed_ranks=_most_placed(plan, spec, engines, fallback, world.deployment.status),
+        desired_ranks=before.desired_ranks if before and timed_out else _wanted_sizes(plan)[0],
+        no_room_since=waits_since if lacks_room or timed_out else None,
+    )
+    limits = _limits(plan, spec, engines, fallback, status, timed_out=timed_out)
     outdated = [engine for engine in plan.healthy if engine.revision != spec.revision]
     outdated.sort(key=lambda engine: engine.displaced)
     plan = replace(plan, rollout=limits).retiring(outdated, limits.floor, "the spec has changed")
@@ -44,7 +52,7 @@ def replace_outdated(
         floor = limits.floor
         if engine.revision == spec.revision:
             # On a full cluster, its replacement needs its GPUs.
-            is_in_the_way = limits.timed_out and (lacks_room or engine.leaving)
+            is_in_the_way = timed_out and (lacks_room or engine.leaving)
             floor = 0 if is_in_the_way else sizing.reachable(spec, spec.replicas)
         plan = plan.retiring([engine], floor, engine.failure or "")
     return plan
@@ -69,42 +77,19 @@ def has_waited_for_room(world: World, spec: Spec, now: datetime) -> bool:
 
 def _limits(
     plan: ReplicaPlan,
-    world: World,
     spec: Spec,
     engines: list[Group],
     fallback: Revision | None,
-    now: datetime,
+    status: RolloutStatus,
+    *,
+    timed_out: bool,
 ) -> Rollout:
-    """The floor is counted from a high-water mark that the status keeps.
-
-    Counted from what runs now, it would sink with each engine that makes way in vain.
-    """
-    assert world.deployment
-    shares, finds_room = [*plan.staying.values(), *plan.missing], not _lacks_room(plan)
-    total, status = sum(shares), world.deployment.status
-    placed_now = {engine: _placed_ranks(engine, spec) for engine in engines}
-    placed = sum(placed_now.values())
-    before = status.rollout or RolloutStatus(
-        placed_ranks=max(status.ready_replicas, placed), desired_ranks=total
-    )
-    timed_out = has_waited_for_room(world, spec, now)
-    placed = max(before.placed_ranks, placed)
-    # Repair stops short of the size by the allowance. That must not pass for a small cluster,
-    # or the allowance would be taken a second time.
-    repaired = sum(ranks for engine, ranks in placed_now.items() if engine.revision == fallback)
-    allowance = spec.rollout.max_unavailable or int(not spec.rollout.max_surge)
-    if before.placed_ranks < total - allowance * max(shares, default=0) <= repaired:
-        placed = max(placed, total)
-    after = RolloutStatus(
-        placed_ranks=placed,
-        desired_ranks=before.desired_ranks if timed_out else total,
-        no_room_since=None if finds_room and not timed_out else before.no_room_since or now,
-    )
-    size, one_engine = total, max(shares, default=0)
+    total, one_engine = _wanted_sizes(plan)
+    size = total
     if timed_out:
         # The cluster may be too small for the size. Growth since then must still be tried.
-        if not fallback or total <= before.desired_ranks:
-            size = min(total, placed or total)
+        if not fallback or total <= status.desired_ranks:
+            size = min(total, status.placed_ranks or total)
         # An old engine can make room only as a whole, and may be larger than any new one.
         old = (engine.size for engine in engines if engine.revision != spec.revision)
         one_engine = max(one_engine, min(old, default=0))
@@ -112,15 +97,46 @@ def _limits(
         allowance = unavailable * one_engine
         # A cluster that is too small is no reason to stop the last engine.
         floor = max(size - allowance, min(total - allowance, 1))
-        return Rollout(after, timed_out, floor, floor)
+        return Rollout(status, timed_out, floor, floor)
     if total and (spec.rollout.max_surge == 0 or timed_out):
         floor = max(size - one_engine, 1)
         # The last engine makes way for nothing, so it may as well have the whole size. A second
         # one would be retired as soon as it served.
         is_alone = all(engine.revision in (fallback, spec.revision) for engine in engines)
         takes_all = size <= one_engine and is_alone and fallback and total <= fallback.max_ranks
-        return Rollout(after, timed_out, floor, total if takes_all else floor)
-    return Rollout(after, timed_out, total, total)
+        return Rollout(status, timed_out, floor, total if takes_all else floor)
+    return Rollout(status, timed_out, total, total)
+
+
+def _most_placed(
+    plan: ReplicaPlan, spec: Spec, engines: list[Group], fallback: Revision | None, stored: Status
+) -> int:
+    """The floor is counted from this high-water mark, which the status keeps.
+
+    Counted from what runs now, it would sink with each engine that makes way in vain.
+    """
+    total, one_engine = _wanted_sizes(plan)
+    placed = {engine: _placed_ranks(engine, spec) for engine in engines}
+    placed_now = sum(placed.values())
+    before = (
+        stored.rollout.placed_ranks if stored.rollout else max(stored.ready_replicas, placed_now)
+    )
+    # Repair stops short of the size by the allowance. That must not pass for a small cluster,
+    # or the allowance would be taken a second time.
+    repaired = sum(ranks for engine, ranks in placed.items() if engine.revision == fallback)
+    stops_short = before < total - _unavailable_engines(spec) * one_engine <= repaired
+    return max(before, placed_now, total if stops_short else 0)
+
+
+def _wanted_sizes(plan: ReplicaPlan) -> tuple[int, int]:
+    """In all, and of the largest engine."""
+    shares = [*plan.staying.values(), *plan.missing]
+    return sum(shares), max(shares, default=0)
+
+
+def _unavailable_engines(spec: Spec) -> int:
+    """Before any wait for room has timed out."""
+    return spec.rollout.max_unavailable or int(not spec.rollout.max_surge)
 
 
 def _placed_ranks(engine: Group, spec: Spec) -> int:
@@ -161,7 +177,7 @@ def _room(plan: ReplicaPlan, spec: Spec, now: datetime) -> int:
     ]
     most_retired = surge
     if any(engine.revision != spec.revision for engine in draining):
-        most_retired += spec.rollout.max_unavailable or int(not surge)
+        most_retired += _unavailable_engines(spec)
     # Any more than that were lost, and their replacements do not wait.
     in_use = len(old) + plan.to_start + min(len(draining), most_retired)
     return max(len(plan.missing) + surge - in_use, 0)

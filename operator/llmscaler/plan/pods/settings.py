@@ -44,7 +44,8 @@ def _wanted(pod: Pod, world: World) -> LiveSettings:
     if pod.revision == spec.revision:
         return spec.settings
     # The new probe may be for another model.
-    return merged(spec, Spec(model=spec.model, health=pod.settings.health)).settings
+    seconds = spec.gpu.release.timeout_seconds
+    return LiveSettings(drain=spec.drain, health=pod.settings.health, release_seconds=seconds)
 
 
 def _fields(settings: LiveSettings) -> dict[str, object]:

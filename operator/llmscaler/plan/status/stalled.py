@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan.gpu import rank_release
 from llmscaler.plan.groups import health
-from llmscaler.plan.groups.repair import SCHEDULING_GRACE
+from llmscaler.plan.groups.repair import finds_no_room
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.protocol.resize import ResizePhase
 from llmscaler.state.group import Group
@@ -66,7 +66,7 @@ def _pod_problems(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) ->
         message = f"{pod.name}: {pod.problem.message}"
         if not pod.unschedulable:
             yield Problem(pod.problem.reason, message)
-        elif not gpus_are_coming_back and now - pod.created >= SCHEDULING_GRACE:
+        elif finds_no_room(pod, now) and not gpus_are_coming_back:
             yield Problem(pod.problem.reason, message + _advice(spec, plan, pod.revision))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.spec import LiveSettings
+from llmscaler.common.models import merged
 from llmscaler.engines import ELASTIC_ENGINES
 from llmscaler.protocol.resize import ResizePhase, is_hung, resize_phase
 from llmscaler.sidecar.pod import OperatorConnection, PodEnv
@@ -50,14 +51,14 @@ class ElasticLeaderRole(EngineRole):
 
     def state(self) -> SidecarState:
         state = super().state()
-        details = {
-            "placement": self._reader.latest,
-            "placement_problem": self._reader.problem,
-            "resize": self._resizer.resize,
-            "lost_worker": self._resizer.lost_worker,
-            "cut": state.cut + self._resizer.cut,
-        }
-        return state.model_copy(update=details)
+        details = SidecarState(
+            placement=self._reader.latest,
+            placement_problem=self._reader.problem,
+            resize=self._resizer.resize,
+            lost_worker=self._resizer.lost_worker,
+            cut=state.cut + self._resizer.cut,
+        )
+        return merged(state, details)
 
     def _jobs(self) -> list[Job]:
         workers = self._reader.watch_workers(self._health, self._resizer.on_dead_ranks)

@@ -9,9 +9,10 @@ import httpx
 
 from llmscaler.api import names
 from llmscaler.api.redaction import redacted
-from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
+from llmscaler.api.sidecar import Intent, Load, SidecarConfig, SidecarState
 from llmscaler.api.spec import LiveSettings
 from llmscaler.common.http_client import PlainTransport
+from llmscaler.common.models import merged
 from llmscaler.common.tasks import POLL_SECONDS, in_background
 from llmscaler.engines import ENGINES
 from llmscaler.sidecar.health.probe import EngineHealth
@@ -92,22 +93,23 @@ class EngineRole(ServingRole):
 
     def state(self) -> SidecarState:
         state, gauges = super().state(), self._scraper.latest
-        load = {"waiting_in_engine": gauges.waiting, "kv_cache": gauges.kv_cache}
         problem = self._health.problem or self._watchdog.problem
         probe_problem = self._health.new_probe_problem
-        details = {
-            "problem": problem and redacted(problem, self._pod.api_key),
-            "probe": self._health.kind,
-            "probe_problem": probe_problem and redacted(probe_problem, self._pod.api_key),
-            "stalled_since": self._watchdog.stalled_since,
-            "recovered_at": self._watchdog.recovered_at,
-            "unresponsive": self._watchdog.unresponsive,
-            "dead": self._watchdog.dead,
-            "models": self._health.models,
-            "called_directly": bool(self.intent.behind_balancers and self.tracker.called_directly),
-            "load": state.load.model_copy(update=load),
-        }
-        return state.model_copy(update=details)
+        details = SidecarState(
+            problem=problem and redacted(problem, self._pod.api_key),
+            probe=self._health.kind,
+            probe_problem=probe_problem and redacted(probe_problem, self._pod.api_key),
+            stalled_since=self._watchdog.stalled_since,
+            recovered_at=self._watchdog.recovered_at,
+            unresponsive=self._watchdog.unresponsive,
+            dead=self._watchdog.dead,
+            models=self._health.models,
+            called_directly=bool(self.intent.behind_balancers and self.tracker.called_directly),
+            load=merged(
+                state.load, Load(waiting_in_engine=gauges.waiting, kv_cache=gauges.kv_cache)
+            ),
+        )
+        return merged(state, details)
 
     def metrics(self) -> Readings:
         load = self.state().load
