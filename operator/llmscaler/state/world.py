@@ -46,6 +46,8 @@ class Node:
     exists: bool = True
     # Cordoned, about to be removed, or out of reach.
     departing: bool = False
+    # By its kubelet's own word, as while it shuts down.
+    not_ready: bool = False
     # Whether anything there can tell what is on this pod's GPUs.
     has_evidence: bool = False
     reading: GpuSample | None = None

@@ -8,12 +8,13 @@ from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.state import leak_annotation
 from llmscaler.state.world import Node
 
+_NOT_READY = "node.kubernetes.io/not-ready"
 _DEPARTURE_TAINTS = {
     ("ToBeDeletedByClusterAutoscaler", "NoSchedule"),
     ("karpenter.sh/disrupted", "NoSchedule"),
     # NoExecute only: Kubernetes withholds it when so many nodes fail that the fault is its own.
     ("node.kubernetes.io/unreachable", "NoExecute"),
-    ("node.kubernetes.io/not-ready", "NoExecute"),
+    (_NOT_READY, "NoExecute"),
 }
 
 
@@ -31,6 +32,7 @@ class Nodes:
         return Node(
             name=name,
             departing=can_move and _departs(body),
+            not_ready=any(each["key"] == _NOT_READY for each in body["spec"].get("taints", [])),
             has_evidence=self._readers.source(name, resource) is not None,
             reading=self._readers.latest(name, resource),
             shares_gpus=sharing != "none" or resource.endswith(".shared"),

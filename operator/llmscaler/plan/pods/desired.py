@@ -187,7 +187,9 @@ def _is_ended_by_the_kubelet(engine: Group) -> bool:
     """As in a node's shutdown, which may leave it seconds."""
     # A hook can be heard of before the deletion that ran it, but a write since has ruled that out.
     not_deleted = all(pod.progress.leaving_since and not pod.deleted for pod in engine.pods)
-    return not_deleted and engine.state is not None and engine.state.terminating
+    # One that was evicted first has run its hook already, so only its node can tell.
+    node_ends = any(pod.node and pod.node.not_ready for pod in engine.pods)
+    return (not_deleted or node_ends) and engine.state is not None and engine.state.terminating
 
 
 def linger_deadline(pod: Pod, now: datetime) -> datetime:
