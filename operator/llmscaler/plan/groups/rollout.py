@@ -84,8 +84,8 @@ def _limits(
     *,
     timed_out: bool,
 ) -> Rollout:
-    total, one_engine = _wanted_sizes(plan)
-    size = total
+    total, new_engine = _wanted_sizes(plan)
+    size, one_engine = total, new_engine
     if timed_out:
         # The cluster may be too small for the size. Growth since then must still be tried.
         if not fallback or total <= status.desired_ranks:
@@ -95,8 +95,10 @@ def _limits(
         one_engine = max(one_engine, min(old, default=0))
     if (unavailable := spec.rollout.max_unavailable) is not None:
         allowance = unavailable * one_engine
-        # A cluster that is too small is no reason to stop the last engine.
-        floor = max(size - allowance, min(total - allowance, 1))
+        # A cluster that is too small is no reason to stop the last engine. Nor is its own size,
+        # unless it is in the way: it would be repaired and retired in turn.
+        for_the_last = allowance if _lacks_room(plan) else unavailable * new_engine
+        floor = max(size - allowance, min(total - for_the_last, 1))
         return Rollout(status, timed_out, floor, floor)
     if total and (spec.rollout.max_surge == 0 or timed_out):
         floor = max(size - one_engine, 1)
