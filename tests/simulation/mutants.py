@@ -38,18 +38,17 @@ def _each_for_itself(whole, now, activator=None):
         )
 
 
-def _rollout_with_no_floor(*arguments, limits=rollout._limits):
-    return replace(limits(*arguments), floor=0)
+def _rollout_with_no_floor(*arguments, timed_out, limits=rollout._limits):
+    return replace(limits(*arguments, timed_out=timed_out), floor=0)
 
 
-def _rollout_that_forgets(plan, world, *arguments, limits=rollout._limits):
+def _rollout_that_forgets(*arguments, most_placed=rollout._most_placed):
     """Its floor is counted from what runs now."""
-    status = world.deployment.status
+    *others, status = arguments
     if status.rollout:
         forgetful = status.rollout.model_copy(update={"placed_ranks": 0})
         status = status.model_copy(update={"rollout": forgetful})
-    world = replace(world, deployment=replace(world.deployment, status=status))
-    return limits(plan, world, *arguments)
+    return most_placed(*others, status)
 
 
 def _as_the_eighth_attempt(*arguments, failure=health._failure):
@@ -85,7 +84,7 @@ MUTANTS = {
     "a rollout's floor sinks": Mutant(
         "capacity",
         REGRESSIONS["a revision fits nowhere"],
-        *(rollout, "_limits", _rollout_that_forgets),
+        *(rollout, "_most_placed", _rollout_that_forgets),
     ),
     "a cordoned pool is replaced at once": Mutant(
         "surge",
