@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from e2e.bench import leaving, prefixes, resizing, step, trace
+from e2e.bench import idle, leaving, prefixes, resizing, step, trace
 from e2e.bench.balancer import cost, queueing
 from e2e.bench.contenders import OURS
 from e2e.bench.results import Row
@@ -34,9 +34,6 @@ def _leaving(row: Row) -> Iterator[Goal]:
         yield Goal(held, row.median(OURS, held), "≤", floor + 2.5, "a bare idle pod's + 2.5")
     gone = "idle pod: seconds until pod gone"
     yield Goal(gone, row.median(OURS, gone), "≤", 4)
-    bound = row.median(leaving.FLOOR, gone) + 1.5
-    balanced = row.median(leaving.BALANCED, gone)
-    yield Goal(f"{gone}, {leaving.BALANCED}", balanced, "≤", bound, "a bare pod's + 1.5")
 
 
 def _resizing(row: Row) -> Iterator[Goal]:
@@ -88,6 +85,11 @@ def _balancer(row: Row) -> Iterator[Goal]:
     yield Goal("memory_mib_2560", row.median(OURS, "memory_mib_2560"), "<", 256)
 
 
+def _idle(row: Row) -> Iterator[Goal]:
+    bound = row.median(idle.BARE, idle.GONE) + 1.5
+    yield Goal(idle.GONE, row.median(idle.BALANCED, idle.GONE), "≤", bound, "a bare pod's + 1.5")
+
+
 def _prefixes(row: Row) -> Iterator[Goal]:
     bound = 0.9 * row.median(prefixes.PINNED, prefixes.HITS)
     yield Goal(prefixes.HITS, row.median(OURS, prefixes.HITS), "≥", bound, "90% of pinned")
@@ -112,6 +114,7 @@ GOALS: dict[str, Callable[[Row], Iterator[Goal]]] = {
     "outside": _outside,
     "sidecar": _sidecar,
     "balancer": _balancer,
+    "idle": _idle,
     "prefixes": _prefixes,
     "operator": _operator,
 }

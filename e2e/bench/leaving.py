@@ -22,7 +22,7 @@ from e2e.bench.holdings import Holdings
 from e2e.bench.results import Figures
 from e2e.harness.namespace import Namespace
 
-FLOOR, BALANCED = "no hook", "with a balancer"
+FLOOR = "no hook"
 # Whether each keeps its connection.
 CLIENT_KINDS = {"keep-alive": True, "new connections": False}
 CLIENTS = 8
@@ -46,10 +46,8 @@ async def measure() -> Figures:
         )
         for (label, _, _), values in zip(entries, await asyncio.gather(*rounds), strict=True):
             figures[label] |= values
-        pairs = {
-            who: [c for label, _, c in entries if label == who] for who in (OURS, BALANCED, FLOOR)
-        }
-        idle = await asyncio.gather(*(_when_idle(pair, holdings) for pair in pairs.values()))
+        pairs = {who: [c for label, _, c in entries if label == who] for who in (OURS, FLOOR)}
+        idle = await asyncio.gather(*(when_idle(pair, holdings) for pair in pairs.values()))
         for label, values in zip(pairs, idle, strict=True):
             figures[label] |= values
     return figures
@@ -61,7 +59,6 @@ def _contenders(space: Namespace, suffix: str) -> dict[str, Ours | Plain]:
     poll = {"exec": {"command": ["python3", "-c", script, str(UNROUTE_SECONDS)]}}
     return {
         OURS: Ours(space, f"ours-{suffix}", {"engine": {"args": SIGNED}}),
-        BALANCED: Ours(space, f"balanced-{suffix}", {"engine": {"args": SIGNED}, "balancer": {}}),
         FLOOR: Plain(space, f"bare-{suffix}", serve),
         "sleep and drain": Plain(
             space, f"sleep-{suffix}", (*serve, *ENGINE_DRAIN), sleep(15), grace_seconds=60
@@ -92,7 +89,7 @@ async def _under_load(
     }
 
 
-async def _when_idle(contenders: list[Ours | Plain], holdings: Holdings) -> dict[str, float]:
+async def when_idle(contenders: list[Ours | Plain], holdings: Holdings) -> dict[str, float]:
     """The mean over their last pods, with the steps that ours report on the way."""
     timings = await asyncio.gather(*(_remove_last(each, holdings) for each in contenders))
     return {

@@ -22,6 +22,7 @@ TITLES = {
     "outside": "AIPerf through a scale cycle",
     "sidecar": "The sidecar's cost",
     "balancer": "The balancer",
+    "idle": "An idle pod behind a balancer",
     "prefixes": "Prefix cache hits on real vLLM",
     "operator": "The operator's cost",
 }

@@ -34,7 +34,8 @@ class Service:
 
     def step(self):
         cluster = self._cluster
-        router_is_away = self._now < cluster.router.unreachable_until
+        # The operator has had no turn since the step before.
+        router_is_away = self._looked_at < cluster.router.unreachable_until
         for pod in cluster.pods.values():
             if pod.leaving_at and pod.sidecar and not pod.sidecar.operator.is_around:
                 self._alone.add(pod)
