@@ -95,7 +95,7 @@ class Plain:
 
 def owner(pod: Json) -> str:
     labels = pod["metadata"]["labels"]
-    return str(labels.get("llmscaler.dev/deployment") or labels["app"])
+    return str(labels.get("llmscaler.dev/deployment") or labels.get("app"))
 
 
 def sleep(seconds: int) -> Json:

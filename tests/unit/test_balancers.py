@@ -111,6 +111,14 @@ def test_a_drain_begins_before_the_kubelet_follows_only_if_balancers_alone_call(
     assert intents["b"].draining != called_directly
 
 
+def test_behind_balancers_one_write_closes_the_gate_and_begins_the_drain():
+    told = Intent(hold=True, behind_balancers=True)
+    engines = [newer(changed(behind(name), intent=told), intent=told) for name in "ab"]
+    seen = world(spec(balancer={}), engines, balancers=(balancer("x"),), balancer_revision=REVISION)
+    [begun] = [each for each in Planned(seen).all(do.Record) if each.closes_gate]
+    assert begun.progress.intent.draining
+
+
 def test_a_queued_request_is_demand_once_and_one_that_was_passed_on_is_the_engines():
     of = spec(balancer={}, autoscaling=SLEEPY)
     busy = newer(balancer("x"), load=Load(in_flight=10, queued=30))

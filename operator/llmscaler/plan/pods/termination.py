@@ -9,6 +9,7 @@ from llmscaler.api.explanation import Explanation
 from llmscaler.api.progress import Progress
 from llmscaler.api.sidecar import Intent
 from llmscaler.api.status import Outcome, Status
+from llmscaler.common.models import merged
 from llmscaler.plan.actions import (
     Action,
     DeletePod,
@@ -114,11 +115,18 @@ def _begin(desired: Remove, now: datetime) -> Record | None:
     if pod.progress.leaving_since:
         return record(pod, Progress(do_not_disrupt=False)) if pod.progress.do_not_disrupt else None
     why = "it was deleted" if pod.deleted else desired.why
-    begun = record(
-        pod, Progress(leaving_since=now), Event("Draining", f"{pod.name} is leaving: {why}")
-    )
+    changes = Progress(leaving_since=now)
     # In one write: the kubelet takes up one change to a pod each second, and no more.
-    return replace(begun, closes_gate=bool(pod.gate) and not (desired.lingers or pod.ended))
+    closes_gate = bool(pod.gate) and not (desired.lingers or pod.ended)
+    if closes_gate and _only_balancers_call(pod):
+        changes = merged(changes, _drain_begins(pod, now))
+    begun = record(pod, changes, Event("Draining", f"{pod.name} is leaving: {why}"))
+    return replace(begun, closes_gate=closes_gate)
+
+
+def _drain_begins(pod: Pod, now: datetime) -> Progress:
+    intent = record_intent(pod, Intent(draining=True)).progress.intent
+    return Progress(intent=intent, draining_since=now)
 
 
 def _stop_routing(desired: Remove, now: datetime) -> Wait | None:
@@ -138,13 +146,13 @@ def _stop_routing(desired: Remove, now: datetime) -> Wait | None:
     )
     if (is_in_service and not _only_balancers_call(pod)) or for_routers:
         return wait
-    intent = record_intent(pod, Intent(draining=True)).progress.intent
-    return wait.doing(record(pod, Progress(intent=intent, draining_since=now)))
+    return wait.doing(record(pod, _drain_begins(pod, now)))
 
 
 def _only_balancers_call(pod: Pod) -> bool:
     state = pod.state
-    return bool(state and state.intent.behind_balancers and not state.called_directly)
+    is_told = state and state.intent.behind_balancers and not pod.used_by
+    return bool(state and is_told and not state.called_directly)
 
 
 def _await_routers(desired: Remove, now: datetime) -> Wait | None:
