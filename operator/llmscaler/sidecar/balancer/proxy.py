@@ -62,12 +62,12 @@ class BalancerProxy(BaseProxy):
             return
         body = Body(client, request)
         if kind is PathKind.PASSIVE:
-            with body.answering():
+            with body.answering(request):
                 await self._pass_passive(request, body)
             return
         await self._check_key(request)
         try:
-            with self._tracker.serving(), self._tracker.receiving(body), body.answering():
+            with self._tracker.serving(), self._tracker.receiving(body), body.answering(request):
                 await self._pass(request, body, kind)
         finally:
             if client.status:

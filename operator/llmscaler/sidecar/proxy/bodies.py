@@ -48,7 +48,8 @@ class Body:
         self.is_whole = False
         self.length = request.length
         self.bytes_sent = 0
-        self._request = request
+        # Not the request itself: a cancelled upload keeps us until the next garbage collection.
+        self._is_socket = request.is_socket
         self._kept = ExitStack()
 
     @property
@@ -74,9 +75,9 @@ class Body:
         return not self.client.has_sent_all or self.client.is_behind
 
     @contextmanager
-    def answering(self) -> Iterator[None]:
+    def answering(self, request: Request) -> Iterator[None]:
         """An error is reported inside, so that whoever counts the request sees its status."""
-        self.client.invite_body(self._request)
+        self.client.invite_body(request)
         try:
             yield
         except HttpError as error:
@@ -88,7 +89,7 @@ class Body:
         """What is kept of a large body counts against the budget until `forget`."""
         # A client may send a byte at a time, and each piece costs far more than that.
         kept, size = bytearray(), 0
-        while not self._request.is_socket and (piece := await self.client.read()):
+        while not self._is_socket and (piece := await self.client.read()):
             kept += piece
             size += len(piece)
             self.client.note_kept(size)

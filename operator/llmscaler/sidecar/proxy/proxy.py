@@ -69,7 +69,7 @@ class Proxy(BaseProxy):
             raise wrong_key()
         body = Body(client, request)
         if kind is PathKind.PASSIVE:
-            with body.answering():
+            with body.answering(request):
                 await self._pass_passive(request, body)
         elif mark is None or mark.flag:
             await self._count(request, body, may_refuse=False)
@@ -91,7 +91,7 @@ class Proxy(BaseProxy):
     async def _count(self, request: Request, body: Body, *, may_refuse: bool) -> bool:
         """Whether the client has been answered."""
         try:
-            with self._tracker.serving(), self._tracker.receiving(body), body.answering():
+            with self._tracker.serving(), self._tracker.receiving(body), body.answering(request):
                 await (self._pass_once if may_refuse else self._pass_inference)(request, body)
         finally:
             if status := body.client.status:
