@@ -38,8 +38,8 @@ def _each_for_itself(whole, now, activator=None):
         )
 
 
-def _rollout_with_no_floor(*arguments, timed_out, limits=rollout._limits):
-    return replace(limits(*arguments, timed_out=timed_out), floor=0)
+def _rollout_with_no_floor(*arguments, limits=rollout._limits, **options):
+    return replace(limits(*arguments, **options), floor=0)
 
 
 def _rollout_that_forgets(*arguments, most_placed=rollout._most_placed):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from llmscaler.api.spec import Spec
+from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan import actions as do
 from llmscaler.plan.disruption import min_available
 from llmscaler.plan.groups import health
@@ -33,11 +33,7 @@ def sync_children(
     served = plan.served and with_proven_probe(plan.served, world)
     if served and world.revisions != (served,) and _may_retry(world.revision_rejection, now):
         actions.append(do.KeepRevision(served))
-    if (
-        (activator := decisions.activator.create)
-        and _may_retry(world.pod_rejection(activator), now)
-        and not health.back_off(plan.failures, activator, now)
-    ):
+    if (activator := decisions.activator.create) and _may_create(world, plan, activator, now):
         actions.append(do.CreateActivator(activator))
     actions += _balancers(world, decisions, now)
     leaders = [desired.leader for desired in desired_pods if isinstance(desired, AddFollower)]
@@ -46,19 +42,17 @@ def sync_children(
 
 
 def _balancers(world: World, decisions: Decisions, now: datetime) -> Iterator[do.Action]:
-    balancers, failures = decisions.balancers, decisions.plan.failures
+    balancers, rejection = decisions.balancers, world.balancers_budget_rejection
     budget, revision = balancers.min_available, balancers.revision
-    if budget != world.balancers_min_available and _may_retry(
-        world.balancers_budget_rejection, now
-    ):
+    if budget != world.balancers_min_available and _may_retry(rejection, now):
         yield do.SetBalancersBudget(budget)
-    if (
-        revision
-        and balancers.to_create
-        and _may_retry(world.pod_rejection(revision), now)
-        and not health.back_off(failures, revision, now)
-    ):
+    if revision and balancers.to_create and _may_create(world, decisions.plan, revision, now):
         yield from [do.CreateBalancer(revision)] * balancers.to_create
+
+
+def _may_create(world: World, plan: ReplicaPlan, revision: Revision, now: datetime) -> bool:
+    backs_off = health.back_off(plan.failures, revision, now)
+    return _may_retry(world.pod_rejection(revision), now) and not backs_off
 
 
 def _engine_pods(

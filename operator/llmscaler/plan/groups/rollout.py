@@ -44,7 +44,9 @@ def replace_outdated(
         desired_ranks=before.desired_ranks if before and timed_out else _wanted_sizes(plan)[0],
         no_room_since=waits_since if lacks_room or timed_out else None,
     )
-    limits = _limits(plan, spec, engines, fallback, status, timed_out=timed_out)
+    limits = _limits(
+        plan, spec, engines, fallback, status, timed_out=timed_out, lacks_room=lacks_room
+    )
     outdated = [engine for engine in plan.healthy if engine.revision != spec.revision]
     outdated.sort(key=lambda engine: engine.displaced)
     plan = replace(plan, rollout=limits).retiring(outdated, limits.floor, "the spec has changed")
@@ -83,6 +85,7 @@ def _limits(
     status: RolloutStatus,
     *,
     timed_out: bool,
+    lacks_room: bool,
 ) -> Rollout:
     total, new_engine = _wanted_sizes(plan)
     size, one_engine = total, new_engine
@@ -97,7 +100,7 @@ def _limits(
         allowance = unavailable * one_engine
         # A cluster that is too small is no reason to stop the last engine. Nor is its own size,
         # unless it is in the way: it would be repaired and retired in turn.
-        for_the_last = allowance if _lacks_room(plan) else unavailable * new_engine
+        for_the_last = allowance if lacks_room else unavailable * new_engine
         floor = max(size - allowance, min(total - for_the_last, 1))
         return Rollout(status, timed_out, floor, floor)
     if total and (spec.rollout.max_surge == 0 or timed_out):

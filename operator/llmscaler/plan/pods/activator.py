@@ -20,7 +20,7 @@ class ActivatorPlan:
 
 
 def plan_activator(
-    world: World, plan: ReplicaPlan, now: datetime, balancers: ActivatorState | None = None
+    world: World, plan: ReplicaPlan, now: datetime, balancers: ActivatorState | None
 ) -> ActivatorPlan:
     """Balancers do its work, once they are there."""
     is_replaced = balancers == "There" or (balancers == "Coming" and not world.activators)

@@ -18,14 +18,14 @@ from llmscaler.state.world import Problem, World
 
 @dataclass(frozen=True)
 class BalancerPlan:
-    revision: Revision | None = None
-    replicas: int = 0
+    revision: Revision | None
+    replicas: int
     # To the planner each is an engine of one pod, so it leaves by the same path.
-    updated: tuple[Group, ...] = ()
+    updated: tuple[Group, ...]
     # Unwanted, but serving until their replacements do.
-    outdated: tuple[Group, ...] = ()
-    unwanted: tuple[Group, ...] = ()
-    problem: Problem | None = None
+    outdated: tuple[Group, ...]
+    unwanted: tuple[Group, ...]
+    problem: Problem | None
 
     @property
     def to_create(self) -> int:
