@@ -323,6 +323,13 @@ spec:
                     type: integer
                     description: 'On spot nodes: how long an evicted pod has before its machine goes,
                       whatever its grace period says. The last pod stops taking requests in time for that.'
+                  moveAfterSeconds:
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                    description: 'With a balancer: how long open replies may finish on a leaving pod before
+                      they move to another. Unset: 30. They never get more than half of the time that
+                      the pod has.'
                 type: object
                 x-kubernetes-validations:
                 - message: minSeconds must not exceed timeoutSeconds

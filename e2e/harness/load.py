@@ -3,10 +3,12 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import aiohttp
 
@@ -50,7 +52,7 @@ async def complete(
 ) -> Reply:
     """A reply is whole only with all its tokens and a normal finish_reason: cut ones are 200s."""
     body = {"model": "sim", "prompt": prompt, "max_tokens": tokens, "stream": stream}
-    got, finish = 0, None
+    got, finish, ids = 0, None, set[str]()
     last_token, longest_wait = time.monotonic(), 0.0
     try:
         async with session.post(f"{url}/v1/completions", json=body) as response:
@@ -59,8 +61,12 @@ async def complete(
             if stream:
                 async for line in response.content:
                     if line.startswith(b"data: {"):
-                        finish = json.loads(line[6:])["choices"][0]["finish_reason"]
+                        event = json.loads(line[6:])
+                        finish = event["choices"][0]["finish_reason"]
                         got += 1
+                        ids.add(event["id"])
+                        if fault := _fault_in(event["choices"][0], got, ids):
+                            return Reply(fault)
                         longest_wait = max(longest_wait, time.monotonic() - last_token)
                         last_token = time.monotonic()
             else:
@@ -74,6 +80,16 @@ async def complete(
     if got != tokens or finish not in ("length", "stop"):
         return Reply(f"{got} of {tokens} tokens, finish_reason {finish}")
     return Reply(None, longest_wait)
+
+
+def _fault_in(choice: dict[str, Any], position: int, ids: set[str]) -> str | None:
+    """The simulator's words hold their position."""
+    word = re.fullmatch(r" r\d+t(\d+)", choice["text"])
+    if word and int(word[1]) != position:
+        return f"token {position} is{word[0]}"
+    if choice.get("token_ids") or choice.get("prompt_token_ids"):
+        return "token ids that nobody asked for"
+    return f"the id changed at token {position}" if len(ids) > 1 else None
 
 
 def new_session() -> aiohttp.ClientSession:

@@ -1,4 +1,3 @@
-import json
 from collections import Counter
 
 import pytest
@@ -19,7 +18,7 @@ def engine(uid, **report):
 def chat(*texts, system="You are terse."):
     roles = ("user", "assistant") * len(texts)
     turns = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-    return json.dumps({"messages": [{"role": "system", "content": system}, *turns]}).encode()
+    return {"messages": [{"role": "system", "content": system}, *turns]}
 
 
 def test_many_short_replies_weigh_less_than_one_long_prefill():
@@ -79,10 +78,7 @@ def test_every_turn_has_the_same_key_and_a_shared_system_prompt_makes_no_convers
 
 def test_a_plain_prompt_is_worth_as_much_as_has_been_seen_of_it():
     conversations, text = Conversations(), "word " * 4000
-    first, second = (
-        conversations.affinity_of(json.dumps({"prompt": each}).encode())
-        for each in (text, text + "more")
-    )
+    first, second = (conversations.affinity_of({"prompt": each}) for each in (text, text + "more"))
     assert (first.key, first.cached_bytes, second.cached_bytes) == (second.key, 0, 16_384)
 
 
@@ -92,18 +88,6 @@ def test_where_no_conversation_goes_on_first_turns_go_by_load_alone():
     assert slacks[-1] < 100 < 2000 < slacks[0]
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        b"",
-        b"\xff",
-        b"[]",
-        b"[" * 10**5,
-        b'{"messages": [1]}',
-        b'{"input": "a"}',
-        b'{"prompt": [1]}',
-    ],
-    ids=range(7),
-)
+@pytest.mark.parametrize("body", [None, [], {"messages": [1]}, {"input": "a"}, {"prompt": [1]}])
 def test_any_other_body_has_no_affinity(body):
     assert Conversations().affinity_of(body) is None

@@ -37,6 +37,7 @@ class Api:
                 web.get("/version", self._version),
                 web.get("/load", self._server_load),
                 web.get("/metrics", self._metrics),
+                web.post("/detokenize", self._inference.detokenize),
                 web.get("/v1/models", self._inference.models),
                 web.post("/v1/embeddings", self._counted(self._inference.embeddings)),
             ]

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from e2e.sim.engine import vocabulary
 from e2e.sim.engine.metrics import Metrics
 from e2e.sim.engine.placement import Placement, RayPlacement
 from e2e.sim.engine.wire import ApiError, engine_dead
@@ -22,12 +23,15 @@ from e2e.sim.settings import Settings
 class Output(NamedTuple):
     text: str
     finish_reason: str | None
+    token_ids: tuple[int, ...] = ()
 
 
 @dataclass
 class Generation:
     prompt_tokens: int
     max_tokens: int
+    # Of the prompt's last word, if that was generated.
+    position: int
     tokens: int = 0
     arrived: float = field(default_factory=time.monotonic)
     outputs: asyncio.Queue[Output | ApiError] = field(default_factory=asyncio.Queue)
@@ -114,8 +118,8 @@ class Engine:
     ) -> AsyncGenerator[Output]:
         self.check_alive()
         rank = self._pick_rank(rank_number)
-        request = uuid.uuid4().hex
-        generation = rank.generations[request] = Generation(len(prompt), max_tokens)
+        request, position = uuid.uuid4().hex, vocabulary.position_after(prompt)
+        generation = rank.generations[request] = Generation(len(prompt), max_tokens, position)
         blocks = _block_hashes(prompt) if self.settings.has_costs else []
         rank.link.send(add=request, max_tokens=max_tokens, prompt_tokens=len(prompt), blocks=blocks)
         try:
@@ -194,11 +198,12 @@ class Engine:
         if generation.tokens == 1:
             waited = time.monotonic() - generation.arrived
             self.metrics.count_prefill(rank.number, generation.prompt_tokens, waited)
-        text = f" r{rank.number}t{generation.tokens}"
+        word = vocabulary.generated(rank.number, generation.position + generation.tokens)
+        text, ids = f" {word}", (vocabulary.id_of(word),)
         if generation.tokens < generation.max_tokens:
-            generation.outputs.put_nowait(Output(text, None))
+            generation.outputs.put_nowait(Output(text, None, ids))
         else:
-            self._finish(rank, request, Output(text, "length"))
+            self._finish(rank, request, Output(text, "length", ids))
 
     def _finish(self, rank: Rank, request: str, last: Output) -> None:
         generation = rank.generations.pop(request)

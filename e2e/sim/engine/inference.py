@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 
 from aiohttp import web
 
-from e2e.sim.engine import replies
+from e2e.sim.engine import replies, vocabulary
 from e2e.sim.engine.core import Engine, Output
 from e2e.sim.engine.profile import Profile
 from e2e.sim.engine.replies import Body, ChatShape, Shape, TextShape
@@ -37,7 +37,13 @@ class Inference:
     async def chat(self, request: web.Request) -> web.StreamResponse:
         body = await self._read(request, required="messages")
         max_tokens = body.get("max_completion_tokens") or body.get("max_tokens")
-        return await self._answer(request, body, ChatShape(), _tokens(body["messages"]), max_tokens)
+        ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
+        prompt = _tokens(ids or body["messages"])
+        return await self._answer(request, body, ChatShape(), prompt, max_tokens)
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        words = _tokens((await self._read(request, required="tokens"))["tokens"])
+        return json_reply({"prompt": "".join(f" {word}" for word in words)})
 
     async def embeddings(self, request: web.Request) -> web.Response:
         inputs = (await self._read(request, required="input"))["input"]
@@ -81,10 +87,13 @@ class Inference:
             raise ApiError(400, message, "BadRequestError", "max_tokens")
         self._engine.check_alive()
         async with aclosing(self._generate(request, prompt, max_tokens)) as outputs:
+            ids = [*map(vocabulary.id_of, prompt)] if body.get("return_token_ids") else None
             if not body.get("stream"):
-                return json_reply(self._whole(shape, [o async for o in outputs], prompt_tokens))
+                whole = self._whole(shape, [o async for o in outputs], prompt_tokens)
+                return json_reply(shape.with_prompt(whole, ids) if ids else whole)
             with_usage = (body.get("stream_options") or {}).get("include_usage", False)
-            return await _stream(request, self._chunks(shape, outputs, prompt_tokens, with_usage))
+            chunks = self._chunks(shape, outputs, prompt_tokens, with_usage, ids)
+            return await _stream(request, chunks)
 
     def _whole(self, shape: Shape, outputs: list[Output], prompt_tokens: int) -> Body:
         texts = [output.text for output in outputs if output.text]
@@ -95,15 +104,25 @@ class Inference:
         }
 
     async def _chunks(
-        self, shape: Shape, outputs: AsyncIterator[Output], prompt_tokens: int, with_usage: bool
+        self,
+        shape: Shape,
+        outputs: AsyncIterator[Output],
+        prompt_tokens: int,
+        with_usage: bool,
+        prompt_ids: list[int] | None,
     ) -> AsyncIterator[Body]:
         envelope = replies.envelope(shape.id_prefix, shape.chunk_object, self._model)
         tokens = 0
         async for output in outputs:
-            for opening in [] if tokens else shape.opening():
-                yield envelope | opening
+            choice = shape.chunk_choice(output)
+            if prompt_ids:
+                choice["token_ids"] = output.token_ids
+            chunks = [*([] if tokens else shape.opening()), {"choices": [choice]}]
+            if prompt_ids and not tokens:
+                chunks[0] = shape.with_prompt(chunks[0], prompt_ids)
             tokens += bool(output.text)
-            yield envelope | {"choices": [shape.chunk_choice(output)]}
+            for chunk in chunks:
+                yield envelope | chunk
         if with_usage:
             usage = replies.usage(prompt_tokens, tokens)
             yield envelope | {
@@ -137,4 +156,4 @@ def _tokens(prompt: object) -> list[str]:
         return [token for part in prompt for token in _tokens(part)]
     if isinstance(prompt, dict):
         return _tokens(prompt.get("content") or prompt.get("text", ""))
-    return str(prompt).split()
+    return [vocabulary.word_of(prompt)] if isinstance(prompt, int) else str(prompt).split()

@@ -21,6 +21,8 @@ class Shape(Protocol):
 
     def whole_choice(self, output: Output) -> Body: ...
 
+    def with_prompt(self, body: Body, ids: list[int]) -> Body: ...
+
 
 class TextShape:
     id_prefix = "cmpl"
@@ -35,6 +37,9 @@ class TextShape:
     def whole_choice(self, output: Output) -> Body:
         choice = _choice({"text": output.text}, output.finish_reason)
         return choice | dict.fromkeys(("stop_reason", "prompt_token_ids", "token_ids"))
+
+    def with_prompt(self, body: Body, ids: list[int]) -> Body:
+        return body | {"choices": [body["choices"][0] | {"prompt_token_ids": ids}]}
 
 
 class ChatShape:
@@ -56,6 +61,9 @@ class ChatShape:
         message = {"role": "assistant", "content": output.text, "refusal": None}
         choice = _choice({"message": message}, output.finish_reason)
         return choice | {"stop_reason": None, "token_ids": None}
+
+    def with_prompt(self, body: Body, ids: list[int]) -> Body:
+        return body | {"prompt_token_ids": ids}
 
 
 def _choice(content: Body, finish_reason: str | None) -> Body:

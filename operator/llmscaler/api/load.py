@@ -1,5 +1,7 @@
 """What a sidecar tells balancers, and how they mark the requests that it may refuse."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from llmscaler.api.base import Model
@@ -10,10 +12,21 @@ MARK_HEADER = "X-Llmscaler-Balancer"
 FINAL = "final"
 # The request only asks whether its API key is right.
 KEY_CHECK = "key"
+# The request only asks for the text of some tokens, and is no load.
+DECODE, DECODE_PATH = "decode", "/detokenize"
 # On a 503: nothing was started, and the request can go elsewhere.
 REFUSED_HEADER = "X-Llmscaler-Refused"
 
 HEARTBEAT_SECONDS = 1.0
+
+
+class Departure(Model):
+    """Why an engine's requests should go elsewhere."""
+
+    # With "drain", once they have had `drain.moveAfterSeconds`. Otherwise at once.
+    cause: Literal["drain", "deadline", "stall", "resize"]
+    # For a resize: only balancers have requests in it, and it can continue them afterwards.
+    may_set_aside: bool = False
 
 
 class LoadReport(Model):
@@ -32,5 +45,8 @@ class LoadReport(Model):
     queueing: bool = False
     # So that a report follows each refusal.
     refusals: int = 0
+    departure: Departure | None = None
     # From a balancer: how long the first request in its queue has waited.
     waited_seconds: float | None = None
+    # From a balancer: the resizing engines in which all its requests could be set aside.
+    can_set_aside: list[str] | None = None

@@ -90,6 +90,10 @@ class Balancing(Model):
     queue_timeout_seconds: int
     # False while clients also call the engines themselves, and would take every place.
     binds_late: bool = True
+    # None keeps every reply where it has begun.
+    move_after_seconds: float | None = None
+    # By UID. A reply can go on only in an engine with the same weights, tokenizer and parsers.
+    model_keys: dict[str, str] = Field(default_factory=dict)
     # The answer to /v1/models while no engine serves.
     models: list[Json] = Field(default_factory=list)
 

@@ -87,6 +87,9 @@ class Drain(Model):
     notice_seconds: int | None = Field(None, ge=1, le=DAY)
     """On spot nodes: how long an evicted pod has before its machine goes, whatever its grace
     period says. The last pod stops taking requests in time for that."""
+    move_after_seconds: int | None = Field(None, ge=0, le=DAY)
+    """With a balancer: how long open replies may finish on a leaving pod before they move to
+    another. Unset: 30. They never get more than half of the time that the pod has."""
 
     @property
     def total_seconds(self) -> int:

@@ -30,6 +30,8 @@ def spec_warnings(spec: Spec, pod_defaults: Json) -> Iterator[str]:
             "a query reads the engines' own queues, which a balancer keeps nearly empty: use "
             f"{names.QUEUED_METRIC}"
         )
+    if spec.drain.move_after_seconds is not None and not spec.balancer:
+        yield "drain.moveAfterSeconds has no effect: only a balancer moves replies"
     if spec.balancer and spec.routers:
         yield "routers send past the balancer, and can starve its queue: use one or the other"
     disaggregated = any(r.type == "sglang" and r.role != "regular" for r in spec.routers or [])

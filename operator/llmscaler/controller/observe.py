@@ -9,6 +9,7 @@ from llmscaler.api.base import Json
 from llmscaler.api.spec import Revision
 from llmscaler.controller.dependencies import Dependencies
 from llmscaler.engines import ENGINES
+from llmscaler.engines.model_key import model_key
 from llmscaler.kube import kinds
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.objects import has_ended, proxy_label
@@ -73,7 +74,7 @@ class Observer:
         for each in bodies.values():
             label = proxy_label(each)
             by_label[label].append(self._pod(key, each, uid, [] if label else known))
-        pods = by_label[None]
+        pods, balancers = by_label[None], by_label[names.BALANCER_LABEL]
 
         hpa = min((each["metadata"]["name"] for each in cache.hpas.group(key)), default=None)
         queries = [each.query for each in policy.queries or []] if policy and not hpa else []
@@ -91,9 +92,10 @@ class Observer:
             deployment=deployment,
             pods=tuple(pods),
             activators=tuple(by_label[names.ACTIVATOR_LABEL]),
-            balancers=tuple(by_label[names.BALANCER_LABEL]),
+            balancers=tuple(balancers),
             balancer_revision=spec and spec.balancer_revision(self.deps.settings.sidecar_image),
             model_names=tuple(ENGINES[spec.engine.type].served_models(spec)) if spec else (),
+            model_keys={pod.uid: model_key(pod.revision) for pod in pods if balancers},
             revisions=revisions,
             served=served,
             hpa=hpa,

@@ -126,6 +126,8 @@ class Engine(Protocol):
     passive_paths: re.Pattern[str]
     # Inference paths that take a WebSocket.
     socket_paths: re.Pattern[str]
+    # Inference paths whose streams can be continued from their token ids.
+    continuable_paths: re.Pattern[str]
     # Those of all three that need the API key, and where the engine may not ask for it.
     unguarded_paths: re.Pattern[str]
 
@@ -139,6 +141,9 @@ class Engine(Protocol):
 
     def served_models(self, revision: Revision) -> list[str]:
         """The names that clients ask for: at least one."""
+
+    def model_args(self, args: Sequence[str]) -> list[str]:
+        """Those that may change what a token means, or how a reply is parsed."""
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         """Read the engine's /metrics page."""
@@ -174,6 +179,9 @@ class ElasticEngine(Engine, Protocol):
         self, client: httpx.AsyncClient, settings: Mapping[str, str]
     ) -> ResizeCapabilities:
         """Ask an engine at rest how it resizes."""
+
+    async def continues_replies(self, client: httpx.AsyncClient) -> bool:
+        """Try it: a reply that is set aside for a resize has no other way to end."""
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         """Change the data-parallel size, and return when that is done."""

@@ -1,6 +1,7 @@
 """Any server with OpenAI's API, in the user's image and started in the user's way."""
 
 import re
+from collections.abc import Sequence
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
@@ -21,7 +22,7 @@ class Custom:
     )
     unguarded_paths = inference_paths
     passive_paths = re.compile(r"/v1/models|/(health|metrics)")
-    socket_paths = NO_PATHS
+    socket_paths = continuable_paths = NO_PATHS
 
     def command(self, revision: Revision) -> list[str]:
         return []
@@ -35,6 +36,9 @@ class Custom:
 
     def served_models(self, revision: Revision) -> list[str]:
         return [revision.model]
+
+    def model_args(self, args: Sequence[str]) -> list[str]:
+        return list(args)
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         return Gauges()

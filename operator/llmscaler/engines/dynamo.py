@@ -12,6 +12,7 @@ from llmscaler.api.spec import Revision
 from llmscaler.engines.base import (
     MAX_COUNT,
     MODEL_PATHS,
+    NO_PATHS,
     PROXY_KEY_ENV,
     EngineError,
     Gauges,
@@ -70,6 +71,7 @@ class Dynamo:
         r"|audio/speech|images/(generations|edits)|videos(/stream)?)"
     )
     socket_paths = re.compile(r"/v1/realtime")
+    continuable_paths = NO_PATHS
     unguarded_paths = any_of(inference_paths, socket_paths)
     passive_paths = re.compile(rf"{MODEL_PATHS}|/(health|live|metrics)", re.ASCII)
     runtime = _VLLM.runtime
@@ -110,6 +112,9 @@ class Dynamo:
     def served_models(self, revision: Revision) -> list[str]:
         return [name for names in _VLLM.served_models(revision) for name in names.split(",")]
 
+    def model_args(self, args: Sequence[str]) -> list[str]:
+        return _VLLM.model_args(args)
+
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         return _VLLM.gauges(metrics, ranks)
 
@@ -127,6 +132,9 @@ class Dynamo:
             return ResizeCapabilities(refusal=_NO_ROUTE)
         # Nothing in Dynamo holds requests back from a commit, so none may be open during one.
         return ResizeCapabilities()
+
+    async def continues_replies(self, client: httpx.AsyncClient) -> bool:
+        return False
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         if before := await self._capacity(client):

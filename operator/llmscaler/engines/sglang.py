@@ -1,11 +1,12 @@
 """SGLang, replicated."""
 
 import re
+from collections.abc import Sequence
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
 from llmscaler.common.prometheus_text import samples
-from llmscaler.engines.base import MODEL_PATHS, PROXY_KEY_ENV, Gauges, any_of, flag_value
+from llmscaler.engines.base import MODEL_PATHS, NO_PATHS, PROXY_KEY_ENV, Gauges, any_of, flag_value
 
 
 class Sglang:
@@ -26,6 +27,8 @@ class Sglang:
         re.ASCII,
     )
     socket_paths = re.compile(r"/v1/(realtime|realtime_video/generate|actions/realtime)")
+    # Its chat streams carry no token ids.
+    continuable_paths = NO_PATHS
     unguarded_paths = any_of(inference_paths, socket_paths)
     # With what the SGLang router asks of a worker, but for /server_info, which lists every flag.
     passive_paths = re.compile(
@@ -51,6 +54,9 @@ class Sglang:
 
     def served_models(self, revision: Revision) -> list[str]:
         return [flag_value(revision.engine.args or [], "--served-model-name") or revision.model]
+
+    def model_args(self, args: Sequence[str]) -> list[str]:
+        return list(args)
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         def read(name: str) -> list[float]:

@@ -7,6 +7,7 @@ from types import MappingProxyType
 import httpx
 
 from llmscaler.api import names
+from llmscaler.api.base import Json
 from llmscaler.api.spec import DAY, Elastic, Revision
 from llmscaler.common.prometheus_text import samples
 from llmscaler.engines.base import (
@@ -22,11 +23,16 @@ from llmscaler.engines.base import (
 )
 from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.engines.runtimes.ray import Ray
+from llmscaler.protocol.moving import events
 
 _RANK_HEADER = "X-data-parallel-rank"
 _OWN_DRAIN_ENV = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
 _V2_RUNNER_ENV = "VLLM_USE_V2_MODEL_RUNNER"
 _BACKEND_FLAG = "--all2all-backend"
+_MODEL_FLAG = re.compile(
+    r"-q|--(served-model|model|config|(code-)?revision|tokenizer|hf-|quantization|lora-modules"
+    r"|(override-)?generation-config|(reasoning|tool)-|enable-auto-tool|logits-processors)"
+)
 
 
 class Vllm:
@@ -51,6 +57,7 @@ class Vllm:
         r"/v1/models|/(health|health_generate|ping|version|metrics|kv_event_sources)"
     )
     socket_paths = re.compile(r"/v1/realtime")
+    continuable_paths = re.compile(r"/v1/(chat/)?completions")
     newer_flags: Mapping[str, tuple[str, str]] = MappingProxyType(
         {
             "--enable-elastic-ep": ("vllm", "0.17"),
@@ -81,6 +88,15 @@ class Vllm:
 
     def served_models(self, revision: Revision) -> list[str]:
         return flag_values(revision.engine.args or [], "--served-model-name") or [revision.model]
+
+    def model_args(self, args: Sequence[str]) -> list[str]:
+        found, counts = [], True
+        for arg in args:
+            if arg.startswith("-"):
+                counts = _MODEL_FLAG.match(arg.replace("_", "-")) is not None
+            if counts:
+                found.append(arg)
+        return found
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
         def read(name: str) -> list[float]:
@@ -114,6 +130,27 @@ class Vllm:
             if found
             else ResizeCapabilities()
         )
+
+    async def continues_replies(self, client: httpx.AsyncClient) -> bool:
+        ask: Json = {
+            "max_tokens": 4,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+        }
+        response = await client.post("/v1/completions", json=ask | {"prompt": "1 2 3 4 5"})
+        ids = response.raise_for_status().json()["choices"][0]["prompt_token_ids"]
+        ask |= {"stream": True, "kv_transfer_params": {"prompt_token_ids": ids}}
+        messages = [{"role": "user", "content": "Count."}]
+        response = await client.post("/v1/chat/completions", json=ask | {"messages": messages})
+        # With no chat template, it has only completions to continue.
+        if response.status_code == httpx.codes.BAD_REQUEST and "chat template" in response.text:
+            return True
+        read = events.Splitter().feed(response.raise_for_status().content)
+        first, *rest = filter(None, map(events.parse, read))
+        # A parser that expects a header, as gpt-oss's does, shows nothing.
+        shows_text = any(events.texts_of(part) for data in rest for part in data["choices"])
+        return shows_text and events.prompt_of(first) == ids
 
     async def resize(self, client: httpx.AsyncClient, ranks: int) -> None:
         # The engine's own drain must never time out, as that hangs it. The deadline is ours.

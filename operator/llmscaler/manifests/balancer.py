@@ -12,6 +12,14 @@ from llmscaler.manifests.pod import GRACE_MARGIN_SECONDS
 PROGRESS_FOLDER, API_KEY_FOLDER = "/etc/llmscaler-progress", "/etc/llmscaler-api-key"
 # With any of these, it would be taken for an engine or be sent requests too soon.
 _ENGINE_LABELS = (names.DEPLOYMENT_LABEL, names.ENGINE_LABEL, names.ROLE_LABEL, names.SERVICE_LABEL)
+# A balancer takes its open replies with it, so it keeps off these nodes where there are others.
+_SPOT_LABELS = {
+    "karpenter.sh/capacity-type": "spot",
+    "eks.amazonaws.com/capacityType": "SPOT",
+    "cloud.google.com/gke-spot": "true",
+    "cloud.google.com/gke-preemptible": "true",
+    "kubernetes.azure.com/scalesetpriority": "spot",
+}
 
 
 def pod(params: PodParams, settings: PodSettings) -> Json:
@@ -23,7 +31,15 @@ def pod(params: PodParams, settings: PodSettings) -> Json:
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": labels},
     }
-    body = merge(_defaults(name, settings), {"spec": {"topologySpreadConstraints": [spread]}})
+    not_spot = [{"key": k, "operator": "NotIn", "values": [v]} for k, v in _SPOT_LABELS.items()]
+    preferred = [{"weight": 100, "preference": {"matchExpressions": not_spot}}]
+    placement = {
+        "topologySpreadConstraints": [spread],
+        "affinity": {
+            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
+        },
+    }
+    body = merge(_defaults(name, settings), {"spec": placement})
     body = merge(merge(body, _inherited(settings.template)), revision.pod_template or {})
     config = sidecar_container.config(params, "Balancer")
     if key := revision.engine.api_key_secret_ref:

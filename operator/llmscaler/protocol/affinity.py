@@ -1,7 +1,6 @@
 """Which conversation a request belongs to, and what a cached prefix would save it."""
 
 import hashlib
-import json
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
@@ -38,9 +37,9 @@ class Conversations:
         self._prefixes: OrderedDict[int, None] = OrderedDict()
         self._continued_share = 1.0
 
-    def affinity_of(self, body: bytes) -> Affinity | None:
+    def affinity_of(self, request: Any) -> Affinity | None:
         try:
-            opening, cached = self._read(json.loads(body))
+            opening, cached = self._read(request)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             # What is wrong with it is for the engine to say.
             return None

@@ -7,6 +7,10 @@ from typing import TypeVar
 from llmscaler.api.sidecar import LINGER_SHARE, Intent
 from llmscaler.api.spec import Drain
 
+# A reply of a thousand tokens ends by itself in this time. A move costs a stream its prefill again,
+# and any other request all its work.
+MOVE_AFTER_SECONDS = 30
+
 # The planner's dates, or the seconds of the sidecar's monotonic clock.
 Time = TypeVar("Time", datetime, float)
 
@@ -41,6 +45,18 @@ def drain_deadline(drain: Drain, since: Time, cutoff: Time | None) -> Time:
     """
     usual = _after(since, drain.total_seconds)
     return usual if cutoff is None else min(usual, cutoff)
+
+
+def move_after(drain: Drain) -> float:
+    asked = MOVE_AFTER_SECONDS if drain.move_after_seconds is None else drain.move_after_seconds
+    # An older sidecar does not say when its time is running out.
+    return min(asked, drain.total_seconds / 2)
+
+
+def move_deadline(drain: Drain, since: float, cutoff: float, *, is_evicted: bool) -> float:
+    """When its replies must move, whatever `moveAfterSeconds` says: half of its time is left."""
+    notice = drain.notice_seconds if is_evicted and drain.notice_seconds else math.inf
+    return since + min(drain_deadline(drain, since, cutoff) - since, notice) / 2
 
 
 def _after(time: Time, seconds: float) -> Time:

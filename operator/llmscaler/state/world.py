@@ -205,6 +205,8 @@ class World:
     balancer_revision: Revision | None = None
     # The names of the model, as far as the spec tells.
     model_names: tuple[str, ...] = ()
+    # By pod UID, if there are balancers: equal for engines that can continue each other's replies.
+    model_keys: Mapping[str, str] = field(default_factory=dict)
     # Those of its ControllerRevisions, oldest first.
     revisions: tuple[Revision, ...] = ()
     # The last of them, or the spec's own if that would make the same pods.

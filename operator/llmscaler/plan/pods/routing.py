@@ -8,6 +8,7 @@ from llmscaler.api.sidecar import Balancing
 from llmscaler.api.spec import Balancer, Revision, Spec
 from llmscaler.api.status import ServedModels
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
+from llmscaler.protocol.drain import move_after
 from llmscaler.state.world import Pod, World, digest
 
 FIRST_PROTOCOL_WITH_BALANCING = 3
@@ -60,7 +61,12 @@ class Routing:
                 max_queued_requests=before.max_queued_requests,
                 queue_timeout_seconds=before.queue_timeout_seconds,
             )
-        return Route(balancing=self._balancing(pod, limits or Balancer()))
+        balancing = self._balancing(pod, limits or Balancer())
+        drain = self._spec.drain if self._spec and pod.owned else None
+        keys = {uid: self.world.model_keys.get(uid, "") for uid in balancing.members.values()}
+        seconds = move_after(drain) if drain else before and before.move_after_seconds
+        moving = {"move_after_seconds": seconds, "model_keys": keys}
+        return Route(balancing=balancing.model_copy(update=moving))
 
     @cached_property
     def models(self) -> ServedModels | None:

@@ -49,8 +49,10 @@ def _wanted(pod: Pod, world: World) -> LiveSettings:
 
 
 def _fields(settings: LiveSettings) -> dict[str, object]:
+    # The balancers keep that time.
+    drain = settings.drain.model_copy(update={"move_after_seconds": None})
     return {
-        **{f"drain.{name}": value for name, value in settings.drain.to_dict().items()},
+        **{f"drain.{name}": value for name, value in drain.to_dict().items()},
         **{f"health.{name}": value for name, value in settings.health.to_dict().items()},
         "gpu.release.timeoutSeconds": settings.release_seconds,
     }

@@ -18,6 +18,12 @@ class BalancerMetrics:
         self._retries = Counter(
             "llmscaler_balancer_retries", "Requests sent again.", [LABEL, "cause"], registry=None
         )
+        self._moves = Counter(
+            "llmscaler_balancer_moves",
+            "Open requests that had to leave an engine.",
+            [LABEL, "cause", "outcome"],
+            registry=None,
+        )
         self._waits = Histogram(
             "llmscaler_balancer_queue_seconds",
             "The wait for an engine with room.",
@@ -32,6 +38,9 @@ class BalancerMetrics:
     def note_retry(self, cause: str) -> None:
         self._retries.labels(self._deployment, cause).inc()
 
+    def note_move(self, cause: str, outcome: str) -> None:
+        self._moves.labels(self._deployment, cause, outcome).inc()
+
     def note_wait(self, seconds: float) -> None:
         self._waits.labels(self._deployment).observe(seconds)
 
@@ -44,5 +53,5 @@ class BalancerMetrics:
         states = [("open" if m.has_room else "full") if m.serves else "down" for m in members]
         for state in ("open", "full", "down"):
             engines.add_metric([self._deployment, state], states.count(state))
-        counted = (self._replies, self._retries, self._waits)
+        counted = (self._replies, self._retries, self._moves, self._waits)
         return [engines, *(metric for each in counted for metric in each.collect())]

@@ -3,9 +3,11 @@
 import asyncio
 import bisect
 import time
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import NamedTuple
 
 from llmscaler.api.load import LoadReport
 from llmscaler.api.sidecar import Balancing
@@ -13,6 +15,7 @@ from llmscaler.protocol.admission import Ticket
 from llmscaler.protocol.affinity import Affinity
 from llmscaler.protocol.balancing import choose
 from llmscaler.sidecar.balancer.members import Member, Members
+from llmscaler.sidecar.http.messages import HttpError
 from llmscaler.sidecar.load_feed import LoadFeed
 from llmscaler.sidecar.proxy.bodies import KeptBytes, QueueLimitError
 
@@ -29,6 +32,19 @@ class Place:
     ticket: Ticket | None
     # The engine must take it, with or without room.
     is_final: bool
+    release: Callable[[], None]
+
+
+class Move(NamedTuple):
+    """Where a request that an engine has begun may go on."""
+
+    model_key: str
+    # The engine that it still runs in. It then waits for as long as it likes.
+    source: Member | None = None
+
+    def admits(self, member: Member) -> bool:
+        is_leaving = self.source and (member is self.source or member.departure)
+        return member.model_key == self.model_key and not is_leaving
 
 
 @dataclass(eq=False, slots=True)
@@ -49,37 +65,58 @@ class BalancerQueue:
         self.settings = settings
         self.bodies = KeptBytes()
         self.feed = LoadFeed(self._report)
+        self.can_set_aside: list[str] = []
         self._members = members
         self._gives_up = gives_up
         self._order: list[Waiter] = []
-        self._claims: dict[Waiter, tuple[asyncio.Future[Place], ExitStack]] = {}
+        # They go first, but hold nobody up while no engine is right for them.
+        self._moves: dict[Move, dict[Waiter, None]] = {}
+        self._claims: dict[Waiter, tuple[asyncio.Future[Place], Move | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         members.on_change = self.dispatch
 
     def can_go_now(self) -> bool:
         return not self._order and any(map(self._is_free, self._members.serving))
 
-    @asynccontextmanager
-    async def place(self, waiter: Waiter, *, is_new: bool) -> AsyncIterator[Place]:
+    def claim(self, waiter: Waiter, move: Move | None = None) -> asyncio.Future[Place]:
+        """The caller releases the place, or else calls `withdraw`."""
         future: asyncio.Future[Place] = asyncio.get_running_loop().create_future()
-        try:
-            with ExitStack() as held:
-                self._claims[waiter] = future, held
-                bisect.insort(self._order, waiter, key=lambda each: each.arrived)
-                self.dispatch()
-                is_over = len(self._order) > self.settings.max_queued_requests
-                if is_new and is_over and not future.done():
-                    raise QueueLimitError("too many requests are waiting")
-                yield await future
-        finally:
-            if waiter in self._claims:
-                self._remove(waiter)
+        self._claims[waiter] = future, move
+        if move:
+            self._moves.setdefault(move, {})[waiter] = None
+        else:
+            bisect.insort(self._order, waiter, key=lambda each: each.arrived)
+        self.dispatch()
+        return future
+
+    def withdraw(self, waiter: Waiter, future: asyncio.Future[Place]) -> None:
+        if waiter in self._claims:
+            self._remove(waiter).cancel()
             self.dispatch()
+        elif not (future.cancelled() or future.exception()):
+            future.result().release()
+
+    async def take(
+        self, waiter: Waiter, move: Move | None = None, *, is_new: bool = False
+    ) -> Place:
+        future = self.claim(waiter, move)
+        try:
+            is_over = len(self._order) > self.settings.max_queued_requests
+            if is_new and is_over and not future.done():
+                raise QueueLimitError("too many requests are waiting")
+            return await future
+        except BaseException:
+            self.withdraw(waiter, future)
+            raise
 
     def dispatch(self) -> None:
-        if not self._order:
+        if not self._claims:
             return
         now, serving, overtaken = time.monotonic(), self._members.serving, 0
+        for move, waiters in list(self._moves.items()):
+            fitting = [member for member in serving if move.admits(member)]
+            while waiters and (member := self._choose(first := next(iter(waiters)), fitting, now)):
+                self._grant(first, member, is_final=not self.settings.binds_late)
         while overtaken < min(len(self._order), MOST_OVERTAKEN) and any(
             map(self._is_free, serving)
         ):
@@ -88,7 +125,7 @@ class BalancerQueue:
                 self._grant(waiter, member, is_final=not self.settings.binds_late)
             else:
                 overtaken += 1
-        if self._order and self._timer is None:
+        if self._claims and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
             self.feed.note_change()
 
@@ -110,17 +147,28 @@ class BalancerQueue:
         return choose(free, [], None) if now - waiter.overtaken_since >= patience else None
 
     def _grant(self, waiter: Waiter, member: Member, *, is_final: bool) -> None:
-        future, held = self._remove(waiter)
         # Its client may have left in this very turn of the loop.
-        if not future.cancelled():
+        if not (future := self._remove(waiter)).cancelled():
+            held = ExitStack()
+            held.callback(self.dispatch)
             ticket = held.enter_context(member.counting(waiter.size))
-            future.set_result(Place(member, ticket, is_final))
+            future.set_result(Place(member, ticket, is_final, held.close))
 
-    def _remove(self, waiter: Waiter) -> tuple[asyncio.Future[Place], ExitStack]:
-        if self._order[0] is waiter and self._timer:
-            self.feed.note_change()
-        self._order.remove(waiter)
-        return self._claims.pop(waiter)
+    def _fail(self, waiter: Waiter, error: HttpError) -> None:
+        if not (future := self._remove(waiter)).cancelled():
+            future.set_exception(error)
+
+    def _remove(self, waiter: Waiter) -> asyncio.Future[Place]:
+        future, move = self._claims.pop(waiter)
+        if move:
+            del self._moves[move][waiter]
+            if not self._moves[move]:
+                del self._moves[move]
+        else:
+            if self._order[0] is waiter and self._timer:
+                self.feed.note_change()
+            self._order.remove(waiter)
+        return future
 
     def _tick(self) -> None:
         self._timer = None
@@ -131,10 +179,19 @@ class BalancerQueue:
                 continue
             if serving and not self._gives_up:
                 self._grant(waiter, choose(serving, [], None), is_final=True)
-            elif not (future := self._remove(waiter)[0]).cancelled():
-                future.set_exception(QueueLimitError(f"waited {seconds} s"))
+            else:
+                self._fail(waiter, QueueLimitError(f"waited {seconds} s"))
+        keys = {member.model_key for member in self._members.listed}
+        for move in [each for each in self._moves if each.source is None]:
+            for waiter in list(self._moves[move]):
+                if serving and move.model_key not in keys:
+                    self._fail(waiter, HttpError(HTTPStatus.BAD_GATEWAY, "its model has gone"))
+                elif waiter.waits_since <= overdue:
+                    self._fail(waiter, QueueLimitError(f"waited {seconds} s"))
         self.dispatch()
 
     def _report(self) -> LoadReport:
-        waited = time.monotonic() - self._order[0].arrived if self._order else None
-        return LoadReport(waited_seconds=waited)
+        serving, firsts = self._members.serving, self._order[:1]
+        firsts += [next(iter(w)) for m, w in self._moves.items() if any(map(m.admits, serving))]
+        waited = max((time.monotonic() - each.arrived for each in firsts), default=None)
+        return LoadReport(waited_seconds=waited, can_set_aside=self.can_set_aside or None)

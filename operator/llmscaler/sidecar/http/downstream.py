@@ -1,7 +1,6 @@
 """A client's connection: its requests one at a time, and the writing of their responses."""
 
 import asyncio
-import json
 import logging
 import random
 import socket
@@ -240,9 +239,7 @@ class Downstream(Connection[Request]):
 
     def report(self, error: HttpError) -> None:
         if self.status is None:
-            status = int(error.status)
-            details = {"message": str(error), "type": "llmscaler", "param": None, "code": status}
-            self.answer(status, json.dumps({"error": details}).encode())
+            self.answer(int(error.status), error.body)
         else:
             # Ending the response normally would make a broken stream look whole.
             log.info("a reply broke off: %s", error)

@@ -1,5 +1,6 @@
 """The heads of HTTP messages, and how a message is written."""
 
+import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -33,6 +34,11 @@ class HttpError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def body(self) -> bytes:
+        details = {"message": str(self), "type": "llmscaler", "param": None}
+        return json.dumps({"error": details | {"code": int(self.status)}}).encode()
 
 
 @dataclass(slots=True)
@@ -84,6 +90,10 @@ class Request(Head):
 @dataclass(slots=True)
 class Response(Head):
     status: int
+
+    @property
+    def is_event_stream(self) -> bool:
+        return self.values.get(b"content-type", b"").startswith(b"text/event-stream")
 
 
 def head_bytes(first_line: bytes, headers: Iterable[Header]) -> bytes:

@@ -1,4 +1,4 @@
-"""What an engine's proxy and a balancer share: the port, the paths that pass, and relaying."""
+"""What an engine's proxy and a balancer share: the port, and the paths that pass."""
 
 import socket
 from abc import ABC, abstractmethod
@@ -9,14 +9,13 @@ from http import HTTPStatus
 
 from llmscaler.api import extra_paths
 from llmscaler.engines.base import Engine
-from llmscaler.sidecar.http.connection import Deliver
 from llmscaler.sidecar.http.downstream import Downstream
-from llmscaler.sidecar.http.fairness import ReadFairness
 from llmscaler.sidecar.http.limits import Budget, Limits, within_descriptors
 from llmscaler.sidecar.http.listener import accepting
 from llmscaler.sidecar.http.messages import HttpError, Request
+from llmscaler.sidecar.proxy.relay import Relay
 from llmscaler.sidecar.proxy.tracker import RequestTracker
-from llmscaler.sidecar.proxy.upstream import Pool, Upstream
+from llmscaler.sidecar.proxy.upstream import Pool
 
 
 class PathKind(Enum):
@@ -40,7 +39,7 @@ class BaseProxy(ABC):
         self._extra_paths = extra
         self._budget = Budget(within_descriptors(limits))
         self._pool = Pool()
-        self._fairness = ReadFairness()
+        self._relay = Relay(tracker)
 
     @asynccontextmanager
     async def listening(self, host: str | None, port: int) -> AsyncIterator[None]:
@@ -74,21 +73,3 @@ class BaseProxy(ABC):
             return PathKind.EXTRA
         message = "llmscaler does not pass this path to the engine: see engine.extraPaths"
         raise HttpError(HTTPStatus.NOT_FOUND, message)
-
-    async def _relay(
-        self, upstream: Upstream, client: Downstream, deliver: Deliver | None = None
-    ) -> None:
-        def pass_on(piece: bytes) -> None:
-            client.send(piece)
-            self._fairness.note_read(upstream.transport)
-
-        response = upstream.response
-        client.begin(
-            response.status,
-            response.end_to_end(),
-            response.length,
-            last=self._tracker.moving_clients,
-        )
-        if client.takes_body(response.status):
-            await upstream.relay(client, deliver or pass_on)
-        await client.finish()

@@ -52,6 +52,16 @@ class Body:
         self._is_socket = request.is_socket
         self._kept = ExitStack()
 
+    @classmethod
+    def of(cls, client: Downstream, request: Request, data: bytes) -> "Body":
+        """One of our own making, sent on a client's behalf."""
+        body = cls(client, request)
+        body.replace(data)
+        return body
+
+    def replace(self, data: bytes) -> None:
+        self.pieces, self.is_whole, self.length = [data], True, len(data)
+
     @property
     def is_small(self) -> bool:
         return self.length is not None and self.length < SMALL_BYTES

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from llmscaler.api.load import LoadReport
+from llmscaler.api.load import Departure, LoadReport
 from llmscaler.common.models import merged
 from llmscaler.engines.base import Gauges
 from llmscaler.protocol.admission import Admission, Ticket
@@ -17,6 +17,7 @@ class Intake:
         self.uid = uid
         self.feed = LoadFeed(self._report)
         self.is_accepting: Callable[[], bool] = lambda: True
+        self.departure: Callable[[], Departure | None] = lambda: None
         self.ranks: Callable[[], int | None] = lambda: 1
         self.ask_for_reading: Callable[[], None] = lambda: None
         self._queue = queue
@@ -65,5 +66,6 @@ class Intake:
             accepting=self.is_accepting(),
             free_places=report.free_places if self._queue.takes_all else 0,
             refusals=self._refusals,
+            departure=self.departure(),
         )
         return merged(report, ours)

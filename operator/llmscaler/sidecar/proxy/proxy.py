@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from llmscaler.api.load import KEY_CHECK
+from llmscaler.api.load import DECODE, DECODE_PATH, KEY_CHECK
 from llmscaler.engines.base import Engine
 from llmscaler.protocol.admission import Ticket
 from llmscaler.sidecar.http.connection import Deliver
@@ -68,10 +68,13 @@ class Proxy(BaseProxy):
         if (kind is PathKind.EXTRA or is_ours_to_guard) and not self._may_pass(request):
             raise wrong_key()
         body = Body(client, request)
-        if kind is PathKind.PASSIVE:
+        if kind is PathKind.PASSIVE or (mark and (mark.flag, path) == (DECODE, DECODE_PATH)):
             with body.answering(request):
                 await self._pass_passive(request, body)
-        elif mark is None or mark.flag:
+        elif mark is None:
+            with self._tracker.serving_directly():
+                await self._count(request, body, may_refuse=False)
+        elif mark.flag:
             await self._count(request, body, may_refuse=False)
         elif not (self._intake.has_room() and await self._count(request, body, may_refuse=True)):
             self._intake.note_refusal()
@@ -186,7 +189,7 @@ class Proxy(BaseProxy):
                 return False
             body.forget()
             deliver = self._counting_delivery(request, upstream, client, ticket) if ticket else None
-            await self._relay(upstream, client, deliver)
+            await self._relay.whole(upstream, client, deliver)
             return True
         finally:
             self._pool.give_back(upstream)
@@ -211,7 +214,7 @@ class Proxy(BaseProxy):
         def deliver(piece: bytes) -> None:
             nonlocal count
             client.send(piece)
-            self._fairness.note_read(upstream.transport)
+            self._relay.fairness.note_read(upstream.transport)
             count += 1
             self._tracker.note_chunk(count, piece)
             if ticket.in_prefill and count > opening and not piece.startswith(b":"):

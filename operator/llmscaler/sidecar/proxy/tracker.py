@@ -39,7 +39,9 @@ class RequestTracker:
         self.moving_clients = False
         # Everything that has arrived and is not yet answered.
         self.requests = 0
-        # The part of that which the engine has.
+        # The part of that which no balancer has sent, and so none can move.
+        self.direct = 0
+        # The part that the engine has.
         self.bodies: set[Forwarded] = set()
         # The task of each, and the rank it was pinned to. None is wherever the engine put it.
         self.ranks_of: dict[asyncio.Task[object], int | None] = {}
@@ -117,6 +119,14 @@ class RequestTracker:
             yield
         finally:
             self._uploads.discard(body)
+
+    @contextmanager
+    def serving_directly(self) -> Iterator[None]:
+        self.direct += 1
+        try:
+            yield
+        finally:
+            self.direct -= 1
 
     @contextmanager
     def failing_over(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Connections to an engine, or to another sidecar: sending a request and reading its response."""
 
 import asyncio
+import socket
 from collections import deque
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -26,6 +27,9 @@ CONNECT_SECONDS = 5
 # uvicorn closes an idle connection after 5 s, which would race with our next request.
 IDLE_SECONDS = 2
 PEEK_BYTES = 16 * 1024
+# A machine that has gone closes no connection. The kernel asks after this much silence, and gives
+# up after as many probes, a second apart.
+KEEPALIVE_SECONDS = 5
 
 
 class UnreachableError(HttpError):
@@ -83,10 +87,15 @@ class Upstream(Connection[Response]):
             self.peeked += await self.read()
         return self.peeked
 
+    async def peek_to(self, mark: bytes, most: int) -> None:
+        while mark not in self.peeked and len(self.peeked) < most and not self._has_read_all:
+            self.peeked += await self.read()
+
     async def relay(self, client: Downstream, deliver: Deliver) -> None:
         if self.peeked:
-            deliver(self.peeked)
-            self.peeked = b""
+            peeked, self.peeked = self.peeked, b""
+            deliver(peeked)
+            del peeked
         if not self._has_read_all:
             await self.pipe(client, deliver)
 
@@ -219,6 +228,12 @@ async def _connect(origin: str) -> Upstream:
             )
     except OSError as error:
         raise UnreachableError(error) from error
+    if not upstream.transport.is_closing():
+        sock = upstream.transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
     return upstream
 
 

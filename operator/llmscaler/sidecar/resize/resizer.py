@@ -14,6 +14,7 @@ from llmscaler.api.sidecar import Placement, Resize, SidecarConfig
 from llmscaler.api.spec import LiveSettings
 from llmscaler.engines.base import (
     JOIN_TIMEOUT_SECONDS,
+    UNREADABLE,
     ElasticEngine,
     EngineError,
     ResizeBusyError,
@@ -66,6 +67,10 @@ class Resizer:
     # It failed a resize and then a probe, so what is in it will not come out.
     dead: bool = False
     lost_worker: str | None = None
+    has_balancers: bool = False
+    # It has just shown that it can, so replies may be set aside for the resize.
+    continues_replies: bool = False
+    _keeps_requests: bool = False
     _call_timeout: asyncio.Timeout | None = None
     # Why the call was given up before its deadline.
     _abandoned: str | None = None
@@ -85,6 +90,14 @@ class Resizer:
     @property
     def placement(self) -> Placement | None:
         return self.reader.latest
+
+    @property
+    def waits_for_requests(self) -> bool:
+        if not (self.resize and self.queue.resizing):
+            return False
+        if self.resize.phase == "Emptying":
+            return True
+        return self.resize.phase == "Calling" and not (self.queue.is_open or self._keeps_requests)
 
     async def run(self) -> None:
         if (checkpoint := self._unfinished) and checkpoint.resize.running:
@@ -170,6 +183,8 @@ class Resizer:
             log.error("%s", refusal)
             self.resize = Resize(target=target, phase="Refused", message=refusal)
             return
+        self._keeps_requests = capabilities.keeps_requests
+        self.continues_replies = self.has_balancers and await self._can_continue_replies()
         log.info("resizing from %d to %d ranks", size, target)
         self.queue.resizing = True
         if target > size and not capabilities.serves_while_preparing:
@@ -197,6 +212,14 @@ class Resizer:
         except (httpx.HTTPError, EngineError) as error:
             log.warning("cannot tell the engine's release, so it is emptied first: %r", error)
             return ResizeCapabilities()
+
+    async def _can_continue_replies(self) -> bool:
+        try:
+            async with asyncio.timeout(VERIFY_SECONDS):
+                return await self.engine.continues_replies(self.client)
+        except (httpx.HTTPError, TimeoutError, *UNREADABLE) as error:
+            log.warning("cannot tell whether it continues replies: %s", type(error).__name__)
+            return False
 
     def _out_of_bounds(self, target: int) -> str | None:
         """Some releases exit on such a size. Below its launch size, experts would not fit."""

@@ -16,10 +16,12 @@ from llmscaler.api.sidecar import Balancing, Intent, SidecarConfig, SidecarState
 from llmscaler.api.spec import Balancer
 from llmscaler.common.http_client import PlainTransport
 from llmscaler.common.models import merged
+from llmscaler.common.tasks import in_background
 from llmscaler.engines import ENGINES
 from llmscaler.sidecar.balancer.keys import KeyCheck
 from llmscaler.sidecar.balancer.members import Members
 from llmscaler.sidecar.balancer.metrics import BalancerMetrics
+from llmscaler.sidecar.balancer.moves import Moves, TranscriptBudget
 from llmscaler.sidecar.balancer.proxy import BalancerProxy, Parts
 from llmscaler.sidecar.balancer.queue import BalancerQueue
 from llmscaler.sidecar.http.messages import HttpError
@@ -54,12 +56,14 @@ class BalancerRole(ServingRole):
     async def running(self) -> AsyncIterator[None]:
         config, members = self._config, self._members
         keys = None if self._is_activator else KeyCheck(members, self._client, config.api_key_path)
-        parts = Parts(members, self._queue, self._metrics, keys, self._stand_in)
+        moves, transcripts = Moves(members, self._queue), TranscriptBudget()
+        parts = Parts(members, self._queue, moves, transcripts, self._metrics, keys, self._stand_in)
         proxy = BalancerProxy(ENGINES[config.engine], self.tracker, config.extra_paths or (), parts)
         self._resume()
         async with (
             self._client,
             aclosing(members),
+            in_background(moves.run(), transcripts.run()),
             proxy.listening(self._pod.listen_on, names.PROXY_PORT),
         ):
             yield
@@ -68,7 +72,7 @@ class BalancerRole(ServingRole):
         super().apply(intent)
         self.tracker.moving_clients |= self._is_activator
         balancing = self._queue.settings = self._balancing_of(intent)
-        self._members.follow(balancing.members, balancing.peers)
+        self._members.follow(balancing)
 
     def state(self) -> SidecarState:
         is_cut_off = self._members.listed and not self._serves()

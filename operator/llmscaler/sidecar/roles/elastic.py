@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from llmscaler.api.load import Departure
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.spec import LiveSettings
 from llmscaler.common.models import merged
@@ -43,6 +44,7 @@ class ElasticLeaderRole(EngineRole):
     def apply(self, intent: Intent) -> None:
         super().apply(intent)
         self._resizer.target = intent.ranks
+        self._resizer.has_balancers = bool(intent.behind_balancers)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -67,6 +69,14 @@ class ElasticLeaderRole(EngineRole):
     def _use(self, settings: LiveSettings) -> None:
         super()._use(settings)
         self._resizer.use(settings)
+
+    def _departure(self) -> Departure | None:
+        if is_hung(self._resizer):
+            return Departure(cause="stall")
+        if not self._resizer.waits_for_requests:
+            return super()._departure()
+        may_set_aside = self._resizer.continues_replies and not self.tracker.direct
+        return Departure(cause="resize", may_set_aside=may_set_aside)
 
     def _is_stuck(self) -> bool:
         may_fail_over = self._queue.has_peers or self.tracker.failed_over

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from llmscaler.api import names
+from llmscaler.api.load import Departure
 from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import Intent, Load, SidecarConfig, SidecarState
 from llmscaler.api.spec import LiveSettings
@@ -61,6 +62,7 @@ class EngineRole(ServingRole):
         )
         self._intake = intake = Intake(pod.pod_uid, self._queue, has_gauges=self._engine.has_gauges)
         intake.is_accepting, intake.ranks = self._is_accepting, self._ranks
+        intake.departure = self._departure
         intake.ask_for_reading, self._scraper.on_reading = self._scraper.hurry, intake.note_gauges
         self.load_feed: LoadFeed | None = intake.feed
 
@@ -144,6 +146,11 @@ class EngineRole(ServingRole):
     def _is_accepting(self) -> bool:
         is_sound = not (self._watchdog.unresponsive or self._is_stuck())
         return is_sound and self.ready() and not self.intent.draining
+
+    def _departure(self) -> Departure | None:
+        if self._watchdog.unresponsive or self._is_stuck():
+            return Departure(cause="stall")
+        return self._drain.departure(is_evicted=self._terminating)
 
     def _is_dead(self) -> bool:
         return self._watchdog.dead

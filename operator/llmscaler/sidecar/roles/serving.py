@@ -5,10 +5,11 @@ import logging
 import math
 import time
 
+from llmscaler.api.load import Departure
 from llmscaler.api.sidecar import Intent, SidecarState
 from llmscaler.api.spec import Drain as DrainSpec
 from llmscaler.common.tasks import until
-from llmscaler.protocol.drain import drain_deadline, linger_deadline, may_linger
+from llmscaler.protocol.drain import drain_deadline, linger_deadline, may_linger, move_deadline
 from llmscaler.sidecar.pod import OperatorConnection
 from llmscaler.sidecar.proxy.tracker import RequestTracker
 from llmscaler.sidecar.roles.base import LAUNCHER_START_SECONDS
@@ -62,6 +63,12 @@ class Drain:
         if self.since is None:
             return False
         return time.monotonic() >= drain_deadline(self.spec, self.since, self.cutoff)
+
+    def departure(self, *, is_evicted: bool) -> Departure | None:
+        if self.since is None:
+            return None
+        deadline = move_deadline(self.spec, self.since, self.cutoff, is_evicted=is_evicted)
+        return Departure(cause="drain" if time.monotonic() < deadline else "deadline")
 
     @property
     def is_quiet(self) -> bool:

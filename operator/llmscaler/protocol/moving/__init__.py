@@ -1,0 +1,1 @@
+"""Continuing a streamed reply on another engine, from its token ids."""
