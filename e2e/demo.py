@@ -18,14 +18,16 @@ from rich.markup import escape
 from rich.table import Table
 
 from e2e.harness.departures import MILESTONES
-from e2e.harness.load import Tally, load
+from e2e.harness.load import Tally, complete_once, load
 from e2e.harness.namespace import GaveUpError, Namespace, identity
 from e2e.harness.objects import hpa
+from e2e.scenarios.steps import busiest, moves_of
 
 CLIENTS = 12
 # Long enough for keep-alive clients to spread to new pods, so that a shrink has work to drain.
 REPLICATED_DWELL_SECONDS = 10
 ELASTIC_DWELL_SECONDS = 2
+LONG_REPLY_TOKENS = 200
 
 # Where to save a picture of the first part and the closing table, for the README.
 PICTURE = os.environ.get("DEMO_PICTURE")
@@ -122,6 +124,25 @@ class Demo:
                 self.say("[bold]they finish their requests and leave[/]")
             await self.reach(f"HPA {name} {most} → {least}", name, least)
 
+    async def kill_in_mid_reply(self, name: str) -> None:
+        console.rule(f"{name}: an engine is killed in mid-reply")
+        await self.space.deploy(name, replicas=2, balancer={})
+        await self.reach(f"{name} 2, one killed", name, 2)
+        reply = asyncio.create_task(complete_once(await self.space.url(name), LONG_REPLY_TOKENS))
+        pod = await busiest(self.space, 1, name)
+        await asyncio.sleep(2)
+        self.say(f"[bold]kill -9 the engine of {pod}[/], which is streaming a reply")
+        await self.space.signal_process(pod, "vllm", signal.SIGKILL)
+        self.tallies.append(tally := Tally(1, [await reply]))
+        if not (await moves_of(self.space, name))["crash", "continued"]:
+            self.problems.append("no reply was moved")
+        self.problems += [f"{name} lost its reply: {fault}" for fault in tally.faults]
+        if not tally.faults:
+            self.say(
+                f"[green]the reply went on[/] after {tally.longest_wait:.1f} s: "
+                f"{LONG_REPLY_TOKENS} tokens in order, under one id"
+            )
+
     def table(self) -> Table:
         total = self.counts()
         table = Table(show_footer=True, caption="A real cluster; simulated GPUs and engine")
@@ -156,6 +177,7 @@ async def main() -> int:
             await demo.by_hand("elastic", [2, 3, 4, 3, 2, 4, 2], ELASTIC_DWELL_SECONDS)
             await demo.by_hpa("replicated", 1, 3)
             await demo.by_hpa("elastic", 2, 4)
+            await demo.kill_in_mid_reply("balanced")
         except GaveUpError as error:
             demo.problems.append(str(error))
         for pod, order in space.departures.out_of_order().items():

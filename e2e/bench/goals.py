@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from e2e.bench import idle, leaving, prefixes, resizing, step, trace
+from e2e.bench import idle, leaving, moving, prefixes, resizing, step, trace
 from e2e.bench.balancer import cost, queueing
 from e2e.bench.contenders import OURS
 from e2e.bench.results import Row
@@ -83,11 +83,31 @@ def _balancer(row: Row) -> Iterator[Goal]:
     yield Goal(many, row.median(OURS, many), "≤", 2 * row.median("nginx", many), "twice nginx")
     yield Goal(many, row.median(OURS, many), "≤", row.median(OURS, few), "that at 256")
     yield Goal("memory_mib_2560", row.median(OURS, "memory_mib_2560"), "<", 256)
+    cpu, memory = (row.median(OURS, each) for each in (many, "memory_mib_2560"))
+    for measure, bound, basis in (
+        (many, 1.25 * cpu, "25%"),
+        ("memory_mib_2560", memory + 128, "128"),
+    ):
+        movable = row.median(cost.MOVABLE, measure)
+        yield Goal(f"{measure}, all movable", movable, "≤", bound, f"none movable + {basis}")
 
 
 def _idle(row: Row) -> Iterator[Goal]:
     bound = row.median(idle.BARE, idle.GONE) + 1.5
     yield Goal(idle.GONE, row.median(idle.BALANCED, idle.GONE), "≤", bound, "a bare pod's + 1.5")
+
+
+def _moving(row: Row) -> Iterator[Goal]:
+    yield Goal(moving.LOST, row.worst(OURS, moving.LOST), "≤", 0)
+    prefill = moving.PREFILL_SECONDS
+    for measure, bound, basis in (
+        (moving.FREED, moving.MOVE_AFTER_SECONDS + 6, "moveAfterSeconds + 6"),
+        (moving.GAPS["drain"], prefill + 0.5, "the prefill + 0.5"),
+        (moving.GAPS["kill"], prefill + 0.5, "the prefill + 0.5"),
+        (moving.GAPS["lost node"], prefill + 5, "the prefill + 5"),
+        (moving.RESIZE, moving.COMMIT_SECONDS + prefill + 1.5, "the commit and the prefill + 1.5"),
+    ):
+        yield Goal(measure, row.median(OURS, measure), "≤", bound, basis)
 
 
 def _prefixes(row: Row) -> Iterator[Goal]:
@@ -115,6 +135,7 @@ GOALS: dict[str, Callable[[Row], Iterator[Goal]]] = {
     "sidecar": _sidecar,
     "balancer": _balancer,
     "idle": _idle,
+    "moving": _moving,
     "prefixes": _prefixes,
     "operator": _operator,
 }

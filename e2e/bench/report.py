@@ -23,6 +23,7 @@ TITLES = {
     "sidecar": "The sidecar's cost",
     "balancer": "The balancer",
     "idle": "An idle pod behind a balancer",
+    "moving": "Moving replies",
     "prefixes": "Prefix cache hits on real vLLM",
     "operator": "The operator's cost",
 }

@@ -25,6 +25,8 @@ class Reply:
     fault: str | None
     # The longest wait for a token of a stream, the first included.
     longest_wait: float = 0
+    # The same, after the first.
+    longest_gap: float = 0
     ended: float = field(default_factory=time.monotonic)
 
 
@@ -53,7 +55,7 @@ async def complete(
     """A reply is whole only with all its tokens and a normal finish_reason: cut ones are 200s."""
     body = {"model": "sim", "prompt": prompt, "max_tokens": tokens, "stream": stream}
     got, finish, ids = 0, None, set[str]()
-    last_token, longest_wait = time.monotonic(), 0.0
+    last_token, waits = time.monotonic(), list[float]()
     try:
         async with session.post(f"{url}/v1/completions", json=body) as response:
             if response.status != 200:
@@ -67,7 +69,7 @@ async def complete(
                         ids.add(event["id"])
                         if fault := _fault_in(event["choices"][0], got, ids):
                             return Reply(fault)
-                        longest_wait = max(longest_wait, time.monotonic() - last_token)
+                        waits.append(time.monotonic() - last_token)
                         last_token = time.monotonic()
             else:
                 whole = await response.json()
@@ -79,7 +81,7 @@ async def complete(
         return Reply(f"{type(error).__name__} after {got} of {tokens} tokens: {error}")
     if got != tokens or finish not in ("length", "stop"):
         return Reply(f"{got} of {tokens} tokens, finish_reason {finish}")
-    return Reply(None, longest_wait)
+    return Reply(None, max(waits, default=0), max(waits[1:], default=0))
 
 
 def _fault_in(choice: dict[str, Any], position: int, ids: set[str]) -> str | None:

@@ -45,6 +45,18 @@ def on_node(node: str) -> Json:
     return {"spec": {"nodeSelector": {"kubernetes.io/hostname": node}}}
 
 
+def over_both_nodes(name: str) -> Json:
+    """A `podTemplate` section that spreads engines evenly over the nodes that are there."""
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "DoNotSchedule",
+        "nodeTaintsPolicy": "Honor",
+        "labelSelector": {"matchLabels": {"llmscaler.dev/deployment": name}},
+    }
+    return {"spec": {"topologySpreadConstraints": [spread]}}
+
+
 def gpu_quota(gpus: int) -> Json:
     spec = {"hard": {"requests.nvidia.com/gpu": str(gpus)}}
     return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpus"}, "spec": spec}

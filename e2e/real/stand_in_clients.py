@@ -5,8 +5,9 @@ The `openai` client sends it all, with retries off. Each reply is checked word b
 
 import asyncio
 import json
+import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import cycle, islice, product
@@ -31,6 +32,7 @@ class Reply:
     route: str
     stream: bool
     tokens: int
+    may_move: bool = False
     began: float = field(default_factory=time.monotonic)
     ended: float | None = None
     text: str = field(default="", repr=False)
@@ -48,9 +50,11 @@ class Reply:
 
     @property
     def whole(self) -> bool:
-        expected = [f"{self.rank}t{position + 1}" for position in range(self.tokens)]
+        rank = r"r\d" if self.may_move else re.escape(self.rank)
+        positions = [re.sub(f"^{rank}t", "", word) for word in self.text.split()]
+        expected = [str(position + 1) for position in range(self.tokens)]
         ran_to_its_limit = self.finish_reason in ("length", "max_tokens")
-        has_every_token = self.text.split() == expected and self.usage == self.tokens
+        has_every_token = positions == expected and self.usage == self.tokens
         return not self.error and ran_to_its_limit and has_every_token
 
     def receive(self, text: str | None, finish_reason: str | None) -> None:
@@ -131,7 +135,13 @@ KINDS = set(product(ROUTES, (True, False)))
 
 
 @asynccontextmanager
-async def load(url: str) -> AsyncIterator[list[Reply]]:
+async def load(
+    url: str,
+    kinds: Collection[tuple[str, bool]] = KINDS,
+    lengths: Sequence[int] = TOKENS,
+    *,
+    may_move: bool = False,
+) -> AsyncIterator[list[Reply]]:
     """One client of each kind sends until the block ends. Their open requests count too."""
     replies: list[Reply] = []
     stop = asyncio.Event()
@@ -142,10 +152,10 @@ async def load(url: str) -> AsyncIterator[list[Reply]]:
         async with AsyncOpenAI(
             base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=direct
         ) as client:
-            for tokens in islice(cycle(TOKENS), number, number + MAX_REQUESTS_PER_CLIENT):
+            for tokens in islice(cycle(lengths), number, number + MAX_REQUESTS_PER_CLIENT):
                 if stop.is_set():
                     return
-                replies.append(reply := Reply(route, stream, tokens))
+                replies.append(reply := Reply(route, stream, tokens, may_move))
                 try:
                     await asyncio.wait_for(ROUTES[route](client, reply), REPLY_TIMEOUT_SECONDS)
                 except Exception as error:  # Whatever reaches the caller is a lost request.
@@ -154,5 +164,5 @@ async def load(url: str) -> AsyncIterator[list[Reply]]:
                 if not reply.whole:
                     await asyncio.sleep(PAUSE_SECONDS)
 
-    async with running((keep_asking(n, *kind) for n, kind in enumerate(sorted(KINDS))), stop):
+    async with running((keep_asking(n, *kind) for n, kind in enumerate(sorted(kinds))), stop):
         yield replies

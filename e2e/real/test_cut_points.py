@@ -25,6 +25,7 @@ from tests.sidecar.rig import Sidecar
 pytestmark = [
     pytest.mark.timeout(3600),
     pytest.mark.needs.with_args(build_vllm_image),
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
 ]
 
 FLAGS = ["--served-model-name=smol", "--max-model-len=512", "--enforce-eager", "--dtype=float32"]
@@ -46,6 +47,7 @@ def chat(text, **fields):
 
 
 def kinds(tool_parser):
+    """A parser looks at the last tag in the prompt to tell whether a reply begins in thought."""
     story = {"prompt": "Once upon a time, there was a", "max_tokens": 10}
     lists = "<say>one, two\nthree\nUse it\nUser: four</say>"
     return {
@@ -61,8 +63,12 @@ def kinds(tool_parser):
         "repetition penalty": story | {"extra_body": {"repetition_penalty": 1.4, "min_tokens": 6}},
         "ids": story | {"extra_body": {"return_token_ids": True}},
         "LoRA": story | {"model": "tuned", "logprobs": 0},
-        "reasoning": chat(f"<say>{THINKS}</say>"),
-        "tools": chat(f"<say><think>Hm.</think>Let me see.{CALLS[tool_parser]}</say>", tools=TOOLS),
+        "reasoning": chat("<say><think>Is it?\n\nYes.</think>It is now.</say><think>"),
+        # Parsers differ in whether the first bytes of a character count as reasoning tokens.
+        "wide reasoning": chat(f"<say>{THINKS}</say><think>", stream_options=None),
+        "tools": chat(
+            f"<say><think>Hm.</think>Let me see.{CALLS[tool_parser]}</say><think>", tools=TOOLS
+        ),
     }
 
 
@@ -128,8 +134,8 @@ async def front(vllm, tmp_path):
 async def read(url, fields, cuts=()):
     """What the client has seen, how many events that took, and the header that cut it."""
     plan = " ".join([uuid.uuid4().hex, *map(str, cuts)])
-    fields = {"model": "smol", "temperature": 0, "stream": True} | fields
-    fields |= {"stream_options": {"include_usage": True}, "extra_headers": {CUT_HEADER: plan}}
+    usual = {"model": "smol", "temperature": 0, "stream_options": {"include_usage": True}}
+    fields = usual | fields | {"stream": True, "extra_headers": {CUT_HEADER: plan}}
     seen, ids, events = {}, set(), 0
 
     def add(key, value):
@@ -141,16 +147,22 @@ async def read(url, fields, cuts=()):
         async for chunk in await route.create(**fields):
             data, events = chunk.model_dump(exclude_none=True), events + 1
             ids.add((chunk.id, chunk.created, chunk.model))
-            add("usage", [data["usage"]] if "usage" in data else None)
+            add("usage", chunk.usage and [counts_of(chunk.usage)])
             add("prompt", data.get("prompt_token_ids"))
             for part in data["choices"]:
                 index, delta = part.pop("index"), part.pop("delta", {})
                 for call in delta.pop("tool_calls", []):
                     delta |= {f"{k} {call['index']}": v for k, v in call["function"].items()}
-                for name, value in (part.pop("logprobs", {}) | part | delta).items():
+                logprobs = {f"logprobs {k}": v for k, v in part.pop("logprobs", {}).items()}
+                for name, value in (logprobs | part | delta).items():
                     add((index, name), rounded(value))
     assert len(ids) == 1
     return seen, events, plan
+
+
+def counts_of(usage):
+    thought = usage.completion_tokens_details and usage.completion_tokens_details.reasoning_tokens
+    return usage.prompt_tokens, usage.completion_tokens, usage.total_tokens, thought or 0
 
 
 def rounded(value):
@@ -176,21 +188,19 @@ async def test_every_cut_gives_the_uninterrupted_reply(front, vllm, parsers, cap
                 outcome = "exact" if cutter.cuts[plan] else "ended before the cut"
                 if seen != expected:
                     outcome = "wrong"
+                    differences = {k: (v, expected.get(k)) for k, v in seen.items()}
                     wrong.append(
-                        (name, cuts, {k: v for k, v in seen.items() if v != expected.get(k)})
+                        (name, cuts, {k: v for k, v in differences.items() if v[0] != v[1]})
                     )
             counts.setdefault(name, {}).setdefault(outcome, []).append(cuts)
 
     for name, fields in kinds(parsers[1]).items():
-        if os.environ.get("KIND", "") not in name:
-            continue
         expected, events, _ = await read(vllm, fields)
         once = [(each,) for each in range(1, events + 2)]
         twice = [(each, 3) for each in range(2, events - 4, 5)]
         await asyncio.gather(*(cut(name, fields, expected, cuts) for cuts in once + twice))
         with capsys.disabled():
             print(f"\n{name}:", {k: len(v) if k == "exact" else v for k, v in counts[name].items()})
-            print(*[each for each in wrong if each[0] == name][:2], expected if wrong else "")
 
     assert wrong == []
     lost = {name for name, each in counts.items() if any("error" in key for key in each)}

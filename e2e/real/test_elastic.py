@@ -1,6 +1,7 @@
 """vLLM's own wheel is resized on real Ray. Only its GPU worker is ours: see stand_in/."""
 
 import asyncio
+import math
 import signal
 import time
 
@@ -14,6 +15,7 @@ from e2e.real.stand_in_clients import KINDS, load
 from e2e.scenarios.steps import (
     failure_of,
     leader_of,
+    moves_of,
     pod_url,
     progress_of,
     share_memory,
@@ -108,6 +110,31 @@ async def test_every_resize_keeps_every_token_and_the_leader(space, image, repor
     assert lost(replies) == []
     assert identity(space.all_pods[leader]) == before
     assert (len(space.events("GPUReleased")), space.departures.out_of_order()) == (4, {})
+
+
+async def test_behind_a_balancer_long_replies_are_set_aside_and_none_is_lost(space, image, report):
+    url, leader = await serving(space, image, 2, balancer={})
+    before = identity(space.all_pods[leader])
+    streams = [("chat", True), ("completions", True)] * 2
+    async with (
+        # Of two minutes.
+        load(url, streams, (2400,), may_move=True) as long,
+        load(url, may_move=True) as short,
+    ):
+        for size in (3, 4, 3, 2, 4, 2):
+            began = time.monotonic()
+            await space.scale(NAME, size)
+            await space.settled(NAME, size, GROWTH_SECONDS)
+            took = time.monotonic() - began
+            await asyncio.sleep(5)
+            wait = max(r.longest_wait for r in short if r.stream and (r.ended or math.inf) > began)
+            report(f"to {size} ranks in {took:.0f} s, with a pause of {wait:.1f} s")
+    moves = await moves_of(space)
+    report(f"long: {summary(long)}; short: {summary(short)}; moves: {dict(moves)}")
+    assert lost(long + short) == []
+    assert moves["resize", "continued"] >= 12
+    assert max(reply.longest_wait for reply in short if reply.stream) < 60
+    assert identity(space.all_pods[leader]) == before
 
 
 async def test_a_rank_that_lingers_blocks_growth_onto_its_gpu(space, image, report):

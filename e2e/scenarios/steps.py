@@ -2,13 +2,17 @@
 
 import asyncio
 import json
+from collections import Counter
 from typing import Any
+
+import aiohttp
 
 from e2e.harness.departures import condition
 from e2e.harness.kubectl import Json
 from e2e.harness.load import Reply, complete_once
 from e2e.harness.namespace import Namespace, identity
 from e2e.harness.objects import gpu_quota, node_tool
+from llmscaler.common.prometheus_text import samples
 
 # The kubelet then runs the preStop hook and stops the containers, with no deletionTimestamp.
 ENDED_BY_THE_KUBELET = {"spec": {"activeDeadlineSeconds": 1}}
@@ -82,6 +86,24 @@ def balancers(space: Namespace, name: str = "llm") -> dict[str, Json]:
         for pod_name, pod in space.all_pods.items()
         if pod["metadata"]["labels"].get("llmscaler.dev/balancer") == name
     }
+
+
+async def moves_of(space: Namespace, name: str = "llm") -> Counter[tuple[str, str]]:
+    """By cause and outcome, over all balancers."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for pod in balancers(space, name):
+        async with aiohttp.request("GET", f"http://{address_of(space, pod)}:8100/metrics") as page:
+            for each in samples(await page.text(), "llmscaler_balancer_moves_total"):
+                counts[each.labels["cause"], each.labels["outcome"]] += int(each.value)
+    return counts
+
+
+async def busiest(space: Namespace, requests: int, name: str = "llm") -> str:
+    """The pod with the most, once the engines have that many in all."""
+    async with asyncio.timeout(20):
+        while sum((counts := await space.requests_by_pod(name)).values()) < requests:
+            await asyncio.sleep(0.05)
+    return max(counts, key=counts.__getitem__)
 
 
 def identities(space: Namespace) -> dict[str, tuple[str, list[str]]]:

@@ -8,7 +8,7 @@ import pytest
 
 from e2e.harness import faults
 from e2e.harness.load import load
-from e2e.harness.objects import node_tool
+from e2e.harness.objects import node_tool, over_both_nodes
 from e2e.scenarios.nodes import NODE_1, NODE_2
 from e2e.scenarios.steps import faults as faults_of
 from e2e.scenarios.steps import is_ready, open_requests, pod_url, serving
@@ -20,14 +20,7 @@ pytestmark = [pytest.mark.alone, pytest.mark.timeout(600)]
 async def test_only_the_requests_on_that_pod_are_lost_and_it_heals(space, figure, part):
     # Room for one pod on the second node, and the spread puts one there.
     await space.apply(node_tool("others", NODE_2, "sleep", "infinity", gpus=15))
-    spread = {
-        "maxSkew": 1,
-        "topologyKey": "kubernetes.io/hostname",
-        "whenUnsatisfiable": "DoNotSchedule",
-        "nodeTaintsPolicy": "Honor",
-        "labelSelector": {"matchLabels": {"llmscaler.dev/deployment": "llm"}},
-    }
-    url = await serving(space, 2, podTemplate={"spec": {"topologySpreadConstraints": [spread]}})
+    url = await serving(space, 2, podTemplate=over_both_nodes("llm"))
     by_node = {pod["spec"]["nodeName"]: name for name, pod in space.pods("llm").items()}
     survivor, victim = by_node[NODE_1], by_node[NODE_2]
     doomed = await open_requests(space, victim, tokens=600)

@@ -20,17 +20,19 @@ from llmscaler.api.names import ENGINE_PORT, PROXY_PORT
 PODS = [f"127.0.1.{number}" for number in range(1, 65)]
 STREAMS = (256, 2560)
 PROBE_SECONDS = 3
+MOVABLE = "all movable"
 ADDED = "ms added to first byte, both hops"
 
 
 def measure(stage: Stage) -> Figures:
-    figures: Figures = {OURS: {ADDED: _added_ms(stage)}, "nginx": {}}
+    figures: Figures = {OURS: {ADDED: _added_ms(stage)}, MOVABLE: {}, "nginx": {}}
     for count in STREAMS:
-        fronts = {OURS: stage.balancer(FRONT, PODS), "nginx": stage.nginx(PODS)}
+        balancer = stage.balancer(FRONT, PODS)
+        fronts = {OURS: balancer, MOVABLE: balancer, "nginx": stage.nginx(PODS)}
         for name, front in fronts.items():
             pods = running(_stand_in(count, PODS))
             with pods as [stand_ins], running(front) as [pid], _own_core(pid, stand_ins):
-                values = uvloop.run(_under_streams(pid, count))
+                values = uvloop.run(_under_streams(pid, count, movable=name == MOVABLE))
             figures[name] |= {f"{measure}_{count}": value for measure, value in values.items()}
     return figures
 
@@ -66,10 +68,10 @@ def _own_core(pid: int, stand_ins: int) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-async def _under_streams(pid: int, count: int) -> dict[str, float]:
+async def _under_streams(pid: int, count: int, *, movable: bool) -> dict[str, float]:
     # Until it has heard from every engine.
     await asyncio.sleep(WARM_UP_SECONDS)
-    async with streaming(PROXY_PORT, count, FRONT) as tally:
+    async with streaming(PROXY_PORT, count, FRONT, movable=movable) as tally:
         await asyncio.sleep(WARM_UP_SECONDS)
         began, chunks, cpu = time.monotonic(), tally.chunks, cpu_seconds(pid)
         await asyncio.sleep(CPU_SECONDS)

@@ -92,6 +92,7 @@ class Stage:
             peers=[each for each in peers if each != ip],
             max_queued_requests=2048,
             queue_timeout_seconds=600,
+            move_after_seconds=30,
         )
         stored = self.folder / f"{ip}.json"
         stored.write_text(Progress(intent=Intent(balancing=balancing)).to_json())

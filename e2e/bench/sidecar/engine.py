@@ -26,11 +26,21 @@ from llmscaler.sidecar.http.messages import chunk
 
 STREAM_PATH = "/v1/chat/completions"
 CHUNKS_PER_SECOND = 50
-EVENT = b"data: %b\n\n" % (b"x" * 192)
+# As vLLM's, without and with the token's id.
+EVENT = (
+    b'data: {"id":"chatcmpl-989ed20b22d7a034","object":"chat.completion.chunk","created":1,'
+    b'"model":"b","choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
+    b'"finish_reason":null,"token_ids":null}]}\n\n'
+)
+EVENT_WITH_ID = EVENT.replace(b'"token_ids":null', b'"token_ids":[12345]')
+# They stand for the reply so far, which would take minutes to send.
+PROMPT_TOKENS = 4000
 # An engine that cannot keep the pace slows down, and still answers new requests between turns.
 MOST_CHUNKS_PER_TURN = 64
 
-_CHUNK = b"%x\r\n%b\r\n" % (len(EVENT), EVENT)
+_CHUNK, _CHUNK_WITH_ID = chunk(EVENT), chunk(EVENT_WITH_ID)
+_PROMPT = b'}],"prompt_token_ids":[%b]}' % b",".join([b"12345"] * PROMPT_TOKENS)
+_OPENING = chunk(EVENT_WITH_ID.replace(b"}]}", _PROMPT))
 _STREAM = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 )
@@ -38,12 +48,15 @@ _STREAM = (
 _DOCUMENT = json.dumps({"data": [{"id": "bench"}], "choices": [{"text": "x"}]}).encode()
 _REPLY = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(_DOCUMENT), _DOCUMENT)
 
+# Each with the chunk that it is sent.
+Streams = deque[tuple[asyncio.Transport, bytes]]
+
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, streams: deque[asyncio.Transport]) -> None:
+    def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._parser = httptools.HttpRequestParser(self)
-        self._url = b""
+        self._url = self._body = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -54,11 +67,15 @@ class _Connection(asyncio.Protocol):
     def on_url(self, part: bytes) -> None:
         self._url += part
 
+    def on_body(self, piece: bytes) -> None:
+        self._body += piece
+
     def on_message_complete(self) -> None:
         path, self._url = self._url.decode(), b""
+        has_ids, self._body = b"return_token_ids" in self._body, b""
         if path == STREAM_PATH:
-            self._transport.write(_STREAM + _CHUNK)
-            self._streams.append(self._transport)
+            self._transport.write(_STREAM + (_OPENING if has_ids else _CHUNK))
+            self._streams.append((self._transport, _CHUNK_WITH_ID if has_ids else _CHUNK))
         elif path == LOAD_PATH:
             self._transport.write(_STREAM)
             self._report()
@@ -74,7 +91,7 @@ class _Connection(asyncio.Protocol):
 
 
 async def _main(count: int, pods: list[str]) -> None:
-    streams: deque[asyncio.Transport] = deque()
+    streams: Streams = deque()
     loop = asyncio.get_running_loop()
 
     async def serve(sock: socket.socket) -> None:
@@ -91,7 +108,7 @@ async def _main(count: int, pods: list[str]) -> None:
         await _pace(streams)
 
 
-async def _pace(streams: deque[asyncio.Transport]) -> None:
+async def _pace(streams: Streams) -> None:
     owed, before = 0.0, time.monotonic()
     while True:
         await asyncio.sleep(0.001 if owed < 1 else 0)
@@ -100,8 +117,9 @@ async def _pace(streams: deque[asyncio.Transport]) -> None:
         before = now
         for _ in range(min(math.floor(owed), MOST_CHUNKS_PER_TURN)):
             owed -= 1
-            if not (stream := streams.popleft()).is_closing():
-                stream.write(_CHUNK)
+            transport, data = stream = streams.popleft()
+            if not transport.is_closing():
+                transport.write(data)
                 streams.append(stream)
 
 

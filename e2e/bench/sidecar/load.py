@@ -17,11 +17,7 @@ OPENED_AT_ONCE = 256
 PROBE_PAUSE_SECONDS = 0.005
 
 _BODY = b'{"model": "bench", "prompt": "%b"}' % (b"x" * 200)
-_REQUEST = b"POST %b HTTP/1.1\r\nHost: bench\r\nContent-Length: %d\r\n\r\n%b" % (
-    STREAM_PATH.encode(),
-    len(_BODY),
-    _BODY,
-)
+_MOVABLE = b'{"model": "bench", "stream": true, "messages": [{"content": "%b"}]}' % (b"x" * 200)
 
 
 @dataclass
@@ -37,7 +33,8 @@ class Tally:
 
 
 class _Stream(asyncio.Protocol):
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Tally, body: bytes) -> None:
+        self._body = body
         self.answered = asyncio.Event()
         self._tally = tally
         self._parser = httptools.HttpResponseParser(self)
@@ -45,7 +42,10 @@ class _Stream(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._tally.transports.append(self._transport)
-        self._transport.write(_REQUEST)
+        head = b"POST %b HTTP/1.1\r\nHost: bench\r\n" % STREAM_PATH.encode()
+        self._transport.write(
+            b"%bContent-Length: %d\r\n\r\n%b" % (head, len(self._body), self._body)
+        )
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
@@ -65,14 +65,16 @@ class _Stream(asyncio.Protocol):
 
 
 @asynccontextmanager
-async def streaming(port: int, streams: int, ip: str = "127.0.0.1") -> AsyncIterator[Tally]:
+async def streaming(
+    port: int, streams: int, ip: str = "127.0.0.1", *, movable: bool = False
+) -> AsyncIterator[Tally]:
     """Enters once every stream has its answer."""
     tally, loop = Tally(), asyncio.get_running_loop()
-    turns = asyncio.Semaphore(OPENED_AT_ONCE)
+    turns, body = asyncio.Semaphore(OPENED_AT_ONCE), _MOVABLE if movable else _BODY
 
     async def open_one() -> None:
         async with turns:
-            _, stream = await loop.create_connection(lambda: _Stream(tally), ip, port)
+            _, stream = await loop.create_connection(lambda: _Stream(tally, body), ip, port)
             await stream.answered.wait()
 
     try:

@@ -42,6 +42,7 @@ class StandInWorker(WorkerBase):  # type: ignore[misc]
         parallel = self.parallel_config
         self._dp_rank: int = parallel.data_parallel_rank
         self._prompt_lengths: dict[str, int] = {}
+        self._first_new: dict[str, int] = {}
         self._background = ThreadPoolExecutor(max_workers=1)
         self._next_group: Future[ExpertGroup] = Future()
         for index in ray.get_gpu_ids():
@@ -96,6 +97,7 @@ class StandInWorker(WorkerBase):  # type: ignore[misc]
         """None tells vLLM to call `sample_tokens` next."""
         for request in batch.finished_req_ids:
             self._prompt_lengths.pop(request, None)
+            self._first_new.pop(request, None)
         if not batch.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self.execute_dummy_batch()
@@ -107,8 +109,11 @@ class StandInWorker(WorkerBase):  # type: ignore[misc]
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for new in batch.scheduled_new_reqs:
             computed[new.req_id] = new.num_computed_tokens
-            self._prompt_lengths.setdefault(new.req_id, len(new.prompt_token_ids))
-        # Below 1 while a prompt is still being read.
+            # A reply that has moved has its own words in the prompt, and counts on from them.
+            others = sum(token < token_id(0, 1) for token in new.prompt_token_ids)
+            self._prompt_lengths.setdefault(new.req_id, others)
+            self._first_new.setdefault(new.req_id, len(new.prompt_token_ids) - others + 1)
+        # Below the first new one while a prompt is still being read.
         positions = {
             request: computed[request] + tokens - self._prompt_lengths[request] + 1
             for request, tokens in batch.num_scheduled_tokens.items()
@@ -117,8 +122,8 @@ class StandInWorker(WorkerBase):  # type: ignore[misc]
             req_ids=list(positions),
             req_id_to_index={request: index for index, request in enumerate(positions)},
             sampled_token_ids=[
-                [token_id(self._dp_rank, position)] if position > 0 else []
-                for position in positions.values()
+                [token_id(self._dp_rank, position)] if position >= self._first_new[request] else []
+                for request, position in positions.items()
             ],
         )
 

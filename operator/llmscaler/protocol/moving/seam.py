@@ -85,5 +85,10 @@ class Seam:
             return
         goes_on = shown.startswith(words.rstrip()) or (shown and words.startswith(shown))
         is_back_in_thought = name in events.REASONING and before not in events.REASONING
-        if is_back_in_thought or (words.strip() and not (goes_on and name == before)):
+        hides_an_end = before == "content" and text.startswith("</") and not shown.startswith("<")
+        if (
+            is_back_in_thought
+            or hides_an_end
+            or (words.strip() and not (goes_on and name == before))
+        ):
             raise MismatchError("the engine's parser did not take it up where it was")

@@ -55,9 +55,8 @@ class Choice:
     def last_text(self, pieces: int = TAIL_EVENTS) -> str:
         return str(from_json(b'"%b"' % b"".join(list(self.tail)[-pieces:])))
 
-    def note_texts(self, texts: list[tuple[str, str]]) -> None:
-        """Before the event's ids are added, and after those of the `held` that it follows."""
-        before = self.tokens - sum(len(_ids_of(each)) for each in self.held)
+    def note_texts(self, texts: list[tuple[str, str]], before: int) -> None:
+        """`before` is the count of tokens without those of `held`, which may be a tag."""
         if self.held or not texts:
             self.tail.clear()
         for name, text in texts:
@@ -239,8 +238,9 @@ class Stream:
             return b""
         if texts and part.get("token_ids") is None and self._transcript.is_kept:
             self._transcript.forget()
+        before = choice.tokens
         earlier = b"".join([self._emit(each, choice) for each in choice.held])
-        choice.note_texts(texts)
+        choice.note_texts(texts, before)
         choice.is_flushed = not ids
         choice.held.clear()
         choice.calls_a_tool |= is_tool_call
