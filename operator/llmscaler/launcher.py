@@ -57,6 +57,15 @@ KNOCK_ON = re.compile(
 )
 SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
 
+# Downloaded weights and compiled code: the variable that moves each, and where it usually is.
+CACHES = {
+    "HF_HOME": "~/.cache/huggingface",
+    "VLLM_CACHE_ROOT": "~/.cache/vllm",
+    "SGLANG_CACHE_DIR": "~/.cache/sglang",
+    "FLASHINFER_WORKSPACE_BASE": "~/.cache/flashinfer",
+    "TRITON_CACHE_DIR": "~/.triton",
+}
+
 
 class StoppedError(Exception):
     """SIGTERM has arrived."""
@@ -313,6 +322,18 @@ def strip_api_key() -> None:
         os.environ["VLLM_API_KEY"] = key
 
 
+def keep_caches(folders: list[str]) -> None:
+    """Out of the container's own layer, which a restart empties. What the user has set up stays."""
+    writable = [each for each in folders if os.access(each, os.W_OK)]
+    if not writable or "XDG_CACHE_HOME" in os.environ:
+        return
+    for variable, usual in CACHES.items():
+        path = Path(os.path.expanduser(usual))  # noqa: PTH111 - Path's own raises with no home.
+        is_mounted = any(map(os.path.ismount, list(path.parents)[:-1]))
+        if not (os.path.lexists(path) or is_mounted):
+            os.environ.setdefault(variable, f"{writable[0]}/{variable.lower()}")
+
+
 def is_older(package: str, release: str) -> bool:
     """False where the installed release is unknown, as that of a build from untagged source is."""
     try:
@@ -377,6 +398,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ray-dashboard")
     parser.add_argument("--await-gpus", type=int, help="wait until Ray has this many GPUs")
     parser.add_argument("--newer-flags", type=json.loads, default={}, help="flag: [package, since]")
+    parser.add_argument("--cache", action="append", default=[], help="the first writable is used")
     parser.add_argument("command", nargs="+")
     return parser.parse_args()
 
@@ -420,6 +442,7 @@ def run(options: argparse.Namespace, children: Children) -> int:
 def main() -> int:
     options = parse_arguments()
     strip_api_key()
+    keep_caches(options.cache)
     # Before any thread starts, so that all of them have the signals blocked.
     children = Children()
     cause, failure = RootCause(), ""

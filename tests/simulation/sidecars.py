@@ -168,7 +168,7 @@ class Front(Sidecar):
 
     def __init__(self, pod):
         super().__init__(pod)
-        self.duty = serving.ServingRole(self.config.drain, self.operator)
+        self.duty = serving.ServingRole(self.config, self.operator)
         self.duty._serves = lambda: self.serving
         self.duty._is_dead = lambda: self.dead
         self.duty._is_stuck = lambda: self.hopeless

@@ -94,6 +94,23 @@ tests:
               summary: team/llm has been at maxReplicas for 30 minutes.
               runbook_url: docs/runbook.md#at-the-maximum
 
+  - name: a little below the target is no alarm
+    interval: 1m
+    input_series:
+      - series: llmscaler_on_time_ratio{namespace="team", llmdeployment="llm"}
+        values: 0.93+0x29 0.8+0x30
+      - series: llmscaler_on_time_target_ratio{namespace="team", llmdeployment="llm"}
+        values: 0.95+0x60
+    alert_rule_test:
+      - {alertname: LLMScalerRequestsLate, eval_time: 44m}
+      - alertname: LLMScalerRequestsLate
+        eval_time: 46m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: team, llmdeployment: llm}
+            exp_annotations:
+              summary: team/llm misses its latency target.
+              runbook_url: docs/runbook.md#late-requests
+
   - name: a standby alone is no leader
     interval: 1m
     input_series:

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -22,6 +23,7 @@ from llmscaler.controller import metrics, queue
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.sidecar import metrics as sidecar_metrics
 from llmscaler.sidecar.balancer.metrics import BalancerMetrics
+from llmscaler.sidecar.proxy.timing import Timing
 from tests.api_server.rig import ROOT, rendered
 from tests.prometheus import free_address, prometheus_server
 
@@ -53,7 +55,9 @@ def in_trouble():
     status = Status(
         desired_replicas=4, ready_replicas=3, conditions=conditions, gpu_verdicts=[VERDICT]
     )
-    return body("llm", {"replicas": 4, "autoscaling": {"maxReplicas": 4}}, status.to_dict())
+    policy = {"maxReplicas": 4, "latency": {"firstTokenSeconds": 2, "percent": 95}}
+    late = {"autoscaling": {"latency": {"replicasNeeded": 6, "onTimePercent": 80}}}
+    return body("llm", {"replicas": 4, "autoscaling": policy}, status.to_dict() | late)
 
 
 def port_of(address):
@@ -107,6 +111,7 @@ async def test_the_metrics_tell_what_the_objects_do(operator):
     )
     assert values("pod_leaving_limit_seconds") == [300, 300]
     assert values("requests_cut_total") == [2]
+    assert values("replicas_needed") + values("on_time_ratio") == [6, 0.8]
     assert values("gpu_verdicts_total", outcome="Leaked") == [1]
     assert values("gpu_verdicts_total", outcome="Released") == [0]
 
@@ -148,7 +153,11 @@ async def test_every_query_of_the_dashboard_has_data_and_two_replicas_count_once
         balancer.note_reply(200)
         balancer.note_retry("refused")
         balancer.note_wait(0.2)
-        readings = sidecar_metrics.Readings(5, 1, 0.5, 1, {200: 1}, balancer.collect([]))
+        balancer.note_move("drain", "continued")
+        client = SimpleNamespace(status=200, events=12, first_sent_at=1)
+        timing.note_end(SimpleNamespace(client=client, placed_at=0.5, waited_in_engine=0), 0, 2)
+        others = balancer.collect([]) + timing.collect()
+        readings = sidecar_metrics.Readings(5, 1, 0.5, 1, {200: 1}, others)
         return web.Response(body=sidecar_metrics.page("llm", readings))
 
     async def answer(query):
@@ -158,7 +167,7 @@ async def test_every_query_of_the_dashboard_has_data_and_two_replicas_count_once
         assert reply["status"] == "success", query
         return [each["value"][1] for each in reply["data"]["result"]]
 
-    balancer = BalancerMetrics("llm")
+    balancer, timing = BalancerMetrics("llm"), Timing("llm")
     variables = {"$namespace": "team", "$llmdeployment": ".+"}
     variables |= {"$__rate_interval": "1m", "$__range": "1h"}
     scraped_thrice = "count(sum_over_time(up[1m]) > 2 and up == 1)"

@@ -50,6 +50,15 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} has been at maxReplicas for 30 minutes."
           runbook_url: docs/runbook.md#at-the-maximum
 
+      - alert: LLMScalerRequestsLate
+        # Twice the late share that the target allows, or one in two healthy deployments would fire.
+        expr: max by (namespace, llmdeployment) (1 - llmscaler_on_time_ratio > 2 * (1 - llmscaler_on_time_target_ratio))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} misses its latency target."
+          runbook_url: docs/runbook.md#late-requests
+
       - alert: LLMScalerNoLeader
         expr: absent(llmscaler_leader == 1)
         for: 5m

@@ -209,13 +209,14 @@ spec:
               cache:
                 properties:
                   claimName:
-                    description: A PersistentVolumeClaim that keeps downloaded weights between pods.
+                    description: A PersistentVolumeClaim that keeps downloaded weights and compiled code
+                      between pods.
                     minLength: 1
                     type: string
                 required:
                 - claimName
                 type: object
-                description: Where model weights are kept.
+                description: Where weights and compiled code are kept.
               gpu:
                 properties:
                   resource:
@@ -397,9 +398,80 @@ spec:
                     maximum: 1024
                     minimum: 1
                     type: integer
+                  latency:
+                    properties:
+                      firstTokenSeconds:
+                        description: How long a request may wait for its first token, beyond its prompt's
+                          own prefill on an idle engine. One that is not streamed is judged by its time
+                          in a queue.
+                        maximum: 3600
+                        minimum: 0.001
+                        type: number
+                      perTokenSeconds:
+                        maximum: 3600
+                        minimum: 0.0001
+                        type: number
+                        description: How long each further token may take, on average, with one second
+                          to spare in a reply.
+                      percent:
+                        default: 95
+                        description: The share of requests that should be on time.
+                        maximum: 99.99
+                        minimum: 50
+                        type: number
+                    required:
+                    - firstTokenSeconds
+                    type: object
+                    description: How long users will wait. The size then follows the work that arrives.
+                  schedules:
+                    items:
+                      properties:
+                        minReplicas:
+                          description: The smallest size during this time. Pods are started early enough
+                            to serve at `start`.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                        start:
+                          description: A time of day, such as "08:30", in quotes.
+                          pattern: ^([01]?[0-9]|2[0-3]):[0-5][0-9]$
+                          type: string
+                        end:
+                          description: The same. If it is not after `start`, it is on the next day.
+                          pattern: ^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$
+                          type: string
+                        days:
+                          items:
+                            enum:
+                            - Mon
+                            - Tue
+                            - Wed
+                            - Thu
+                            - Fri
+                            - Sat
+                            - Sun
+                            type: string
+                          maxItems: 7
+                          minItems: 1
+                          type: array
+                          description: 'The days on which it starts. Unset: every day.'
+                        timeZone:
+                          default: UTC
+                          description: An IANA name, such as Europe/Berlin.
+                          maxLength: 64
+                          type: string
+                      required:
+                      - minReplicas
+                      - start
+                      - end
+                      type: object
+                    maxItems: 32
+                    type: array
+                    description: Minimum sizes by time of day and week, up to `maxReplicas`.
                   targetConcurrency:
                     default: 32
-                    description: Requests in flight for each rank, queued ones included.
+                    description: Requests in flight for each rank, queued ones included. With `latency`,
+                      it counts only until the engine's costs are learned.
                     minimum: 1
                     type: integer
                   targetKvCachePercent:
@@ -635,6 +707,9 @@ spec:
               url:
                 type: string
                 description: The model's address in the cluster.
+              startSeconds:
+                type: integer
+                description: How long the last engine took from the making of its pod until it served.
               engines:
                 description: Each engine.
                 items:
@@ -826,6 +901,81 @@ spec:
                 description: The members of each router.
               autoscaling:
                 properties:
+                  latency:
+                    properties:
+                      message:
+                        description: The figures below, in a sentence.
+                        type: string
+                      replicasNeeded:
+                        type: integer
+                        description: The size that the target calls for. Unset until the engine's costs
+                          are learned.
+                      requestsPerSecond:
+                        description: What has arrived in the last minute.
+                        type: number
+                      requestsPerReplica:
+                        type: number
+                        description: How many such requests a second one rank can serve on time, if they
+                          came evenly.
+                      onTimePercent:
+                        type: number
+                        description: Of the requests that ended in about the last five minutes.
+                      tailSeconds:
+                        type: number
+                        description: 99% of them had their first token within this time.
+                      problem:
+                        type: string
+                        description: Why no size would meet the target.
+                      headroom:
+                        default: 1
+                        description: A factor on the work. It rises while requests are late on a size
+                          that should be enough.
+                        type: number
+                      costs:
+                        properties:
+                          stepSeconds:
+                            description: What a step takes, however few requests are in it.
+                            type: number
+                          byteSeconds:
+                            description: What each byte of a prompt adds.
+                            type: number
+                          tokenSeconds:
+                            description: What each generated token adds.
+                            type: number
+                          replyTokens:
+                            description: The mean length of a reply.
+                            type: number
+                          batch:
+                            description: How many requests a rank is taken to run at once, at most.
+                            type: number
+                          isBatchKnown:
+                            default: false
+                            description: Whether an engine has been seen full. Until then, `batch` is
+                              twice the most that have run.
+                            type: boolean
+                        required:
+                        - stepSeconds
+                        - byteSeconds
+                        - tokenSeconds
+                        - replyTokens
+                        - batch
+                        type: object
+                        description: What has been learned of the engine.
+                      revision:
+                        description: A digest of the spec that `costs` were learned from.
+                        type: string
+                      time:
+                        description: When this was written. It follows the load once a minute, or when
+                          the need changes.
+                        format: date-time
+                        type: string
+                    required:
+                    - message
+                    - requestsPerSecond
+                    - revision
+                    - time
+                    type: object
+                    description: Why `autoscaling.latency` asks for its size.
                   lows:
                     description: The stabilisation window, largest size first. Kept here, it outlives
                       the operator.

@@ -41,6 +41,8 @@ class LoadReport(Model):
     # It has room while both are above 0. None is no limit.
     free_places: int | None = None
     free_bytes: int | None = None
+    # While this is not above 0, another prefill would make its running replies late.
+    spare_bytes: int | None = None
     # It has just shown a queue of its own, which another request would join.
     queueing: bool = False
     # So that a report follows each refusal.

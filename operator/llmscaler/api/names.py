@@ -51,6 +51,7 @@ OUR_CONTAINERS = (SIDECAR_CONTAINER, ACTIVATOR_CONTAINER, BALANCER_CONTAINER)
 METRICS_GROUP = "custom.metrics.k8s.io"
 # The same in Prometheus and in the custom metrics API, so that one HPA works with either.
 IN_FLIGHT_METRIC = "llmscaler_requests_in_flight"
+NEEDED_METRIC = "llmscaler_replicas_needed"
 QUEUED_METRIC = "llmscaler_requests_queued"
 KV_CACHE_METRIC = "llmscaler_kv_cache_usage"
 

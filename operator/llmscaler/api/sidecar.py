@@ -8,6 +8,7 @@ from llmscaler.api.base import Json, Model
 from llmscaler.api.engine import EngineType
 from llmscaler.api.gpus import MAX_AGE_SECONDS
 from llmscaler.api.spec import Drain, Elastic, Health, LiveSettings, Probe
+from llmscaler.api.traffic import Arrivals, Effort, Target
 
 CONFIG_ENV = "LLMSCALER_CONFIG"
 API_KEY_ENV = "LLMSCALER_ENGINE_API_KEY"
@@ -28,7 +29,7 @@ HEARTBEAT_SECONDS = 2.0
 LINGER_SHARE = 0.75
 # The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
 HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
-# From 2, an intent may have `settings` and a `deadline`; from 3, `balancing` and
+# From 2, an intent may have `settings` and a `deadline`; from 3, `balancing`, `target` and
 # `behind_balancers`. A sidecar echoes only the fields that it knows, and the operator waits for an
 # equal echo.
 PROTOCOL = 3
@@ -116,6 +117,8 @@ class Intent(Model):
     balancing: Balancing | None = None
     # To an engine that only balancers are meant to call, so that its drain needs no quiet time.
     behind_balancers: bool | None = None
+    # With `autoscaling.latency`, to every pod that takes requests.
+    target: Target | None = None
 
 
 class Load(Model):
@@ -126,6 +129,9 @@ class Load(Model):
     # From the engine's gauges; None while those are unknown.
     waiting_in_engine: int | None = None
     kv_cache: float | None = None
+    # Only while the intent has a `target`.
+    arrivals: Arrivals | None = None
+    effort: Effort | None = None
 
     @property
     def requests(self) -> int:

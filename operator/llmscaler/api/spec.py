@@ -3,6 +3,7 @@
 from functools import cached_property
 from math import ceil
 from typing import Literal
+from zoneinfo import ZoneInfo
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
@@ -16,12 +17,13 @@ MAX_RANKS = 1024
 HOUR, DAY = 3600, 86_400
 
 Probe = Literal["generate", "embed", "rerank", "http"]
+Day = Literal["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
 OnLeak = Literal["Report", "Taint"]
 
 
 class Cache(Model):
     claim_name: str = Field(min_length=1)
-    """A PersistentVolumeClaim that keeps downloaded weights between pods."""
+    """A PersistentVolumeClaim that keeps downloaded weights and compiled code between pods."""
 
 
 class Release(Model):
@@ -142,6 +144,39 @@ class Query(Model):
     """How much of that number one rank should carry."""
 
 
+class Latency(Model):
+    first_token_seconds: float = Field(ge=0.001, le=HOUR)
+    """How long a request may wait for its first token, beyond its prompt's own prefill on an idle
+    engine. One that is not streamed is judged by its time in a queue."""
+    per_token_seconds: float | None = Field(None, ge=0.0001, le=HOUR)
+    """How long each further token may take, on average, with one second to spare in a reply."""
+    percent: float = Field(95, ge=50, le=99.99)
+    """The share of requests that should be on time."""
+
+
+class Schedule(Model):
+    min_replicas: int = Field(ge=1, le=MAX_RANKS)
+    """The smallest size during this time. Pods are started early enough to serve at `start`."""
+    start: str = Field(pattern="^([01]?[0-9]|2[0-3]):[0-5][0-9]$")
+    """A time of day, such as "08:30", in quotes."""
+    end: str = Field(pattern="^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$")
+    """The same. If it is not after `start`, it is on the next day."""
+    days: list[Day] | None = Field(None, min_length=1, max_length=7)
+    """The days on which it starts. Unset: every day."""
+    time_zone: str = Field("UTC", max_length=64)
+    """An IANA name, such as Europe/Berlin."""
+
+    @field_validator("time_zone")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (LookupError, ValueError, OSError):
+            message = "is no IANA time zone, such as Europe/Berlin"
+            raise PydanticCustomError("unknown_zone", message) from None
+        return name
+
+
 class Autoscaling(Model):
     model_config = ConfigDict(
         json_schema_extra=rules(
@@ -153,8 +188,13 @@ class Autoscaling(Model):
     """The smallest size. With 0 the deployment sleeps when idle, and a request wakes it."""
     max_replicas: int = Field(ge=1, le=MAX_RANKS)
     """The largest size."""
+    latency: Latency | None = None
+    """How long users will wait. The size then follows the work that arrives."""
+    schedules: list[Schedule] | None = Field(None, max_length=32)
+    """Minimum sizes by time of day and week, up to `maxReplicas`."""
     target_concurrency: int = Field(32, ge=1)
-    """Requests in flight for each rank, queued ones included."""
+    """Requests in flight for each rank, queued ones included. With `latency`, it counts only until
+    the engine's costs are learned."""
     target_kv_cache_percent: int | None = Field(None, ge=1, le=100)
     """How full each rank's KV cache should be."""
     queries: list[Query] | None = Field(None, max_length=8)
@@ -218,7 +258,7 @@ class Revision(Model):
     engine: Engine = Field(default_factory=Engine)
     """The inference server and how it is started."""
     cache: Cache | None = None
-    """Where model weights are kept."""
+    """Where weights and compiled code are kept."""
     gpu: Gpu = Field(default_factory=Gpu)
     """The accelerators of each rank."""
     elastic: Elastic | None = None

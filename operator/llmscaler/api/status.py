@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, Field
 from llmscaler.api.base import Json, Model
 from llmscaler.api.explanation import Explanation, Phase
 from llmscaler.api.router import Router
+from llmscaler.api.traffic import Costs
 
 Truth = Literal["True", "False", "Unknown"]
 Outcome = Literal["Released", "Leaked", "Unverified", "NodeGone"]
@@ -160,7 +161,34 @@ class Low(Model):
     """Since when that size would have been enough."""
 
 
+class LatencyStatus(Model):
+    message: str
+    """The figures below, in a sentence."""
+    replicas_needed: int | None = None
+    """The size that the target calls for. Unset until the engine's costs are learned."""
+    requests_per_second: float
+    """What has arrived in the last minute."""
+    requests_per_replica: float | None = None
+    """How many such requests a second one rank can serve on time, if they came evenly."""
+    on_time_percent: float | None = None
+    """Of the requests that ended in about the last five minutes."""
+    tail_seconds: float | None = None
+    """99% of them had their first token within this time."""
+    problem: str | None = None
+    """Why no size would meet the target."""
+    headroom: float = 1
+    """A factor on the work. It rises while requests are late on a size that should be enough."""
+    costs: Costs | None = None
+    """What has been learned of the engine."""
+    revision: str
+    """A digest of the spec that `costs` were learned from."""
+    time: AwareDatetime
+    """When this was written. It follows the load once a minute, or when the need changes."""
+
+
 class AutoscalingStatus(Model):
+    latency: LatencyStatus | None = None
+    """Why `autoscaling.latency` asks for its size."""
     lows: list[Low] = Field(default_factory=list)
     """The stabilisation window, largest size first. Kept here, it outlives the operator."""
     lows_checked: AwareDatetime | None = None
@@ -188,6 +216,8 @@ class Status(Model):
     """The label selector of the pods, for the scale subresource."""
     url: str | None = None
     """The model's address in the cluster."""
+    start_seconds: int | None = None
+    """How long the last engine took from the making of its pod until it served."""
     engines: list[EngineStatus] = Field(default_factory=list)
     """Each engine."""
     leaving: list[Explanation] | None = None

@@ -1,7 +1,9 @@
 """The commands that people type: their flags, and where the work is done."""
 
+import math
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -84,6 +86,44 @@ def scale(
         namespace,
         lambda kube: SpecChange(kube, name, seconds, output).scale(replicas),
     )
+
+
+def _finite(value: float) -> float:
+    if math.isnan(value):
+        raise typer.BadParameter("it is not a number")
+    return value
+
+
+def _number(meaning: str, least: float, most: float) -> Any:
+    return typer.Option(min=least, max=most, callback=_finite, help=meaning)
+
+
+@app.command()
+def simulate(
+    manifest: Annotated[str, typer.Argument(help="A file with one LLMDeployment, or -.")],
+    trace: Annotated[Path, typer.Option(help="Azure's CSV, or Mooncake's JSON lines.")],
+    scale: Annotated[float, _number("Copies of each request.", 0.001, 10_000)] = 1,
+    start_seconds: Annotated[float, _number("How long a replica takes to start.", 0, 3600)] = 120,
+    step_ms: Annotated[float, _number("The engine's shortest step.", 0.1, 1000)] = 12.6,
+    request_us: Annotated[float, _number("What each request adds to a step.", 0, 100_000)] = 67,
+    prefill_us: Annotated[float, _number("What each token of a prompt takes.", 0, 100_000)] = 76,
+    kv_tokens: Annotated[int, typer.Option(min=1, help="A replica's KV cache.")] = 450_000,
+    seed: Annotated[int, typer.Option(help="For the copies' jitter and a Service's choices.")] = 0,
+    plot: Annotated[Path | None, typer.Option(help="Draw load, size and latency here.")] = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Replay a trace against a manifest, with no cluster. The engine is a 70B model on 4 H100s."""
+    from llmscaler.cli.simulate import Options, simulate
+    from llmscaler.simulator.engine import Profile
+
+    profile = Profile(
+        step_seconds=step_ms / 1e3,
+        request_seconds=request_us / 1e6,
+        prefill_seconds=prefill_us / 1e6,
+        kv_tokens=kv_tokens,
+    )
+    with reporting(CommandError):
+        simulate(manifest, trace, Options(scale, start_seconds, seed, profile, plot, output))
 
 
 @app.command()

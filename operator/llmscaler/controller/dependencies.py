@@ -9,6 +9,7 @@ from llmscaler.controller.gpu.nodes import Nodes
 from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.controller.gpu.taints import LeakTaints
 from llmscaler.controller.rejections import Rejections
+from llmscaler.controller.sources.demands import Demands
 from llmscaler.controller.sources.promql_poller import PromQLPoller
 from llmscaler.controller.sources.routers import Routers
 from llmscaler.controller.sources.sidecars import Sidecars
@@ -30,3 +31,4 @@ class Dependencies:
     signer: Signer
     settings: PodSettings
     rejections: Rejections = field(default_factory=Rejections)
+    demands: Demands = field(default_factory=Demands)

@@ -76,6 +76,7 @@ class StateCollector(Collector):
         yield _sizes(statuses)
         yield _conditions(statuses)
         yield self._at_maximum()
+        yield from self._latency()
         yield self._leaks(statuses)
         yield from self._leaving()
 
@@ -89,6 +90,23 @@ class StateCollector(Collector):
             if bounds.get("maxReplicas", 0) > max(bounds.get("minReplicas", 1), 1):
                 gauge.add_metric(key, spec["replicas"] >= bounds["maxReplicas"])
         return gauge
+
+    def _latency(self) -> Iterator[Metric]:
+        needed = _gauge("replicas_needed", "The size that autoscaling.latency calls for.")
+        on_time = _gauge("on_time_ratio", "The share of recent requests that were on time.")
+        target = _gauge("on_time_target_ratio", "The share that should be.")
+        for body in self.cache.deployments.all():
+            if asked := body.get("spec", {}).get("autoscaling", {}).get("latency"):
+                key, found = (
+                    key_of(body),
+                    body.get("status", {}).get("autoscaling", {}).get("latency", {}),
+                )
+                target.add_metric(key, asked["percent"] / 100)
+                if "replicasNeeded" in found:
+                    needed.add_metric(key, found["replicasNeeded"])
+                if "onTimePercent" in found:
+                    on_time.add_metric(key, found["onTimePercent"] / 100)
+        yield from (needed, on_time, target)
 
     def _leaks(self, statuses: dict[Key, Json]) -> Metric:
         gauge = _gauge(

@@ -1,6 +1,7 @@
 """The loop: observe, plan, apply. It is level-triggered, so a missed event costs only time."""
 
 import asyncio
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import aiohttp
@@ -77,6 +78,8 @@ async def reconcile(key: Key, deps: Dependencies, now: datetime) -> float | None
     if not await OwnerRefManager(deps.kube, deps.cache, key).claim():
         return REQUEUE_SECONDS
     snapshot = Observer(deps).observe(key)
+    uid = snapshot.deployment["metadata"]["uid"] if snapshot.deployment else None
+    snapshot = replace(snapshot, world=deps.demands.with_latency(key, uid, snapshot.world, now))
     _follow(key, snapshot, deps)
     if problem := await deps.crd.problem_with(key, snapshot.deployment):
         snapshot = snapshot.without_spec(problem)

@@ -95,10 +95,17 @@ class Gauges:
     # Changes whenever the engine does any work.
     tokens: float | None = None
     running: int | None = None
+    # The part of `tokens` that it has generated.
+    generated: float | None = None
 
     @classmethod
     def over_ranks(
-        cls, waiting: list[float], kv_cache: list[float], tokens: list[float], running: list[float]
+        cls,
+        waiting: list[float],
+        kv_cache: list[float],
+        tokens: list[float],
+        running: list[float],
+        generated: list[float],
     ) -> Self:
         """A gauge is unknown if any rank's value is impossible."""
 
@@ -110,6 +117,7 @@ class Gauges:
             kv_cache=fmean(kv_cache) if within(kv_cache, 1) else None,
             tokens=sum(tokens) if within(tokens, MAX_COUNT) else None,
             running=int(sum(running)) if within(running, MAX_COUNT) else None,
+            generated=sum(generated) if within(generated, MAX_COUNT) else None,
         )
 
 

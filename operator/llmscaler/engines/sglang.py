@@ -70,8 +70,10 @@ class Sglang:
 
         waiting, kv_cache = read("sglang:num_queue_reqs"), read("sglang:token_usage")
         # Its other token counters move only when a request ends.
-        tokens = [each.value for each in samples(metrics, "sglang:realtime_tokens_total")]
-        return Gauges.over_ranks(waiting, kv_cache, tokens, read("sglang:num_running_reqs"))
+        counters = list(samples(metrics, "sglang:realtime_tokens_total"))
+        tokens, running = [each.value for each in counters], read("sglang:num_running_reqs")
+        generated = [each.value for each in counters if each.labels.get("mode") == "decode"]
+        return Gauges.over_ranks(waiting, kv_cache, tokens, running, generated)
 
     def turned_away_by_resize(self, body: bytes) -> bool:
         return False

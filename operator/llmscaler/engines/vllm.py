@@ -111,8 +111,9 @@ class Vllm:
         waiting = read("vllm:num_requests_waiting")
         # The second name is that of releases before 0.13.
         kv_cache = read("vllm:kv_cache_usage_perc") or read("vllm:gpu_cache_usage_perc")
-        tokens = read("vllm:prompt_tokens_total") + read("vllm:generation_tokens_total")
-        return Gauges.over_ranks(waiting, kv_cache, tokens, read("vllm:num_requests_running"))
+        generated, running = read("vllm:generation_tokens_total"), read("vllm:num_requests_running")
+        tokens = read("vllm:prompt_tokens_total") + generated
+        return Gauges.over_ranks(waiting, kv_cache, tokens, running, generated)
 
     def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
         found = {name: env.get(name) for name in (_OWN_DRAIN_ENV, _V2_RUNNER_ENV)}

@@ -12,6 +12,8 @@ from llmscaler.manifests.params import PodParams
 from llmscaler.protocol.topology import topology_of
 
 CACHE_PATH = "/cache"
+# It outlives a restart of the container, for pods that have no `cache` or cannot write to it.
+POD_CACHE, POD_CACHE_PATH = "llmscaler-cache", "/var/cache/llmscaler"
 
 
 def defaults(params: PodParams) -> Json:
@@ -20,7 +22,10 @@ def defaults(params: PodParams) -> Json:
     resources = revision.engine.resources.to_dict() if revision.engine.resources else {}
     if revision.gpus_per_pod:
         resources = merge(resources, {"limits": {revision.gpu.resource: revision.gpus_per_pod}})
-    mounts = [{"name": "shm", "mountPath": "/dev/shm"}]
+    mounts = [
+        {"name": "shm", "mountPath": "/dev/shm"},
+        {"name": POD_CACHE, "mountPath": POD_CACHE_PATH},
+    ]
     if revision.cache:
         mounts.append({"name": "cache", "mountPath": CACHE_PATH})
     container = {
@@ -58,6 +63,8 @@ def _start(params: PodParams) -> Json:
 def _launcher_arguments(params: PodParams, command: list[str]) -> list[str]:
     revision = params.revision
     options = [f"--stop-seconds={revision.drain.stop_seconds}"]
+    caches = [CACHE_PATH, POD_CACHE_PATH] if revision.cache else [POD_CACHE_PATH]
+    options += [f"--cache={each}" for each in caches]
     runtime, topology = runtime_of(revision), topology_of(revision)
     if runtime and params.leader_ip:
         return [*options, *runtime.follower_arguments(topology, params.leader_ip)]

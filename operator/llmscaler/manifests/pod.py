@@ -35,6 +35,7 @@ def _defaults(params: PodParams, settings: PodSettings) -> Json:
     revision = params.revision
     # A container's default 64 MiB of shared memory is too little for PyTorch and NCCL.
     volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    volumes.append({"name": engine_container.POD_CACHE, "emptyDir": {}})
     security: Json | None = None
     if revision.cache:
         volumes.append({"name": "cache", "persistentVolumeClaim": revision.cache.to_dict()})

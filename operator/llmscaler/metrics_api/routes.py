@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import SidecarState
-from llmscaler.kube.client import Kube, KubeError
+from llmscaler.kube import kinds
+from llmscaler.kube.client import Kube, KubeError, or_none
 from llmscaler.kube.kinds import PODS
 from llmscaler.kube.objects import timestamp
 from llmscaler.metrics_api import values
@@ -53,11 +54,17 @@ class Routes:
         resources = [
             {"name": f"{k}/{m}", **about} for k in ("pods", LLM_DEPLOYMENTS) for m in METRICS
         ]
+        resources.append({"name": f"{LLM_DEPLOYMENTS}/{names.NEEDED_METRIC}", **about})
         head = {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": f"{GROUP}/{VERSION}"}
         return web.json_response({**head, "resources": resources})
 
     async def _deployment(self, request: web.Request) -> web.Response:
-        metric, name = _metric(request), request.match_info["name"]
+        name = request.match_info["name"]
+        if request.match_info["metric"] == names.NEEDED_METRIC:
+            found = self._kube.get(kinds.LLM_DEPLOYMENTS, request.match_info["namespace"], name)
+            needed = values.replicas_needed((await or_none(found) or {}).get("status", {}))
+            return _reply(request, names.API_VERSION, names.KIND, {name: needed})
+        metric = _metric(request)
         leaders = await self._leaders(request, f"{names.DEPLOYMENT_LABEL}={name}")
         value = values.of_deployment(metric, leaders, await self._queued(request, name))
         return _reply(request, names.API_VERSION, names.KIND, {name: value})
@@ -144,7 +151,7 @@ async def _as_status(request: web.Request, handler: Handler) -> web.StreamRespon
 def _metric(request: web.Request) -> Metric:
     if metric := METRICS.get(request.match_info["metric"]):
         return metric
-    raise MissingError(f"the metrics are {', '.join(METRICS)}")
+    raise MissingError(f"the metrics are {', '.join(METRICS)}, and {names.NEEDED_METRIC}")
 
 
 def _reply(

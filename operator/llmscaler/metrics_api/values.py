@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llmscaler.api import names
+from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Load, SidecarState
 
 
@@ -31,6 +32,13 @@ class Leader:
     # Whether it may have requests, so that its silence leaves a hole in the total.
     has_served: bool
     state: SidecarState | None
+
+
+def replicas_needed(status: Json) -> int:
+    needed: int | None = status.get("autoscaling", {}).get("latency", {}).get("replicasNeeded")
+    if needed is None:
+        raise MissingError("it takes spec.autoscaling.latency, and some traffic to learn from")
+    return needed
 
 
 def queued(metric: Metric, balancers: Sequence[Leader]) -> int:

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from llmscaler.api.load import LoadReport
+from llmscaler.protocol.latency import Pace
 
 HORIZON_SECONDS = 0.25
 # For each rank, the least that may be waiting to start. The bytes are one step of vLLM's prefill.
@@ -28,6 +29,8 @@ class Ticket:
     # Its first token will be seen. For any other, the gauges must tell when its prefill is over.
     is_streamed: bool = False
     in_prefill: bool = True
+    # How long it is known to have been in the engine's queue.
+    waited: float = 0
 
 
 class Admission:
@@ -35,7 +38,11 @@ class Admission:
         self.ranks = 1
         # Without them, a request that waits looks like one that runs.
         self.has_gauges = has_gauges
-        self._requests = self._context_bytes = self._prefill_bytes = self._unstarted_bytes = 0
+        self.pace: Pace | None = None
+        # Running totals: the requests that have had output, and their sizes.
+        self.outputs = self.read_bytes = 0
+        self._busy_seconds = self._request_seconds = self._timed_at = 0.0
+        self.requests = self._context_bytes = self._prefill_bytes = self._unstarted_bytes = 0
         # Oldest first.
         self._unstarted: dict[Ticket, None] = {}
         # The most requests that have run at once since it last showed a queue.
@@ -46,10 +53,25 @@ class Admission:
         self._boost = 1
         self._started_at = self._queued_at = self._changed_at = self._boosted_at = -math.inf
 
+    @property
+    def unstarted(self) -> int:
+        return len(self._unstarted)
+
+    def times(self, now: float) -> tuple[float, float]:
+        """Running totals: the seconds with any request in the engine, and those of all requests."""
+        if self.requests:
+            self._busy_seconds += now - self._timed_at
+            self._request_seconds += (now - self._timed_at) * self.requests
+        self._timed_at = now
+        return self._busy_seconds, self._request_seconds
+
     def enter(self, size: int, now: float) -> Ticket:
+        self.times(now)
+        if self.pace:
+            self.pace.spend(size / self.ranks, self._running_per_rank, now)
         ticket = Ticket(size, now)
         self._unstarted[ticket] = None
-        self._requests += 1
+        self.requests += 1
         self._context_bytes += size
         self._prefill_bytes += size
         self._unstarted_bytes += size
@@ -62,21 +84,26 @@ class Admission:
         if ticket.in_prefill:
             ticket.in_prefill = False
             self._prefill_bytes -= ticket.size
+            self.outputs += 1
+            self.read_bytes += ticket.size
 
     def leave(self, ticket: Ticket, now: float) -> None:
         self.note_output(ticket, now)
-        self._requests -= 1
+        self.times(now)
+        self.requests -= 1
         self._context_bytes -= ticket.size
         self._changed_at = now
 
     def note_gauges(self, waiting: int, running: int | None, asked_at: float, now: float) -> None:
         """Engines start requests in their order, so those that still wait are the newest."""
         shown = [ticket for ticket in self._unstarted if ticket.entered_at <= asked_at]
-        requests = self._requests - len(self._unstarted) + len(shown)
+        requests = self.requests - len(self._unstarted) + len(shown)
         unseen = 0 if running is None else requests - running
         recent = sum(now - ticket.entered_at < UNSEEN_SECONDS for ticket in shown)
         unstarted = max(waiting, min(unseen, recent))
         started = shown[: max(len(shown) - unstarted, 0)]
+        for ticket in shown[-waiting:] if waiting else ():
+            ticket.waited = asked_at - ticket.entered_at
         was_full = not self.has_room(now)
         for ticket in started:
             (self._start if ticket.is_streamed else self.note_output)(ticket, now)
@@ -97,15 +124,21 @@ class Admission:
         return is_due and now - self._changed_at < SETTLED_SECONDS and not self.has_room(now)
 
     def report(self, now: float) -> LoadReport:
+        spare = self.pace.spare_bytes(self._running_per_rank, now) if self.pace else None
         return LoadReport(
             ranks=self.ranks,
-            requests=self._requests,
+            requests=self.requests,
             prefill_bytes=self._prefill_bytes,
             context_bytes=self._context_bytes,
             free_places=self._free_places(now) if self.has_gauges else None,
             free_bytes=self._free_bytes() if self.has_gauges else None,
-            queueing=self._is_saturated(now) and self._requests >= self._capacity,
+            spare_bytes=None if spare is None else round(spare * self.ranks),
+            queueing=self._is_saturated(now) and self.requests >= self._capacity,
         )
+
+    @property
+    def _running_per_rank(self) -> float:
+        return (self.requests - len(self._unstarted)) / self.ranks
 
     def _is_saturated(self, now: float) -> bool:
         return now - self._queued_at < SATURATED_SECONDS
@@ -113,7 +146,7 @@ class Admission:
     def _free_places(self, now: float) -> int:
         least = 1 if self._is_saturated(now) else LEAST_PLACES
         queue = max(least * self.ranks, round(self._recent_requests))
-        return self._capacity + self._boost * queue - self._requests
+        return self._capacity + self._boost * queue - self.requests
 
     def _free_bytes(self) -> int:
         queue = max(LEAST_BYTES * self.ranks, math.ceil(self._recent_bytes) + 1)
@@ -122,7 +155,7 @@ class Admission:
     def _start(self, ticket: Ticket, now: float) -> None:
         del self._unstarted[ticket]
         self._unstarted_bytes -= ticket.size
-        self._capacity = max(self._capacity, self._requests - len(self._unstarted))
+        self._capacity = max(self._capacity, self.requests - len(self._unstarted))
         kept = math.exp((self._started_at - now) / HORIZON_SECONDS)
         self._recent_requests = self._recent_requests * kept + 1
         self._recent_bytes = self._recent_bytes * kept + ticket.size

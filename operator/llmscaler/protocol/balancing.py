@@ -23,6 +23,7 @@ class Candidate:
     work: float = 0
     free_places: float = 0
     free_bytes: float = 0
+    spare_bytes: float = math.inf
     queueing: bool = False
     # Breaks ties, so that idle engines take turns.
     chosen_at: float = -math.inf
@@ -35,17 +36,22 @@ class Candidate:
     def has_room(self) -> bool:
         return self.free_places > 0 and self.free_bytes > 0
 
+    def takes(self, *, keeps_pace: bool) -> bool:
+        return self.has_room and (self.spare_bytes > 0 or not keeps_pace)
+
     def update(self, report: LoadReport) -> None:
         decode = report.requests * REQUEST_WORK + report.context_bytes * CONTEXT_SHARE
         self.ranks, self.work = report.ranks, report.prefill_bytes + decode
         self.queueing = report.queueing
         self.free_places = math.inf if report.free_places is None else report.free_places
         self.free_bytes = math.inf if report.free_bytes is None else report.free_bytes
+        self.spare_bytes = math.inf if report.spare_bytes is None else report.spare_bytes
 
     def count(self, size: int, times: int = 1) -> None:
         self.work += times * (size * (1 + CONTEXT_SHARE) + REQUEST_WORK)
         self.free_places -= times
         self.free_bytes -= times * size
+        self.spare_bytes -= times * size
 
 
 C = TypeVar("C", bound=Candidate)

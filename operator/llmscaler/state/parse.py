@@ -76,6 +76,11 @@ def pod(
         ready=holds.get("Ready", False),
         containers_ready=holds.get("ContainersReady", False),
         engine_started=names.GATE in holds or _engine_started(status),
+        restarts=sum(
+            each.get("restartCount", 0)
+            for kind in ("containerStatuses", "initContainerStatuses")
+            for each in status.get(kind, [])
+        ),
         # A container keeps its restart count and its last exit long after it has recovered.
         problem=None if holds.get(names.GATE) and holds.get("Ready") else problem_of(status, spec),
         deadline=_time(metadata.get("deletionTimestamp")),

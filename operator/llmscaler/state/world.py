@@ -11,8 +11,8 @@ from llmscaler.api.gpus import GpuReport
 from llmscaler.api.progress import Progress
 from llmscaler.api.router import Router
 from llmscaler.api.sidecar import SidecarState
-from llmscaler.api.spec import LiveSettings, Revision, Spec
-from llmscaler.api.status import Status
+from llmscaler.api.spec import Drain, Health, LiveSettings, Revision, Spec
+from llmscaler.api.status import LatencyStatus, Status
 
 RETRY_REJECTED_AFTER = timedelta(seconds=10)
 
@@ -84,6 +84,7 @@ class Pod:
     ready: bool = False
     containers_ready: bool = False
     engine_started: bool = False
+    restarts: int = 0
     problem: Problem | None = None
     # Set once the pod is deleted: the end of its grace period, and its length.
     deadline: datetime | None = None
@@ -215,6 +216,8 @@ class World:
     routes_may_be_stale: bool = False
     # The name of an HPA that targets the deployment.
     hpa: str | None = None
+    # What `autoscaling.latency` makes of the traffic.
+    latency: LatencyStatus | None = None
     # By query: its latest value, or why there is none.
     answers: Mapping[str, float | str] = field(default_factory=dict)
     # The port of the Service, if that exists and selects our pods.
@@ -241,6 +244,11 @@ class World:
 
     def pod_rejection(self, revision: Revision) -> Rejection | None:
         return self.pod_rejections.get(digest(revision)) if self.pod_rejections else None
+
+
+def digest_of_engine(revision: Revision) -> str:
+    """Without the times and probes, which make no engine faster."""
+    return digest(revision.model_copy(update={"drain": Drain(), "health": Health()}))
 
 
 def digest(revision: Revision) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import typer
@@ -28,14 +29,39 @@ LEFT_TO_THE_CLUSTER = (
 )
 
 
+@dataclass(frozen=True)
+class Manifest:
+    document: Document
+    metadata: Json
+    spec: Spec
+
+
 def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: bool) -> None:
-    found = [each for file in files for each in documents.read(file, _content(file))]
+    manifests, notes = read_manifests(files, settings)
+    rendered = [
+        body
+        for each in manifests
+        for body in objects(
+            each.metadata.get("namespace") or namespace, each.metadata["name"], each.spec, settings
+        )
+    ]
+    typer.echo(_dump(rendered, as_json), nl=False)
+    for each in manifests:
+        for warning in spec_warnings(each.spec, settings.template):
+            typer.echo(f"warning: {_located(each.document, ('spec',), warning)}", err=True)
+    for note in dict.fromkeys([LEFT_TO_THE_CLUSTER, *notes]):
+        typer.echo(f"note: {note}", err=True)
+
+
+def read_manifests(
+    files: list[str], settings: PodSettings | None
+) -> tuple[list[Manifest], list[str]]:
+    """With notes on what was not checked. Raises unless all are valid."""
+    found = [each for file in files for each in documents.read(file, content_of(file))]
     ours = [each for each in found if _is_ours(each)]
     if not ours:
         raise CommandError(f"there is no {names.KIND} in {', '.join(files)}")
-    rendered: list[Json] = []
-    warnings: list[str] = []
-    errors, notes = [], [LEFT_TO_THE_CLUSTER]
+    manifests, errors, notes = [], [], []
     for document in ours:
         admission = Admission()
         body = admission.admit(document.body)
@@ -44,31 +70,23 @@ def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: 
         if admission.errors:
             continue
         try:
-            metadata, spec = body["metadata"], Spec.model_validate(body["spec"])
+            spec = Spec.model_validate(body["spec"])
         except ValidationError as error:
             errors += [_located(document, ("spec", *e["loc"]), e["msg"]) for e in error.errors()]
             continue
-        if not settings.allow_host_access and (paths := list(host_access(spec.pod_template))):
+        is_checked = settings and not settings.allow_host_access
+        if is_checked and (paths := list(host_access(spec.pod_template))):
             message = f"{', '.join(paths)} reaches into the node, which takes {HOST_ACCESS}"
             errors.append(_located(document, ("spec", "podTemplate"), message))
-        warnings += [
-            _located(document, ("spec",), w) for w in spec_warnings(spec, settings.template)
-        ]
-        rendered += objects(
-            metadata.get("namespace") or namespace, metadata["name"], spec, settings
-        )
+        manifests.append(Manifest(document, body["metadata"], spec))
     if errors:
         raise CommandError("\n".join(errors))
-    typer.echo(_dump(rendered, as_json), nl=False)
     if others := sorted({each.body["kind"] for each in found} - {names.KIND}):
         notes.append(f"other kinds were passed over: {', '.join(others)}")
-    for warning in warnings:
-        typer.echo(f"warning: {warning}", err=True)
-    for note in dict.fromkeys(notes):
-        typer.echo(f"note: {note}", err=True)
+    return manifests, notes
 
 
-def _content(file: str) -> bytes:
+def content_of(file: str) -> bytes:
     try:
         return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
     except OSError as error:

@@ -50,7 +50,7 @@ class Document:
 
 
 def read(file: str, content: bytes) -> Iterator[Document]:
-    whole = _decode(file, content)
+    whole = decode(file, content)
     try:
         for text in _streams(file, whole):
             loader = _Loader(text)
@@ -68,7 +68,7 @@ def read(file: str, content: bytes) -> Iterator[Document]:
         raise CommandError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from error
 
 
-def _decode(file: str, content: bytes) -> str:
+def decode(file: str, content: bytes) -> str:
     # Windows PowerShell writes UTF-16.
     encoding = json.detect_encoding(content)
     try:

@@ -52,6 +52,10 @@ def _sections(view: DeploymentView) -> Iterator[RenderableType]:
     for each in view.status.conditions:
         if each.type in ("GPUsReleased", "Autoscaling") and each.status == "False":
             yield Text(f"{each.type} is False ({each.reason}): {each.message}", "yellow")
+    if latency := view.status.autoscaling and view.status.autoscaling.latency:
+        yield Text(f"Latency: {latency.message}")
+    if view.status.start_seconds is not None:
+        yield Text(f"The last start took {view.status.start_seconds} s", "dim")
     if (balancer := view.status.balancer) and balancer.older_engines:
         older = f"{balancer.older_engines} engines of an older release cannot refuse a request"
         yield Text(f"{older}: each balancer limits them by its own count", "yellow")

@@ -1,13 +1,14 @@
 """`spec.autoscaling`: whether it is in charge, and what it decides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Autoscaling, Spec
 from llmscaler.api.status import AutoscalingStatus, Decision, Status
 from llmscaler.common.models import merged
 from llmscaler.plan.actions import Scale
-from llmscaler.plan.autoscaling import signals
+from llmscaler.plan.autoscaling import schedules, signals, targets
+from llmscaler.plan.autoscaling.demand import TICK_SECONDS
 from llmscaler.plan.autoscaling.stabilization import Recommendation, choose, deadlines
 from llmscaler.plan.status.conditions import ConditionUpdate
 from llmscaler.state.world import World
@@ -37,7 +38,21 @@ class Scaling:
 def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scaling | None:
     if spec.autoscaling is None:
         return None
+    scaling = _decide(world, spec, spec.autoscaling, status, now)
+    moments = [scaling.due]
+    if spec.autoscaling.latency:
+        moments.append(now + timedelta(seconds=TICK_SECONDS))
+    if plans := spec.autoscaling.schedules:
+        moments.append(schedules.next_change(plans, schedules.lead_of(status.start_seconds), now))
+    return replace(scaling, due=min(filter(None, moments), default=None))
+
+
+def _decide(
+    world: World, spec: Spec, policy: Autoscaling, status: Status, now: datetime
+) -> Scaling:
     memory = status.autoscaling or AutoscalingStatus()
+    latency = targets.to_store(world.latency, memory.latency)
+    memory = merged(memory, AutoscalingStatus(latency=latency))
     without_window = merged(memory, AutoscalingStatus(lows=[]))
     if world.hpa:
         message = f"HorizontalPodAutoscaler {world.hpa} sets the size; delete it to autoscale here"
@@ -60,8 +75,11 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
 
     if memory.lows and now - (memory.lows_checked or now) > 2 * CHECK_IN_EVERY:
         memory = without_window
-    readings = signals.read(world, spec.autoscaling)
+    readings = signals.read(world, policy)
     condition = ConditionUpdate(CONDITION, "True", "Active", "every target can be read")
+    if latency and latency.problem:
+        message = f"no size would meet autoscaling.latency: {latency.problem}"
+        condition = ConditionUpdate(CONDITION, "False", "TargetUnreachable", message)
     if missing := "; ".join(signal.missing for signal in readings if signal.missing):
         condition = ConditionUpdate(
             CONDITION, "Unknown", "MissingData", f"not shrinking: {missing}"
@@ -69,13 +87,15 @@ def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scalin
         if now - _missing_since(status, now) > TOLERATED_SILENCE:
             memory = without_window
     idle_since = signals.idle_since(world, now)
-    recommendation = choose(spec.autoscaling, spec.replicas, readings, memory, idle_since, now)
+    recommendation = choose(
+        policy, spec.replicas, readings, memory, idle_since, now, status.start_seconds
+    )
     if recommendation.replicas != spec.replicas:
         return _scaled(condition, memory, spec, recommendation, now)
     memory = recommendation.memory
     if memory.lows and now - (memory.lows_checked or now) >= CHECK_IN_EVERY:
         memory = merged(memory, AutoscalingStatus(lows_checked=now))
-    return Scaling(condition, memory, due=_due(spec.autoscaling, memory, idle_since, now))
+    return Scaling(condition, memory, due=_due(policy, memory, idle_since, now))
 
 
 def _due(

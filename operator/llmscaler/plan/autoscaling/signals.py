@@ -1,12 +1,14 @@
 """What each of the autoscaler's targets asks for. Unknown is not zero."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from math import ceil
 
 from llmscaler.api.sidecar import Load
 from llmscaler.api.spec import MAX_RANKS, Autoscaling
+from llmscaler.api.status import LatencyStatus
+from llmscaler.plan.pods.routing import has_older_sidecar
 from llmscaler.state.group import Group, groups_of
 from llmscaler.state.world import World
 
@@ -22,7 +24,7 @@ class Signal:
 def read(world: World, policy: Autoscaling) -> list[Signal]:
     engines = [each for each in groups_of(world.pods) if _may_have_requests(each)]
     held = sum(pod.state.load.queued for pod in world.proxies if pod.state)
-    found = [_concurrency(engines, held, policy.target_concurrency)]
+    found = [_of_requests(world, policy, engines, held)]
     # Its queue may hold most of the demand.
     if silent := [pod.name for pod in world.balancers if pod.ready and pod.state is None]:
         found.append(Signal(0, "a queue is unknown", f"no word from {silent[0]}"))
@@ -46,6 +48,7 @@ class LoadDigest:
 
     def __init__(self, world: World, policy: Autoscaling) -> None:
         self._policy = policy
+        self._latency = world.latency if _counts_all_arrivals(world) else None
         self._proxies = {pod.uid for pod in world.proxies}
         self._counted: set[str] = set()
         self._serving_sizes: dict[str, int] = {}
@@ -63,7 +66,7 @@ class LoadDigest:
                 requests += load.requests
             elif uid in self._proxies:
                 requests += load.queued
-        ranks = _ranks(requests, self._policy.target_concurrency)
+        ranks = of_load(self._policy, requests, self._latency).ranks
         if not (target := self._policy.target_kv_cache_percent):
             return ranks
         serving = [(loads[uid], size) for uid, size in self._serving_sizes.items() if uid in loads]
@@ -97,15 +100,31 @@ def _may_have_requests(engine: Group) -> bool:
     return leader.state is not None or (leader.gate is not None and not leader.deleted)
 
 
-def _concurrency(engines: list[Group], held: int, target: int) -> Signal:
+def of_load(policy: Autoscaling, requests: int, latency: LatencyStatus | None) -> Signal:
+    if latency and latency.replicas_needed is not None:
+        # The first request must wake it before the next tick.
+        return Signal(max(latency.replicas_needed, min(requests, 1)), latency.message)
+    reason = f"{requests} requests in flight, for a target of {policy.target_concurrency} per rank"
+    return Signal(_ranks(requests, policy.target_concurrency), reason)
+
+
+def _of_requests(world: World, policy: Autoscaling, engines: list[Group], held: int) -> Signal:
     # What piles up on an engine that shows no progress is no measure of demand.
     silent = [each for each in engines if each.state is None or each.state.stalled_since]
     requests = held + sum(e.state.load.requests for e in engines if e.state and e not in silent)
-    reason = f"{requests} requests in flight, for a target of {target} per rank"
     missing = f"no word from {', '.join(each.name for each in silent[:3])}" if silent else None
+    latency = world.latency if _counts_all_arrivals(world) else None
+    signal = of_load(policy, requests, latency)
     # A silent engine is taken to be fully loaded, so that the others' overload still counts.
     unseen = sum(each.size for each in silent if not each.leaving)
-    return Signal(_ranks(requests, target) + unseen, reason, missing)
+    is_counted_in_front = latency and latency.replicas_needed is not None and world.balancers
+    return Signal(signal.ranks + (0 if is_counted_in_front else unseen), signal.reason, missing)
+
+
+def _counts_all_arrivals(world: World) -> bool:
+    """An older sidecar counts none."""
+    direct = (pod for pod in world.pods if pod.leads and not pod.progress.behind_balancers)
+    return not any(pod.gate and has_older_sidecar(pod) for pod in direct)
 
 
 def _kv_cache(engines: list[Group], target_percent: int) -> Signal:
@@ -116,9 +135,13 @@ def _kv_cache(engines: list[Group], target_percent: int) -> Signal:
         if engine.state.load.kv_cache is None:
             unknown.append(engine.name)
         used += _kv_cache_used(engine.state.load, engine.size)
-    reason = f"KV caches add up to {used:.0f}%, for a target of {target_percent}% per rank"
     missing = f"no KV-cache metric from {', '.join(unknown[:3])}" if unknown else None
-    return Signal(_ranks(used, target_percent), reason, missing)
+    return replace(of_kv_cache(used, target_percent), missing=missing)
+
+
+def of_kv_cache(used_percent: float, target_percent: int) -> Signal:
+    reason = f"KV caches add up to {used_percent:.0f}%, for a target of {target_percent}% per rank"
+    return Signal(_ranks(used_percent, target_percent), reason)
 
 
 def _kv_cache_used(load: Load, size: int) -> float:

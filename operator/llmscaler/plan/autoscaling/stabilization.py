@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from llmscaler.api.spec import Autoscaling
 from llmscaler.api.status import AutoscalingStatus, Low
 from llmscaler.common.models import merged
+from llmscaler.plan.autoscaling import schedules
 from llmscaler.plan.autoscaling.signals import Signal
 
 # A need that flickers between two sizes would otherwise rewrite the status twice a second.
@@ -28,8 +29,17 @@ def choose(
     memory: AutoscalingStatus,
     idle_since: datetime | None,
     now: datetime,
+    start_seconds: float | None = None,
 ) -> Recommendation:
     largest = max(signals, key=lambda signal: signal.ranks)
+    if schedule := schedules.in_force(
+        policy.schedules or [], schedules.lead_of(start_seconds), now
+    ):
+        floor = min(schedule.min_replicas, policy.max_replicas)
+        if current < floor >= largest.ranks:
+            why = f"a schedule asks for {schedule.min_replicas} from {schedule.start}"
+            return Recommendation(max(floor, policy.min_replicas), why, memory)
+        policy = policy.model_copy(update={"min_replicas": max(floor, policy.min_replicas)})
     # Only idleness takes the last rank away.
     least = max(policy.min_replicas, min(current, 1))
     need = min(max(largest.ranks, least), policy.max_replicas)

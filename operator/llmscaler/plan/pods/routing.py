@@ -7,6 +7,8 @@ from typing import NamedTuple
 from llmscaler.api.sidecar import Balancing
 from llmscaler.api.spec import Balancer, Revision, Spec
 from llmscaler.api.status import ServedModels
+from llmscaler.api.traffic import Target
+from llmscaler.plan.autoscaling.targets import target_of
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.protocol.drain import move_after
 from llmscaler.state.world import Pod, World, digest
@@ -20,6 +22,7 @@ class Route(NamedTuple):
     upstreams: list[str] | None = None
     balancing: Balancing | None = None
     behind_balancers: bool | None = None
+    target: Target | None = None
 
 
 def has_older_sidecar(pod: Pod) -> bool:
@@ -46,13 +49,13 @@ class Routing:
         fails_over = pod.owned and pod.leads and pod.revision.elastic
         peers = [ip for ip in self._upstreams if ip != pod.ip] if fails_over else []
         behind = pod.progress.behind_balancers and not pod.progress.routers
-        return Route(peers or None, behind_balancers=(behind and _knows_balancing(pod)) or None)
+        is_behind = (behind and _knows_balancing(pod)) or None
+        return Route(peers or None, behind_balancers=is_behind, target=self._target(pod))
 
     def of_activator(self, pod: Pod) -> Route:
         limits = Balancer(queue_timeout_seconds=pod.settings.health.startup_timeout_seconds)
-        return Route(
-            self._upstreams, self._balancing(pod, limits) if _knows_balancing(pod) else None
-        )
+        balancing = self._balancing(pod, limits) if _knows_balancing(pod) else None
+        return Route(self._upstreams, balancing, target=self._target(pod))
 
     def of_balancer(self, pod: Pod) -> Route:
         limits, before = self._spec and self._spec.balancer, pod.progress.intent.balancing
@@ -66,7 +69,7 @@ class Routing:
         keys = {uid: self.world.model_keys.get(uid, "") for uid in balancing.members.values()}
         seconds = move_after(drain) if drain else before and before.move_after_seconds
         moving = {"move_after_seconds": seconds, "model_keys": keys}
-        return Route(balancing=balancing.model_copy(update=moving))
+        return Route(balancing=balancing.model_copy(update=moving), target=self._target(pod))
 
     @cached_property
     def models(self) -> ServedModels | None:
@@ -90,6 +93,14 @@ class Routing:
     @cached_property
     def _upstreams(self) -> list[str]:
         return sorted(e.leader.ip for e in self.plan.routable if e.leader and e.leader.ip)
+
+    def _target(self, pod: Pod) -> Target | None:
+        deployment = self.world.deployment
+        if not (deployment and deployment.spec and pod.state and pod.owned):
+            return pod.progress.intent.target
+        stored = deployment.status.autoscaling
+        target = target_of(deployment.spec.autoscaling, stored.latency if stored else None)
+        return target if pod.leads and not has_older_sidecar(pod) else None
 
     def _balancing(self, proxy: Pod, limits: Balancer) -> Balancing:
         def addresses(pods: tuple[Pod, ...]) -> dict[str, str]:

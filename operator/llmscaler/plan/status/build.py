@@ -59,6 +59,7 @@ def status_of(
         selector=f"{names.DEPLOYMENT_LABEL}={world.name}",
         replicas=sum(each.planned_size for each in plan.kept),
         ready_replicas=sum(each.size for each in plan.routable),
+        start_seconds=_start_seconds(plan, deployment.status),
         gpu_verdicts=verdicts,
         leaving=decisions.leaving[:MOST_EXPLAINED] or None,
         models=decisions.routing.models,
@@ -86,6 +87,16 @@ def _from_spec(world: World, spec: Spec, plan: ReplicaPlan, before: Status) -> S
         engines=[_engine_status(world, each, spec, plan) for each in _by_name(plan)],
         rollout=before.rollout if spec.paused else rollout,
     )
+
+
+def _start_seconds(plan: ReplicaPlan, before: Status) -> int | None:
+    """Of an engine that serves for the first time: a gate can open again much later."""
+    starting = {each.name for each in before.engines if each.phase == "Starting"}
+    leaders = (each.pods[0] for each in plan.routable if each.name in starting)
+    times = (
+        pod.gate_changed - pod.created for pod in leaders if pod.gate_changed and not pod.restarts
+    )
+    return max((round(each.total_seconds()) for each in times), default=before.start_seconds)
 
 
 def _by_name(plan: ReplicaPlan) -> list[Group]:

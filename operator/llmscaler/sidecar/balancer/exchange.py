@@ -106,6 +106,7 @@ class Exchange:
         services.metrics.note_wait(time.monotonic() - waiter.arrived)
         while True:
             stay, next_place = self._enter(place), None
+            self.body.placed_at = stay.placed_at
             try:
                 async with stay.until_interrupted():
                     upstream = await self._attempt(place)

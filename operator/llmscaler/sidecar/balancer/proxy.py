@@ -107,7 +107,7 @@ class BalancerProxy(BaseProxy):
         transcript, reply = self._transcript_of(request, body, fields), None
         # As objects, it would take many times the memory for as long as the reply.
         del fields
-        with ExitStack() as kept:
+        with self._tracker.timing.timing(body), ExitStack() as kept:
             if transcript:
                 kept.enter_context(self._parts.transcripts.keeping(transcript))
                 body.replace(asking_for_ids(b"".join(body.pieces)))

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from operator import attrgetter
 from typing import NamedTuple
 
 from llmscaler.api.load import LoadReport
 from llmscaler.api.sidecar import Balancing
+from llmscaler.api.traffic import Target
 from llmscaler.protocol.admission import Ticket
 from llmscaler.protocol.affinity import Affinity
 from llmscaler.protocol.balancing import choose
+from llmscaler.protocol.latency import next_in_line
 from llmscaler.sidecar.balancer.members import Member, Members
 from llmscaler.sidecar.http.messages import HttpError
 from llmscaler.sidecar.load_feed import LoadFeed
@@ -24,6 +27,8 @@ TICK_SECONDS = 0.05
 OLDER_BY_SECONDS, YIELD_SECONDS = 0.1, 0.05
 # While requests wait for the engines that have their prefixes, later ones go past this many.
 MOST_OVERTAKEN = 32
+
+_ARRIVAL = attrgetter("arrived")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +68,7 @@ class BalancerQueue:
     def __init__(self, members: Members, settings: Balancing, *, gives_up: bool) -> None:
         """Unless it `gives_up`, a request that has waited too long goes to a full engine."""
         self.settings = settings
+        self.target: Target | None = None
         self.bodies = KeptBytes()
         self.feed = LoadFeed(self._report)
         self.can_set_aside: list[str] = []
@@ -85,7 +91,7 @@ class BalancerQueue:
         if move:
             self._moves.setdefault(move, {})[waiter] = None
         else:
-            bisect.insort(self._order, waiter, key=lambda each: each.arrived)
+            bisect.insort(self._order, waiter, key=_ARRIVAL)
         self.dispatch()
         return future
 
@@ -117,11 +123,12 @@ class BalancerQueue:
             fitting = [member for member in serving if move.admits(member)]
             while waiters and (member := self._choose(first := next(iter(waiters)), fitting, now)):
                 self._grant(first, member, is_final=not self.settings.binds_late)
-        while overtaken < min(len(self._order), MOST_OVERTAKEN) and any(
-            map(self._is_free, serving)
-        ):
-            waiter = self._order[overtaken]
-            if member := self._choose(waiter, serving, now):
+        while overtaken < min(len(self._order), MOST_OVERTAKEN):
+            index, keeps_pace = next_in_line(self.target, self._order, _ARRIVAL, now)
+            if not any(self._is_free(each, keeps_pace=keeps_pace) for each in serving):
+                break
+            waiter = self._order[(index + overtaken) % len(self._order)]
+            if member := self._choose(waiter, serving, now, keeps_pace=keeps_pace):
                 self._grant(waiter, member, is_final=not self.settings.binds_late)
             else:
                 overtaken += 1
@@ -129,15 +136,18 @@ class BalancerQueue:
             self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
             self.feed.note_change()
 
-    def _is_free(self, member: Member) -> bool:
-        return member.has_room or not self.settings.binds_late
+    def _is_free(self, member: Member, *, keeps_pace: bool = False) -> bool:
+        return member.takes(keeps_pace=keeps_pace) or not self.settings.binds_late
 
-    def _choose(self, waiter: Waiter, serving: list[Member], now: float) -> Member | None:
+    def _choose(
+        self, waiter: Waiter, serving: list[Member], now: float, *, keeps_pace: bool = False
+    ) -> Member | None:
         yields = self._members.earliest_elsewhere < waiter.arrived - OLDER_BY_SECONDS
         free, full = list[Member](), list[Member]()
         for member in [each for each in serving if each not in waiter.tried] or serving:
             is_left = yields and member.has_room and now - member.has_room_since < YIELD_SECONDS
-            (free if self._is_free(member) and not is_left else full).append(member)
+            is_free = self._is_free(member, keeps_pace=keeps_pace)
+            (free if is_free and not is_left else full).append(member)
         if not free:
             return None
         if (chosen := choose(free, full, waiter.affinity)) in free:
@@ -174,7 +184,7 @@ class BalancerQueue:
         self._timer = None
         seconds, serving = self.settings.queue_timeout_seconds, self._members.serving
         overdue = time.monotonic() - seconds
-        for waiter in self._order[: bisect.bisect(self._order, overdue, key=lambda w: w.arrived)]:
+        for waiter in self._order[: bisect.bisect(self._order, overdue, key=_ARRIVAL)]:
             if waiter.waits_since > overdue:
                 continue
             if serving and not self._gives_up:
@@ -191,7 +201,8 @@ class BalancerQueue:
         self.dispatch()
 
     def _report(self) -> LoadReport:
-        serving, firsts = self._members.serving, self._order[:1]
+        serving, order, now = self._members.serving, self._order, time.monotonic()
+        firsts = [order[next_in_line(self.target, order, _ARRIVAL, now)[0]]] if order else []
         firsts += [next(iter(w)) for m, w in self._moves.items() if any(map(m.admits, serving))]
-        waited = max((time.monotonic() - each.arrived for each in firsts), default=None)
+        waited = max((now - each.arrived for each in firsts), default=None)
         return LoadReport(waited_seconds=waited, can_set_aside=self.can_set_aside or None)

@@ -35,6 +35,7 @@ class Scraper:
         self.latest = Gauges()
         # Given each reading, or None for one that failed, and when it was asked for.
         self.on_reading: Callable[[Gauges | None, float], None] = lambda gauges, asked_at: None
+        self.on_look: Callable[[], None] = lambda: None
         self._engine = engine
         self._client = client
         self._url = client.base_url.join("/metrics")
@@ -63,6 +64,7 @@ class Scraper:
                     self._count_background(began, self.latest if was_read else Gauges())
                     self.on_reading(self.latest if self._has_answered else None, began)
                 self._read_at = began
+                self.on_look()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._is_wanted.wait(), INTERVAL_SECONDS)
         finally:

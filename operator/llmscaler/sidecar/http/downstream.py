@@ -67,6 +67,9 @@ class Downstream(Connection[Request]):
         self._is_refused = self._is_reused = False
         self.has_sent_all = False
         self.status: int | None = None
+        # Of this response: when its body began, and its events if it is a stream of them.
+        self.first_sent_at: float | None = None
+        self.events: int | None = None
         self._old_at = time.monotonic() + random.uniform(*MAX_AGE_SECONDS)
         self._request: Request | None = None
         self._task: asyncio.Task[None] | None = None
@@ -211,6 +214,11 @@ class Downstream(Connection[Request]):
         self.write(head_bytes(line, [*headers, *ours]))
 
     def send(self, piece: bytes) -> None:
+        if self.events is not None:
+            self.events += piece.count(b"\n\n")
+            # A comment only keeps the connection alive.
+            if self.first_sent_at is None and not piece.startswith(b":"):
+                self.first_sent_at = time.monotonic()
         self.write(chunk(piece) if self._is_chunked else piece)
 
     async def finish(self) -> None:
@@ -249,6 +257,7 @@ class Downstream(Connection[Request]):
         """Whether another may follow."""
         self.status, self._awaiting = None, _Awaiting.REQUEST
         self.has_sent_all = self._stays = False
+        self.first_sent_at = self.events = None
         idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.close)
         try:
             self._request = await self.read_head()

@@ -48,6 +48,9 @@ class Body:
         self.is_whole = False
         self.length = request.length
         self.bytes_sent = 0
+        # When an engine last got it, and how long it was seen in that engine's own queue.
+        self.placed_at: float | None = None
+        self.waited_in_engine = 0.0
         # Not the request itself: a cancelled upload keeps us until the next garbage collection.
         self._is_socket = request.is_socket
         self._kept = ExitStack()

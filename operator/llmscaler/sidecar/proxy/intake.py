@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from llmscaler.api.load import Departure, LoadReport
+from llmscaler.api.traffic import Target
 from llmscaler.common.models import merged
 from llmscaler.engines.base import Gauges
 from llmscaler.protocol.admission import Admission, Ticket
+from llmscaler.protocol.latency import Pace
+from llmscaler.protocol.metering import EffortMeter
 from llmscaler.sidecar.load_feed import LoadFeed
 from llmscaler.sidecar.proxy.queue import RequestQueue
 
@@ -22,7 +25,17 @@ class Intake:
         self.ask_for_reading: Callable[[], None] = lambda: None
         self._queue = queue
         self._admission = Admission(has_gauges=has_gauges)
+        self.effort = EffortMeter(self._admission)
         self._refusals = 0
+
+    def aim_at(self, target: Target | None) -> None:
+        self._admission.pace = Pace.of(target)
+
+    def note_effort(self, gauges: Gauges, chunks: int) -> None:
+        """Where the engine counts no tokens, the pieces of its responses stand for them."""
+        self._admission.ranks = self.ranks() or self._admission.ranks
+        tokens = chunks if gauges.generated is None else gauges.generated
+        self.effort.note_reading(tokens, gauges.waiting or 0, gauges.kv_cache, time.monotonic())
 
     def has_room(self) -> bool:
         is_open = self._queue.takes_all and self.is_accepting()

@@ -2,7 +2,9 @@
 
 import asyncio
 import hmac
+import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -133,17 +135,21 @@ class Proxy(BaseProxy):
                 pass
 
     async def _pass_inference(self, request: Request, body: Body) -> None:
-        clock = asyncio.get_running_loop().time
-        deadline, may_fail_over = (
-            clock() + self._queue.max_seconds,
-            FAILOVER_KEY not in request.values,
-        )
         await self._keep(body)
+        is_first_hop = marks.mark_of(request) is None and FAILOVER_KEY not in request.values
+        with self._tracker.timing.timing(body) if is_first_hop else nullcontext():
+            await self._queue_and_send(request, body)
+
+    async def _queue_and_send(self, request: Request, body: Body) -> None:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._queue.max_seconds
+        may_fail_over = FAILOVER_KEY not in request.values
         while True:
             route = await self._queue.next_route(
                 request.path, deadline, may_fail_over=may_fail_over
             )
             # No await before it is counted: whoever closes the queue then sees an exact count.
+            body.placed_at = time.monotonic()
             send = self._fail_over if route.is_failover else self._forward
             if await send(request, body, route, has_time=clock() < deadline):
                 return
@@ -152,11 +158,14 @@ class Proxy(BaseProxy):
     async def _forward(self, request: Request, body: Body, route: Route, *, has_time: bool) -> bool:
         with (
             self._tracker.forwarding(body, route.rank),
-            self._intake.admitted(body.size) as ticket,
+            self._intake.admitted(body.length or 0) as ticket,
         ):
             may_retry = has_time and body.is_whole
-            if await self._attempt(request, body, route, ticket, may_retry=may_retry):
-                return True
+            try:
+                if await self._attempt(request, body, route, ticket, may_retry=may_retry):
+                    return True
+            finally:
+                body.waited_in_engine = ticket.waited
         self._options.on_turned_away()
         return False
 

@@ -15,6 +15,7 @@ class Relay:
     def head(self, upstream: Upstream, client: Downstream, length: int | None) -> None:
         response, last = upstream.response, self._tracker.moving_clients
         client.begin(response.status, response.end_to_end(), length, last=last)
+        client.events = 0 if response.is_event_stream else None
 
     async def whole(
         self, upstream: Upstream, client: Downstream, deliver: Deliver | None = None

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Protocol
 
 from llmscaler.api.sidecar import Load
+from llmscaler.sidecar.proxy.timing import Timing
 
 OPENING_CHUNKS = 3
 # Whoever has called the pod itself within this time may call it again.
@@ -34,7 +35,8 @@ class Upload(Protocol):
 
 
 class RequestTracker:
-    def __init__(self) -> None:
+    def __init__(self, deployment: str = "") -> None:
+        self.timing = Timing(deployment)
         # While set, each response tells its client to reconnect, which moves it to another pod.
         self.moving_clients = False
         # Everything that has arrived and is not yet answered.
@@ -75,7 +77,13 @@ class RequestTracker:
         # A failed-over upload that stalls is left out twice.
         queued = max(self.requests - len(stalled) - in_flight - self.failed_over, 0)
         in_engine = in_flight or self.background
-        return Load(in_flight=in_engine, queued=queued, last_active=self._last_active_date)
+        arrivals = self.timing.meter.totals() if self.timing.target else None
+        return Load(
+            in_flight=in_engine,
+            queued=queued,
+            last_active=self._last_active_date,
+            arrivals=arrivals,
+        )
 
     @property
     def unfinished(self) -> int:

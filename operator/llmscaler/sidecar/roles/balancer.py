@@ -36,7 +36,7 @@ KEEPALIVE_SECONDS = 2
 
 class BalancerRole(ServingRole):
     def __init__(self, config: SidecarConfig, pod: PodEnv, operator: OperatorConnection) -> None:
-        super().__init__(config.drain, operator)
+        super().__init__(config, operator)
         self._config, self._pod = config, pod
         self._is_activator = config.role != "Balancer"
         # It only bridges a gap: every client should find an engine with its next request.
@@ -72,6 +72,7 @@ class BalancerRole(ServingRole):
         super().apply(intent)
         self.tracker.moving_clients |= self._is_activator
         balancing = self._queue.settings = self._balancing_of(intent)
+        self._queue.target = intent.target
         self._members.follow(balancing)
 
     def state(self) -> SidecarState:
@@ -82,7 +83,7 @@ class BalancerRole(ServingRole):
     def metrics(self) -> Readings:
         # A request that has been passed on is counted by the sidecar that has it now.
         held, others = self.tracker.load.queued, self._metrics.collect(self._members.listed)
-        return Readings(in_flight=held, queued=held, others=others)
+        return Readings(in_flight=held, queued=held, others=others + self.tracker.timing.collect())
 
     def _resume(self) -> None:
         """After a restart, the operator may not be there to send the intent again."""

@@ -38,7 +38,7 @@ Job = Coroutine[Any, Any, None]
 
 class EngineRole(ServingRole):
     def __init__(self, config: SidecarConfig, pod: PodEnv, operator: OperatorConnection) -> None:
-        super().__init__(config.drain, operator)
+        super().__init__(config, operator)
         self._pod = pod
         self._let_go = asyncio.Event()
         self._engine = ENGINES[config.engine]
@@ -64,11 +64,16 @@ class EngineRole(ServingRole):
         intake.is_accepting, intake.ranks = self._is_accepting, self._ranks
         intake.departure = self._departure
         intake.ask_for_reading, self._scraper.on_reading = self._scraper.hurry, intake.note_gauges
+        self._scraper.on_look = lambda: intake.note_effort(
+            self._scraper.latest, self.tracker.chunks
+        )
         self.load_feed: LoadFeed | None = intake.feed
 
     def apply(self, intent: Intent) -> None:
         if intent.settings and intent.settings != self.intent.settings:
             self._use(intent.settings)
+        if intent.target != self.intent.target:
+            self._intake.aim_at(intent.target)
         super().apply(intent)
         peers = (names.host_port(ip, names.PROXY_PORT) for ip in intent.upstreams or [])
         self._queue.fail_over_to([f"http://{peer}" for peer in peers])
@@ -95,6 +100,7 @@ class EngineRole(ServingRole):
 
     def state(self) -> SidecarState:
         state, gauges = super().state(), self._scraper.latest
+        effort = self._intake.effort.totals if self.intent.target else None
         problem = self._health.problem or self._watchdog.problem
         probe_problem = self._health.new_probe_problem
         details = SidecarState(
@@ -108,7 +114,8 @@ class EngineRole(ServingRole):
             models=self._health.models,
             called_directly=bool(self.intent.behind_balancers and self.tracker.called_directly),
             load=merged(
-                state.load, Load(waiting_in_engine=gauges.waiting, kv_cache=gauges.kv_cache)
+                state.load,
+                Load(waiting_in_engine=gauges.waiting, kv_cache=gauges.kv_cache, effort=effort),
             ),
         )
         return merged(state, details)
@@ -121,6 +128,7 @@ class EngineRole(ServingRole):
             kv_cache=load.kv_cache,
             ranks=self._ranks() if self._health.serving else 0,
             responses=self.tracker.responses_by_status,
+            others=self.tracker.timing.collect(),
         )
 
     async def _run_jobs(self) -> None:

@@ -6,7 +6,7 @@ import math
 import time
 
 from llmscaler.api.load import Departure
-from llmscaler.api.sidecar import Intent, SidecarState
+from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.spec import Drain as DrainSpec
 from llmscaler.common.tasks import until
 from llmscaler.protocol.drain import drain_deadline, linger_deadline, may_linger, move_deadline
@@ -91,10 +91,10 @@ class Drain:
 class ServingRole:
     """A role with an engine overrides `_serves`, `_is_dead`, `_is_stuck` and `_has_work`."""
 
-    def __init__(self, spec: DrainSpec, operator: OperatorConnection) -> None:
-        self.tracker = RequestTracker()
+    def __init__(self, config: SidecarConfig, operator: OperatorConnection) -> None:
+        self.tracker = RequestTracker(config.deployment)
         self.intent = Intent()
-        self._drain = Drain(spec, self.tracker)
+        self._drain = Drain(config.drain, self.tracker)
         self._operator = operator
         self._terminating = False
         self._lingered = False
@@ -109,7 +109,7 @@ class ServingRole:
             self._drain.cutoff = time.monotonic() + intent.deadline.timestamp() - time.time()
         if intent.behind_balancers != self.intent.behind_balancers:
             self._drain.behind_since = time.monotonic() if intent.behind_balancers else None
-        self.intent = intent
+        self.intent, self.tracker.timing.target = intent, intent.target
         self._drain.set(draining=intent.draining or self._terminating)
 
     def state(self) -> SidecarState:

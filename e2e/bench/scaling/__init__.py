@@ -1,0 +1,1 @@
+"""GPU-hours at equal attainment on public traces, in the simulator: ours beside its peers."""

@@ -1,0 +1,120 @@
+"""Finds what each contender costs at an attainment. Every run is saved, so a sweep can resume."""
+
+import gc
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from e2e.bench.results import FOLDER
+from e2e.bench.scaling import peers
+from e2e.bench.scaling.contenders import CONTENDERS, Setting
+from e2e.bench.scaling.loads import WORKLOADS, arrivals_of
+from llmscaler.api.spec import Balancer
+from llmscaler.simulator.cluster import Cluster
+from llmscaler.simulator.engine import Profile
+from llmscaler.simulator.replay import percentile, replay
+
+RUNS = FOLDER / "scaling"
+GOALS = (0.95, 0.99)
+
+
+class Point(NamedTuple):
+    # The mean number that held GPUs, over the trace's length.
+    replicas: float
+    attainment: float
+    p99_seconds: float
+
+
+@dataclass(frozen=True)
+class Sweep:
+    traces: Path
+    contender: str
+    workload: str
+    start_seconds: int
+    seed: int
+    half: str = "report"
+    variant: tuple[float, ...] = ()
+
+    def cost_at(self, goal: float) -> Point | None:
+        """None if no setting that was tried reaches it."""
+        return self.tuned(goal).search(goal)
+
+    def tuned(self, goal: float) -> "Sweep":
+        variants = CONTENDERS[self.contender].variants
+        if len(variants) == 1:
+            return replace(self, variant=variants[0])
+
+        def cost(variant: tuple[float, ...]) -> float:
+            point = replace(self, half="tune", seed=0, variant=variant).search(goal)
+            return point.replicas if point else math.inf
+
+        # If none reaches it, the most generous.
+        return replace(self, variant=min(reversed(variants), key=cost))
+
+    def search(self, goal: float) -> Point | None:
+        contender = CONTENDERS[self.contender]
+        short, enough = -1, len(contender.ladder)
+        while enough - short > 1:
+            middle = (short + enough) // 2
+            is_enough = self._point(contender.ladder[middle]).attainment >= goal
+            short, enough = (short, middle) if is_enough else (middle, enough)
+        below = None
+        for point in self.frontier():
+            if point.attainment >= goal:
+                return (
+                    point if below is None or contender.is_fixed else _between(below, point, goal)
+                )
+            below = point
+        return None
+
+    def frontier(self) -> Iterator[Point]:
+        """Of the runs so far, the cheapest first."""
+        best = -1.0
+        for point in sorted(self._saved().values()):
+            if point.attainment > best:
+                best = point.attainment
+                yield point
+
+    @property
+    def _file(self) -> Path:
+        parts = (self.contender, self.workload, self.half, self.start_seconds, self.seed)
+        return RUNS / f"{'_'.join(map(str, (*parts, *self.variant)))}.json"
+
+    def _saved(self) -> dict[str, Point]:
+        saved = json.loads(self._file.read_text()) if self._file.exists() else {}
+        return {rung: Point(*values) for rung, values in saved.items()}
+
+    def _point(self, rung: float) -> Point:
+        if str(rung) not in (saved := self._saved()):
+            saved[str(rung)] = self._run(rung)
+            RUNS.mkdir(parents=True, exist_ok=True)
+            self._file.write_text(json.dumps(saved))
+        return saved[str(rung)]
+
+    def _run(self, rung: float) -> Point:
+        contender, target = CONTENDERS[self.contender], WORKLOADS[self.workload].target
+        trace = arrivals_of(self.traces, self.workload, self.half, self.seed)
+        gc.freeze()
+        setting = Setting(rung, self.variant, target, peers.work_by_second(trace, Profile()))
+        balancer = Balancer() if contender.has_balancer else None
+        cluster = Cluster(Profile(), balancer, self.start_seconds, self.seed)
+        size = int(rung) if contender.is_fixed else setting.first_size
+        result = replay(trace, cluster, size, contender.make(setting), target)
+        # Past the last arrival, each would pay for as long as its rule takes to shrink.
+        length = math.ceil(trace[-1].seconds)
+        tail = percentile(result.first_token_seconds(), 99) or 0
+        return Point(sum(result.held[:length]) / length, result.attainment, tail)
+
+
+def _between(below: Point, above: Point, goal: float) -> Point:
+    """Linear in the logarithm of the late share."""
+    low, wanted, high = (
+        math.log(max(1 - a, 1e-4)) for a in (below.attainment, goal, above.attainment)
+    )
+    share = (low - wanted) / (low - high)
+    return Point(*(a + share * (b - a) for a, b in zip(below, above, strict=True)))._replace(
+        attainment=goal
+    )
