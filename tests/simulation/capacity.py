@@ -37,6 +37,7 @@ class Capacity:
         self._ranks = {}
         self._largest_old = 0
         self._waited_for_room, self.asked_while_waiting = False, 0
+        self._waiting_since = None
 
     @property
     def engines(self):
@@ -145,7 +146,10 @@ class Capacity:
         # The API server's times are in whole seconds.
         if not self._waited_for_room:
             self.asked_while_waiting = desired(self.spec)
-        waited = (self._waits_for_room() or 0) + 1
+        # A wait that ended within the last step has lasted until now, as far as anyone can tell.
+        now, waits = self._cluster.clock.seconds, self._waits_for_room()
+        waited = now - (self._waiting_since or now - (waits or 0)) + 1
+        self._waiting_since = None if waits is None else now - waits
         self._waited_for_room |= waited >= self.spec.rollout.scheduling_timeout_seconds
 
     def _waits_for_room(self):

@@ -25,7 +25,9 @@ def _complaints(cluster):
         if node["spec"].get("taints"):
             yield f"{node['metadata']['name']} is still tainted"
     if deployment is None:
-        yield from (f"{pod.name} has outlived its deployment" for pod in pods)
+        # Those that were orphaned, and had no time to be adopted, are the user's.
+        owned = (pod for pod in pods if pod.body["metadata"].get("ownerReferences"))
+        yield from (f"{pod.name} has outlived its deployment" for pod in owned)
         return
     status = deployment.get("status", {})
     if status.get("observedGeneration") != deployment["metadata"]["generation"]:
