@@ -177,7 +177,8 @@ def _in_the_way(
     return {
         engine: f"it makes way for the last revision that served: {cause}"
         for engine in engines
-        if waits and engine.revision != fallback and engine.pods[0].node
+        # One that has no node still uses up quota.
+        if waits and engine.revision != fallback and (engine.pods[0].node or is_over_quota)
         if (cause := next(_start_failures(engine, now), None))
     }
 

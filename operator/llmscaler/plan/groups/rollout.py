@@ -68,6 +68,12 @@ def start_within_surge(plan: ReplicaPlan, spec: Spec, now: datetime) -> ReplicaP
     if not to_start and _is_at_a_standstill(plan, spec):
         to_start = 1
     *fallback, batch = plan.new_pods
+    # It has made way for a repair, and would take the quota back before that is tried again.
+    is_over_quota = any(
+        b.problem and b.problem.is_lack_of_room and plan.lacks_pods(b) for b in fallback
+    )
+    if is_over_quota and health.of_revision(plan.failures, spec.revision):
+        to_start = 0
     return replace(plan, new_pods=(*fallback, replace(batch, to_start=to_start)))
 
 
@@ -146,7 +152,9 @@ def _unavailable_engines(spec: Spec) -> int:
 
 def _placed_ranks(engine: Group, spec: Spec) -> int:
     """An old engine may not grow into its pods, and one with too few pods will not start."""
-    pods = sum(pod.node is not None and not pod.ended for pod in engine.pods)
+    # The GPUs of one that has stopped may be another's before we hear that it has ended.
+    holding = (pod for pod in engine.pods if not (pod.ended or pod.progress.stopped_at))
+    pods = sum(pod.node is not None for pod in holding)
     placed = pods * engine.revision.ranks_per_pod
     if placed < engine.revision.min_ranks or (engine.displaced and not engine.works):
         return 0

@@ -14,6 +14,7 @@ from llmscaler.state.world import Pod
 
 # The end of a grace period is kept for the engine's exit and the GPU check.
 RESERVED_SHARE, MOST_RESERVED = 0.1, timedelta(seconds=60)
+WATCH_LAG = timedelta(seconds=5)
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ def retired(engine: Group, why: str, lingers: bool) -> Iterator[Remove]:
 
 def may_linger(engine: Group, now: datetime) -> bool:
     leader = engine.leader
-    if leader is None or _is_ended_by_the_kubelet(engine):
+    if leader is None or _is_ended_by_the_kubelet(engine, now):
         return False
     if not drain.may_linger(leader.progress.intent, serving=engine.works, dead=engine.dead):
         return False
@@ -183,10 +184,17 @@ def may_linger(engine: Group, now: datetime) -> bool:
     return all(now < linger_deadline(pod, now) for pod in lose_the_engine)
 
 
-def _is_ended_by_the_kubelet(engine: Group) -> bool:
+def _is_ended_by_the_kubelet(engine: Group, now: datetime) -> bool:
     """As in a node's shutdown, which may leave it seconds."""
     # A hook can be heard of before the deletion that ran it, but a write since has ruled that out.
-    not_deleted = all(pod.progress.leaving_since and not pod.deleted for pod in engine.pods)
+    # For a follower that was leaving before, only time does.
+    since = engine.pods[0].progress.leaving_since or now
+    not_deleted = all(
+        (own := pod.progress.leaving_since)
+        and not pod.deleted
+        and (own >= since or now - since >= WATCH_LAG)
+        for pod in engine.pods
+    )
     # One that was evicted first has run its hook already, so only its node can tell.
     node_ends = any(pod.node and pod.node.not_ready for pod in engine.pods)
     return (not_deleted or node_ends) and engine.state is not None and engine.state.terminating
