@@ -36,7 +36,7 @@ async def measure() -> Figures:
 
 
 def _streams(url: str, tokens: int) -> Streams:
-    return [asyncio.create_task(complete_once(url, tokens)) for _ in range(STREAMS)]
+    return [asyncio.create_task(complete_once(url, tokens, prompt=str(n))) for n in range(STREAMS)]
 
 
 async def _longest_gap(streams: Streams, figures: dict[str, float]) -> float:

@@ -14,14 +14,14 @@ from e2e.scenarios.steps import CHANGED, balancers, busiest, faults, gone, moves
 
 
 def long_replies(url, count=4, tokens=600):
-    return [asyncio.create_task(complete_once(url, tokens)) for _ in range(count)]
+    return [asyncio.create_task(complete_once(url, tokens, prompt=str(n))) for n in range(count)]
 
 
 @pytest.mark.core
 async def test_a_leaving_pod_and_then_a_killed_one_lose_no_reply(space):
     url = await serving(space, 2, balancer={}, drain={"moveAfterSeconds": 1})
-    replies = long_replies(url)
-    await busiest(space, 4)
+    replies = long_replies(url, count=16)
+    await busiest(space, 16)
     await space.scale("llm", 1)
     await space.until(lambda: space.events("GPUReleased"))
     assert not any(each.done() for each in replies)

@@ -369,6 +369,19 @@ async def test_a_resize_sends_replies_to_another_engine(engine, balancer, ask):
     assert await moved(front, "resize", "continued") == 1
 
 
+async def test_a_commit_is_noticed_with_no_request_to_be_turned_away(engine, balancer, ask):
+    only = await engine(**ELASTIC)
+    reply, fake = await ask(await balancer(only)), only.sidecar.engine
+    await only.sidecar.intend(ranks=3, behind_balancers=True)
+    await eventually(lambda: fake.resizes)
+    assert only.open == 1
+    fake.prepared.set()
+    await eventually(lambda: not only.open, seconds=3)
+    only.finish()
+    fake.committed.set()
+    assert await reply.is_whole()
+
+
 @pytest.mark.parametrize("obstacle", [None, "a schema", "a direct client", "an older release"])
 async def test_with_no_other_they_are_set_aside_if_all_can_be(engine, balancer, ask, obstacle):
     only = await engine(ignores_prompt_ids=obstacle == "an older release", **ELASTIC)

@@ -13,7 +13,7 @@ from llmscaler.plan.autoscaling.targets import to_store
 from llmscaler.protocol.latency import is_on_time, next_in_line
 from llmscaler.simulator.autoscaler import Autoscaler
 from llmscaler.simulator.cluster import Cluster
-from llmscaler.simulator.engine import Profile
+from llmscaler.simulator.engine import Profile, Request
 from llmscaler.simulator.replay import DEFAULT_TARGET, Arrival, replay
 
 NOW = datetime(2026, 1, 5, tzinfo=UTC)
@@ -99,14 +99,15 @@ def test_in_an_overload_most_are_on_time_and_none_waits_long():
     ("waits", "expected"),
     [
         ((1, 0.5), (0, True)),
-        ((9, 5, 1, 0.5), (2, True)),
+        ((9, 5, 1, 0.5, 0.2), (3, True)),
         ((9, 5), (0, True)),
         ((31, 1), (0, False)),
     ],
 )
 def test_what_can_still_be_on_time_goes_first_until_another_has_waited_long(waits, expected):
-    assert next_in_line(DEFAULT_TARGET, waits, lambda wait: -wait, 0) == expected
-    assert next_in_line(None, waits, lambda wait: -wait, 0) == (0, False)
+    order = [Request(-wait, prompt=10 if wait == 0.5 else 99, output=1) for wait in waits]
+    assert next_in_line(DEFAULT_TARGET, order, 0) == expected
+    assert next_in_line(None, order, 0) == (0, False)
 
 
 def test_the_rule_for_being_on_time():

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import product
 
 from e2e.bench.scaling import peers
 from llmscaler.api.spec import Autoscaling, Latency, Spec
@@ -76,15 +75,15 @@ def _falling(first: float, last: float, count: int) -> list[float]:
     return [float(f"{first * (last / first) ** (n / (count - 1)):.3g}") for n in range(count)]
 
 
-_TARGETS, _UTILIZATIONS = _falling(160, 0.5, 48), _falling(1.2, 0.15, 24)
-_PERCENTS = (50, 70, 80, 85, 90, 93, 95, 97, 98, 99, 99.5, 99.8, 99.9, 99.97, 99.99)
+_TARGETS, _UTILIZATIONS = _falling(160, 0.5, 40), _falling(1.2, 0.15, 20)
+_PERCENTS = (50, 70, 80, 90, 95, 98, 99, 99.5, 99.9, 99.99)
 # The window, and maxReplicas over the work of the busiest minute.
-_HPAS = tuple(product((60, 300, 900), (1.5, 2.5)))
+_HPAS = ((60, 1.6), (300, 1.6), (300, 2.2), (900, 2.2), (900, 4))
 
 CONTENDERS = {
     OURS: Contender(_ours, _PERCENTS, True),
-    HPA: Contender(_tuned_hpa, _TARGETS, False, (*_HPAS, (900, 8))),
-    HPA_BALANCED: Contender(_tuned_hpa, _TARGETS, True, ((60, 1.5), (300, 1.5), (900, 2.5))),
+    HPA: Contender(_tuned_hpa, _TARGETS, False, _HPAS),
+    HPA_BALANCED: Contender(_tuned_hpa, _TARGETS, True, ((60, 1.6), (300, 1.6), (900, 2.2))),
     ORACLE: Contender(
         lambda s: peers.Oracle(s.rung, s.work, int(s.variant[0])),
         _UTILIZATIONS,

@@ -17,6 +17,8 @@ from llmscaler.simulator.replay import DEFAULT_TARGET, Arrival
 
 HALVES = ("tune", "report")
 HOUR, WINDOW_SECONDS = 3600, 600
+# Each half begins with this much of what came before it, which is not scored.
+LEAD_IN_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,12 @@ def _recorded(path: str, factor: float) -> Callable[[Path, int, int], list[Arriv
     def make(folder: Path, half: int, seed: int) -> list[Arrival]:
         whole = traces.spread(traces.parse((folder / path).read_text()).arrivals, seed)
         middle = whole[-1].seconds / 2
-        part = [each for each in whole if (each.seconds >= middle) == half]
-        part = [each._replace(seconds=each.seconds - part[0].seconds) for each in part]
+        begins, ends = (middle - LEAD_IN_SECONDS, math.inf) if half else (0, middle)
+        part = [
+            each._replace(seconds=each.seconds - begins)
+            for each in whole
+            if begins <= each.seconds < ends
+        ]
         return traces.scaled(part, factor, seed)
 
     return make
@@ -45,7 +51,8 @@ def _drawn(
     def make(folder: Path, half: int, seed: int) -> list[Arrival]:
         first, last = hours
         length = (last - first) * HOUR / 2
-        begins, dice, arrivals = first * HOUR + half * length, random.Random(seed), []
+        begins, length = first * HOUR + half * length - LEAD_IN_SECONDS, length + LEAD_IN_SECONDS
+        dice, arrivals = random.Random(seed), []
         lengths = _lengths(folder / f"servegen/{model}-lengths.csv.gz")
         # All change their rates on the same marks, which would move the total in false steps.
         phases: dict[str, float] = defaultdict(lambda: dice.uniform(0, WINDOW_SECONDS))
@@ -110,8 +117,8 @@ def _offsets(row: dict[str, str], share: float, dice: random.Random) -> Iterator
 
 WORKLOADS = {
     "Chat": Workload(_recorded("azure-2023/AzureLLMInferenceTrace_conv.csv", 8)),
-    "Day": Workload(_drawn("m-large", (30, 36), 0.08, 4)),
-    "Reason": Workload(_drawn("deepseek-r1", (6, 14), 0.3, 1)),
+    "Day": Workload(_drawn("m-large", (32, 36), 0.08, 4)),
+    "Reason": Workload(_drawn("deepseek-r1", (7, 11), 0.3, 1)),
     "Long": Workload(
         _recorded("mooncake/conversation_trace.jsonl", 1),
         Target(first_token_seconds=5, per_token_seconds=0.1),

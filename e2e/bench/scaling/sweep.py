@@ -1,21 +1,24 @@
 """Finds what each contender costs at an attainment. Every run is saved, so a sweep can resume."""
 
+import bisect
 import gc
 import json
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from e2e.bench.results import FOLDER
 from e2e.bench.scaling import peers
 from e2e.bench.scaling.contenders import CONTENDERS, Setting
-from e2e.bench.scaling.loads import WORKLOADS, arrivals_of
+from e2e.bench.scaling.loads import LEAD_IN_SECONDS, WORKLOADS, arrivals_of
 from llmscaler.api.spec import Balancer
 from llmscaler.simulator.cluster import Cluster
 from llmscaler.simulator.engine import Profile
-from llmscaler.simulator.replay import percentile, replay
+from llmscaler.simulator.replay import Result, percentile, replay
 
 RUNS = FOLDER / "scaling"
 GOALS = (0.95, 0.99)
@@ -56,11 +59,15 @@ class Sweep:
 
     def search(self, goal: float) -> Point | None:
         contender = CONTENDERS[self.contender]
-        short, enough = -1, len(contender.ladder)
+        ladder = contender.ladder
+        # Out from where its other sweeps have ended, in doubling steps, and then by halves.
+        short, enough, step = -1, len(ladder), 1
+        index = self._guess(goal)
         while enough - short > 1:
-            middle = (short + enough) // 2
-            is_enough = self._point(contender.ladder[middle]).attainment >= goal
-            short, enough = (short, middle) if is_enough else (middle, enough)
+            is_enough = self._point(ladder[index]).attainment >= goal
+            short, enough = (short, index) if is_enough else (index, enough)
+            index, step = index - step if is_enough else index + step, step * 2
+            index = index if short < index < enough else (short + enough) // 2
         below = None
         for point in self.frontier():
             if point.attainment >= goal:
@@ -78,20 +85,32 @@ class Sweep:
                 best = point.attainment
                 yield point
 
+    def _guess(self, goal: float) -> int:
+        ladder = [str(each) for each in CONTENDERS[self.contender].ladder]
+        others = sorted(RUNS.glob(f"{self.contender}_{self.workload}_*"))
+        for saved in (self._saved(), *(_read(each) for each in others)):
+            if passing := [
+                ladder.index(r) for r, point in saved.items() if point.attainment >= goal
+            ]:
+                return min(passing)
+            if saved and goal > GOALS[0]:
+                return max(map(ladder.index, saved))
+        return len(ladder) // 3
+
     @property
     def _file(self) -> Path:
         parts = (self.contender, self.workload, self.half, self.start_seconds, self.seed)
         return RUNS / f"{'_'.join(map(str, (*parts, *self.variant)))}.json"
 
     def _saved(self) -> dict[str, Point]:
-        saved = json.loads(self._file.read_text()) if self._file.exists() else {}
-        return {rung: Point(*values) for rung, values in saved.items()}
+        return _read(self._file) if self._file.exists() else {}
 
     def _point(self, rung: float) -> Point:
         if str(rung) not in (saved := self._saved()):
             saved[str(rung)] = self._run(rung)
             RUNS.mkdir(parents=True, exist_ok=True)
-            self._file.write_text(json.dumps(saved))
+            (draft := RUNS / f".{os.getpid()}").write_text(json.dumps(saved))
+            draft.replace(self._file)
         return saved[str(rung)]
 
     def _run(self, rung: float) -> Point:
@@ -103,10 +122,19 @@ class Sweep:
         cluster = Cluster(Profile(), balancer, self.start_seconds, self.seed)
         size = int(rung) if contender.is_fixed else setting.first_size
         result = replay(trace, cluster, size, contender.make(setting), target)
-        # Past the last arrival, each would pay for as long as its rule takes to shrink.
-        length = math.ceil(trace[-1].seconds)
-        tail = percentile(result.first_token_seconds(), 99) or 0
-        return Point(sum(result.held[:length]) / length, result.attainment, tail)
+        return score(result)
+
+
+def _read(file: Path) -> dict[str, Point]:
+    return {rung: Point(*values) for rung, values in json.loads(file.read_text()).items()}
+
+
+def score(result: Result) -> Point:
+    """Past the last arrival, each would pay for as long as its rule takes to shrink."""
+    first = bisect.bisect(result.requests, float(LEAD_IN_SECONDS), key=lambda each: each.arrived)
+    held = result.held[LEAD_IN_SECONDS : math.ceil(result.requests[-1].arrived)]
+    scored = replace(result, requests=result.requests[first:], on_time=result.on_time[first:])
+    return Point(fmean(held), scored.attainment, percentile(scored.first_token_seconds(), 99) or 0)
 
 
 def _between(below: Point, above: Point, goal: float) -> Point:

@@ -30,7 +30,7 @@ class Ticket:
     is_streamed: bool = False
     in_prefill: bool = True
     # How long it is known to have been in the engine's queue.
-    waited: float = 0
+    waited: float = 0.0
 
 
 class Admission:
@@ -84,6 +84,8 @@ class Admission:
         if ticket.in_prefill:
             ticket.in_prefill = False
             self._prefill_bytes -= ticket.size
+            if self.pace:
+                self.pace.refund(ticket.size / self.ranks, now - ticket.entered_at)
             self.outputs += 1
             self.read_bytes += ticket.size
 

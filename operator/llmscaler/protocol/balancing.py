@@ -20,9 +20,9 @@ class Candidate:
 
     uid: str
     ranks: int = 1
-    work: float = 0
-    free_places: float = 0
-    free_bytes: float = 0
+    work: float = 0.0
+    free_places: float = 0.0
+    free_bytes: float = 0.0
     spare_bytes: float = math.inf
     queueing: bool = False
     # Breaks ties, so that idle engines take turns.

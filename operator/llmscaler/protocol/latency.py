@@ -1,8 +1,9 @@
 """What is on time, and the two rules by which a balancer keeps requests so."""
 
 import bisect
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Protocol
 
 from llmscaler.api.traffic import Costs, Target
 
@@ -16,7 +17,17 @@ MOST_PASSED_SECONDS = 30
 PACE_SECONDS = 0.5
 LEAST_PREFILL_SHARE = 0.1
 
-T = TypeVar("T")
+MOST_COMPARED = 32
+
+ARRIVAL = attrgetter("arrived")
+
+
+class Waiting(Protocol):
+    @property
+    def arrived(self) -> float: ...
+
+    @property
+    def size(self) -> int: ...
 
 
 def is_on_time(target: Target, extra_wait: float, rest_seconds: float, tokens: int) -> bool:
@@ -40,14 +51,16 @@ def slowest_step(per_token_seconds: float | None, costs: Costs) -> float | None:
     return seconds if is_possible else None
 
 
-def next_in_line(
-    target: Target | None, order: Sequence[T], arrival: Callable[[T], float], now: float
-) -> tuple[int, bool]:
+def next_in_line(target: Target | None, order: Sequence[Waiting], now: float) -> tuple[int, bool]:
     """Its index among requests in the order of their arrival, and whether it keeps to the pace."""
-    if target is None or now - arrival(order[0]) >= MOST_PASSED_SECONDS:
+    if target is None or now - order[0].arrived >= MOST_PASSED_SECONDS:
         return 0, False
     too_early = now - PATIENCE * target.first_token_seconds
-    return bisect.bisect(order, too_early, key=arrival) % len(order), True
+    first = bisect.bisect(order, too_early, key=ARRIVAL)
+    if not 0 < first < len(order):
+        return 0, True
+    # Some will be late, and the shortest prompts leave the most time for others not to be.
+    return min(range(first, len(order))[:MOST_COMPARED], key=lambda each: order[each].size), True
 
 
 class Pace:
@@ -75,3 +88,7 @@ class Pace:
     def spend(self, size: float, running: float, now: float) -> None:
         self.spare_bytes(running, now)
         self._spare_seconds -= size * self._costs.byte_seconds
+
+    def refund(self, size: float, seconds: float) -> None:
+        """A prefill that was over in `seconds` cost no more. Its prefix may have been cached."""
+        self._spare_seconds += max(size * self._costs.byte_seconds - seconds, 0)

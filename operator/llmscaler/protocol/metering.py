@@ -42,11 +42,13 @@ class EffortMeter:
         self._most_running = self._full_at = 0.0
         self._waiting = 0
 
-    def note_reading(self, tokens: float, waiting: int, kv_cache: float | None, now: float) -> None:
+    def note_reading(
+        self, tokens: float, waiting: int, running: float | None, kv_cache: float | None, now: float
+    ) -> None:
         """`tokens` counts all that the engine has generated."""
         admission = self._admission
         waiting = min(waiting, admission.requests)
-        running = (admission.requests - max(waiting, admission.unstarted)) / admission.ranks
+        running = (admission.requests - waiting if running is None else running) / admission.ranks
         self._waiting_seconds += (now - self._read_at) * (waiting + self._waiting) / 2
         self._most_running = max(self._most_running, running)
         if waiting and self._waiting:

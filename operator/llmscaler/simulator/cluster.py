@@ -6,7 +6,6 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any, Protocol
 
 from llmscaler.api.load import LoadReport
@@ -19,13 +18,10 @@ from llmscaler.protocol.balancing import Candidate, choose
 from llmscaler.protocol.metering import ArrivalMeter, EffortMeter
 from llmscaler.simulator.engine import Engine, Profile, Request
 
-BYTES_PER_TOKEN = 4
 # From a change in an engine until the balancers know: its sidecar gathers changes, and sends them.
 REPORT_SECONDS = 0.02
 # How often a sidecar reads its engine and looks for changes while balancers wait.
 LOOK_SECONDS = 0.15
-
-_ARRIVAL = attrgetter("arrived")
 
 
 @dataclass(eq=False)
@@ -34,16 +30,14 @@ class Pod:
     engine: Engine
     created: float
     serves_at: float
-    admission: Admission = field(default_factory=Admission)
+    admission: Admission
+    effort: EffortMeter
     arrivals: ArrivalMeter = field(default_factory=ArrivalMeter)
     # As each balancer sees it.
     views: list["View"] = field(default_factory=list)
     serves: bool = False
     is_draining: bool = False
     report_is_due: bool = False
-
-    def __post_init__(self) -> None:
-        self.effort = EffortMeter(self.admission)
 
     @property
     def kv_cache(self) -> float:
@@ -81,6 +75,7 @@ class Cluster:
         # In the order in which they ended, or were refused.
         self.ended: list[Request] = []
         self.has_timed_a_start = False
+        self._limits = balancer or Balancer()
         self._target: Target | None = None
         self._serving: list[Pod] = []
         self._dice = random.Random(seed)
@@ -138,7 +133,7 @@ class Cluster:
                     request = next(upcoming, None)
                 else:
                     break
-            self.now = second
+            self.now = float(second)
             self._each_second()
             self._resize(scaler(self))
             yield
@@ -156,14 +151,14 @@ class Cluster:
                 engine.advance(self.now)
                 self._read_gauges(pod)
                 pod.effort.note_reading(
-                    engine.generated, len(engine.waiting), pod.kv_cache, self.now
+                    engine.generated, len(engine.waiting), engine.running, pod.kv_cache, self.now
                 )
             elif pod.serves_at <= self.now:
                 self._open(pod)
                 self.has_timed_a_start = True
-        overdue = self.now - (self.balancer or Balancer()).queue_timeout_seconds
+        overdue = self.now - self._limits.queue_timeout_seconds
         for front in self.fronts:
-            count = bisect.bisect(front.queue, overdue, key=_ARRIVAL)
+            count = bisect.bisect(front.queue, overdue, key=latency.ARRIVAL)
             for request in front.queue[:count]:
                 self._end(request, front.arrivals)
             del front.queue[:count]
@@ -184,9 +179,10 @@ class Cluster:
 
     def _create(self) -> Pod:
         self._serial += 1
-        serves_at = self.now + self.start_seconds
-        pod = Pod(f"pod-{self._serial}", Engine(self.profile), self.now, serves_at)
-        pod.admission.pace = latency.Pace.of(self._target)
+        name, admission = f"pod-{self._serial}", Admission()
+        admission.pace = latency.Pace.of(self._target)
+        engine, serves_at = Engine(self.profile), self.now + self.start_seconds
+        pod = Pod(name, engine, self.now, serves_at, admission, EffortMeter(admission))
         self.pods.append(pod)
         return pod
 
@@ -207,7 +203,7 @@ class Cluster:
 
     def _arrive(self, request: Request) -> None:
         self.open_requests += 1
-        size, pick = request.prompt * BYTES_PER_TOKEN, self._dice.random()
+        size, pick = request.size, self._dice.random()
         if self._serving and not self.balancer:
             pod = self._serving[int(pick * len(self._serving))]
             pod.arrivals.note_arrival(size)
@@ -217,7 +213,7 @@ class Cluster:
         front = self.fronts[number := int(pick * len(self.fronts))]
         request.front = number
         front.arrivals.note_arrival(size)
-        if len(front.queue) >= (self.balancer or Balancer()).max_queued_requests:
+        if len(front.queue) >= self._limits.max_queued_requests:
             self._end(request, front.arrivals)
         else:
             front.queue.append(request)
@@ -232,7 +228,7 @@ class Cluster:
     def _dispatch_from(self, front: Front) -> None:
         queue, now = front.queue, self.now
         while queue:
-            index, keeps_pace = latency.next_in_line(self._target, queue, _ARRIVAL, now)
+            index, keeps_pace = latency.next_in_line(self._target, queue, now)
             if not (free := [view for view in front.views if view.takes(keeps_pace=keeps_pace)]):
                 if not self._is_looking:
                     self._is_looking = True
@@ -241,15 +237,15 @@ class Cluster:
             view = choose(free, (), None)
             if view.pod.admission.has_room(now):
                 view.chosen_at = now
-                view.count(queue[index].prompt * BYTES_PER_TOKEN)
+                view.count(queue[index].size)
                 self._start(view.pod, queue.pop(index))
             else:
-                view.free_places = 0
+                view.free_places = 0.0
                 self._note_change(view.pod)
 
     def _start(self, pod: Pod, request: Request) -> None:
         engine, due = pod.engine, pod.engine.due
-        request.ticket = pod.admission.enter(request.prompt * BYTES_PER_TOKEN, self.now)
+        request.ticket = pod.admission.enter(request.size, self.now)
         request.ticket.is_streamed = True
         engine.add(request, self.now)
         if engine.due != due:
@@ -278,7 +274,7 @@ class Cluster:
         self.ended.append(request)
         if target := self._target:
             wait = request.first_token - request.arrived
-            extra = wait - latency.idle_prefill_seconds(target, request.prompt * BYTES_PER_TOKEN)
+            extra = wait - latency.idle_prefill_seconds(target, request.size)
             rest = request.ended - request.first_token
             meter.note_end(wait, is_on_time=latency.is_on_time(target, extra, rest, request.output))
 

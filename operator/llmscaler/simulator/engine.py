@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from llmscaler.protocol.admission import Ticket
 
 PREFILL_CHUNK_TOKENS = 2048
+BYTES_PER_TOKEN = 4
 _ROUNDING = 1e-6
 
 
@@ -47,24 +48,28 @@ class Request:
     # The pod that it reached first.
     front: int = 0
 
+    @property
+    def size(self) -> int:
+        return self.prompt * BYTES_PER_TOKEN
+
 
 @dataclass(eq=False)
 class Engine:
     profile: Profile
     waiting: deque[Request] = field(default_factory=deque)
     reserved_tokens: int = 0
-    generated: float = 0
+    generated: float = 0.0
     # When something next happens, if nothing arrives.
     due: float = math.inf
-    _now: float = 0
-    _step: float = 0
-    _step_seconds: float = 1
+    _now: float = 0.0
+    _step: float = 0.0
+    _step_seconds: float = 1.0
     _prefilling: Request | None = None
     _prefilled_at: float = math.inf
-    _prefill_seconds_per_step: float = 0
+    _prefill_seconds_per_step: float = 0.0
     # By the step that gives each its last token.
     _decoding: list[tuple[float, int, Request]] = field(default_factory=list)
-    _context_at_step_0: float = 0
+    _context_at_step_0: float = 0.0
     _serial: int = 0
 
     @property
@@ -95,7 +100,7 @@ class Engine:
         started, ended, decoding = None, [], self._decoding
         if self._prefilling and self._step + _ROUNDING >= self._prefilled_at:
             started, self._prefilling, self._prefilled_at = self._prefilling, None, math.inf
-            started.first_token, self._prefill_seconds_per_step = now, 0
+            started.first_token, self._prefill_seconds_per_step = now, 0.0
             self._serial, self.generated = self._serial + 1, self.generated + 1
             self._context_at_step_0 += started.prompt - self._step
             heapq.heappush(decoding, (self._step + started.output - 1, self._serial, started))
@@ -116,7 +121,7 @@ class Engine:
             steps = max(request.prompt, 1) / PREFILL_CHUNK_TOKENS
             # What follows at once shares its last step.
             if not (self.waiting and self._fits(self.waiting[0], beside=1)):
-                steps = math.ceil(steps)
+                steps = float(math.ceil(steps))
             self._prefilled_at = self._step + steps
             self._prefill_seconds_per_step = profile.prefill_work(request.prompt) / steps
         self._step_seconds = (

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate, zip_longest
-from typing import NamedTuple
 
 from llmscaler.api.sidecar import Load
 from llmscaler.api.spec import MAX_RANKS, Autoscaling, Latency
@@ -17,14 +16,18 @@ from llmscaler.plan.autoscaling.costs import CostLearner, prices
 from llmscaler.protocol.latency import slowest_step
 
 TICK_SECONDS = 4
-# Work is remembered for this many stabilization windows, and counts less with each.
-MEMORY, REMEMBERED, MOST_TICKS = 1.0, 4, 450
+# In stabilization windows: the present level's span, and how long swings are remembered. A swing
+# that is MEMORY old counts about a third.
+LEVEL, MEMORY, REMEMBERED = 0.4, 3, 4
+MOST_TICKS = 900
+# Swings are gone through on one tick in so many.
+TICKS_PER_REVIEW = 3
 RECENT_SECONDS, OUTCOME_SECONDS = 60, 300
 # The share of a rank's time that can be used. A Service loads its pods unevenly.
 USABLE, USABLE_BEHIND_A_SERVICE = 0.95, 0.85
 # Headroom doubles in about this time if every request is late.
 HEADROOM_SECONDS = 200
-LEAST_HEADROOM, MOST_HEADROOM = 0.9, 2.0
+MOST_HEADROOM = 2.0
 # Until one has been timed.
 START_SECONDS = 120
 
@@ -41,29 +44,19 @@ class Reading:
     start_seconds: float | None
 
 
-class _Tick(NamedTuple):
-    seconds: float
-    requests: float
-    size: float
-
-
 class Demand:
     def __init__(self, stored: LatencyStatus | None = None) -> None:
         self.status = stored
         self._revision = stored.revision if stored else None
         self._learner = CostLearner(stored.costs if stored else None, is_same_engine=True)
         self._headroom = stored.headroom if stored else 1.0
-        self._ticks: deque[_Tick] = deque(maxlen=MOST_TICKS)
+        self._ticks: deque[work.Tick] = deque(maxlen=MOST_TICKS)
         self._loads: dict[str, Load] = {}
         self._read_at: datetime | None = None
         # Decaying counts of the requests that have ended.
         self._late, self._waits = 0.0, list[float]()
-        self._enough_seconds = self._idle_seconds = 0.0
-
-    @property
-    def has_watched(self) -> bool:
-        """Until then, `status` is as it was stored."""
-        return bool(self._ticks)
+        self._for_swings, self._ticks_seen = 0.0, 0
+        self._enough_seconds = self._idle_seconds = self._usual_size = 0.0
 
     def observe(self, reading: Reading, now: datetime) -> None:
         seconds = (now - (self._read_at or now)).total_seconds()
@@ -76,7 +69,7 @@ class Demand:
         arrived, efforts = self._changes(reading)
         if seconds <= 0:
             return
-        self._ticks.append(_Tick(seconds, arrived.requests, arrived.size))
+        self._ticks.append(work.Tick(seconds, arrived.requests, arrived.size))
         self._learner.age(seconds)
         self._learner.learn(efforts)
         is_idle = not (arrived.requests or any(each.requests for each in reading.loads.values()))
@@ -124,7 +117,7 @@ class Demand:
             headroom = self._headroom * 2 ** (
                 excess * min(seconds, 2 * TICK_SECONDS) / HEADROOM_SECONDS
             )
-            self._headroom = min(max(headroom, LEAST_HEADROOM), MOST_HEADROOM)
+            self._headroom = min(max(headroom, 1.0), MOST_HEADROOM)
 
     def _status(self, reading: Reading, now: datetime) -> LatencyStatus:
         latency, costs = reading.policy.latency, self._learner.costs
@@ -156,35 +149,34 @@ class Demand:
         )
 
     def _needed(self, reading: Reading, latency: Latency, costs: Costs) -> tuple[int, float | None]:
-        policy = reading.policy
-        memory = max(MEMORY * policy.stabilization_seconds, TICK_SECONDS)
-        past = self._last(REMEMBERED * memory)
-        if not (requests := sum(each.requests for each in past)):
-            return 0, None
-        size = sum(each.size for each in past) / requests
-        per_request, per_byte = prices(costs, latency.per_token_seconds, size)
+        window = max(reading.policy.stabilization_seconds, TICK_SECONDS)
+        level = self._last(LEVEL * window)
+        requests = sum(each.requests for each in level)
+        size = sum(each.size for each in level) / requests if requests else self._usual_size
+        self._usual_size = size
         usable = USABLE if reading.has_balancer else USABLE_BEHIND_A_SERVICE
         # More pods would not make an engine any faster.
         factor = (1 if self._is_too_slow(latency, costs) else self._headroom) / usable
-        ticks = [
-            work.Tick(seconds, count, factor * (count * per_request + size * per_byte))
-            for seconds, count, size in past
-        ]
-        late_share, price = 1 - latency.percent / 100, per_request + size * per_byte
-        enough = work.smallest_size(
-            ticks,
-            late_share,
-            latency.first_token_seconds,
-            memory,
-            has_balancer=reading.has_balancer,
-        )
-        recent = ticks[-len(self._last(min(RECENT_SECONDS, memory))) :]
-        offered = sum(each.work for each in recent) / sum(each.seconds for each in recent)
-        backlog = price * sum(each.waiting or 0 for each in reading.loads.values())
+        per_request, per_byte = (factor * p for p in prices(costs, latency.per_token_seconds, size))
         start_seconds = reading.start_seconds or START_SECONDS
+        if self._ticks_seen % TICKS_PER_REVIEW == 0:
+            past = work.priced(self._last(REMEMBERED * window), per_request, per_byte)
+            self._for_swings = work.smallest_size(
+                work.at_todays_level(past, LEVEL * window, start_seconds),
+                1 - latency.percent / 100,
+                latency.first_token_seconds,
+                MEMORY * window,
+                has_balancer=reading.has_balancer,
+            )
+        self._ticks_seen += 1
+        recent, price = self._last(min(RECENT_SECONDS, window)), per_request + size * per_byte
+        offered = sum(each.amount for each in work.priced(recent, per_request, per_byte))
+        offered /= sum(each.seconds for each in recent)
+        backlog = price * sum(each.waiting or 0 for each in reading.loads.values())
         soon = work.to_catch_up(offered, backlog, reading.serving_ranks, start_seconds)
-        needed = 0 if self._idle_seconds >= policy.idle_seconds else max(enough, soon)
-        return math.ceil(min(needed, MAX_RANKS)), _short(1 / (factor * price)) if price else None
+        is_idle = self._idle_seconds >= reading.policy.idle_seconds
+        needed = 0 if is_idle else min(max(self._for_swings, soon), MAX_RANKS)
+        return math.ceil(needed), _short(1 / price) if price else None
 
     def _problem(self, latency: Latency, costs: Costs, on_time: float | None) -> str | None:
         if self._is_too_slow(latency, costs):
@@ -198,7 +190,7 @@ class Demand:
         pace = latency.per_token_seconds
         return pace is not None and slowest_step(pace, costs) is None
 
-    def _last(self, seconds: float) -> list[_Tick]:
+    def _last(self, seconds: float) -> list[work.Tick]:
         ticks, covered = [], 0.0
         for tick in reversed(self._ticks):
             ticks.append(tick)

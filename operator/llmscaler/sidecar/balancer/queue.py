@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from operator import attrgetter
 from typing import NamedTuple
 
 from llmscaler.api.load import LoadReport
@@ -16,7 +15,7 @@ from llmscaler.api.traffic import Target
 from llmscaler.protocol.admission import Ticket
 from llmscaler.protocol.affinity import Affinity
 from llmscaler.protocol.balancing import choose
-from llmscaler.protocol.latency import next_in_line
+from llmscaler.protocol.latency import ARRIVAL, next_in_line
 from llmscaler.sidecar.balancer.members import Member, Members
 from llmscaler.sidecar.http.messages import HttpError
 from llmscaler.sidecar.load_feed import LoadFeed
@@ -27,8 +26,6 @@ TICK_SECONDS = 0.05
 OLDER_BY_SECONDS, YIELD_SECONDS = 0.1, 0.05
 # While requests wait for the engines that have their prefixes, later ones go past this many.
 MOST_OVERTAKEN = 32
-
-_ARRIVAL = attrgetter("arrived")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +88,7 @@ class BalancerQueue:
         if move:
             self._moves.setdefault(move, {})[waiter] = None
         else:
-            bisect.insort(self._order, waiter, key=_ARRIVAL)
+            bisect.insort(self._order, waiter, key=ARRIVAL)
         self.dispatch()
         return future
 
@@ -124,7 +121,7 @@ class BalancerQueue:
             while waiters and (member := self._choose(first := next(iter(waiters)), fitting, now)):
                 self._grant(first, member, is_final=not self.settings.binds_late)
         while overtaken < min(len(self._order), MOST_OVERTAKEN):
-            index, keeps_pace = next_in_line(self.target, self._order, _ARRIVAL, now)
+            index, keeps_pace = next_in_line(self.target, self._order, now)
             if not any(self._is_free(each, keeps_pace=keeps_pace) for each in serving):
                 break
             waiter = self._order[(index + overtaken) % len(self._order)]
@@ -184,7 +181,7 @@ class BalancerQueue:
         self._timer = None
         seconds, serving = self.settings.queue_timeout_seconds, self._members.serving
         overdue = time.monotonic() - seconds
-        for waiter in self._order[: bisect.bisect(self._order, overdue, key=_ARRIVAL)]:
+        for waiter in self._order[: bisect.bisect(self._order, overdue, key=ARRIVAL)]:
             if waiter.waits_since > overdue:
                 continue
             if serving and not self._gives_up:
@@ -202,7 +199,7 @@ class BalancerQueue:
 
     def _report(self) -> LoadReport:
         serving, order, now = self._members.serving, self._order, time.monotonic()
-        firsts = [order[next_in_line(self.target, order, _ARRIVAL, now)[0]]] if order else []
+        firsts = [order[next_in_line(self.target, order, now)[0]]] if order else []
         firsts += [next(iter(w)) for m, w in self._moves.items() if any(map(m.admits, serving))]
         waited = max((now - each.arrived for each in firsts), default=None)
         return LoadReport(waited_seconds=waited, can_set_aside=self.can_set_aside or None)

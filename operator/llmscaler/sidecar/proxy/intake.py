@@ -35,7 +35,9 @@ class Intake:
         """Where the engine counts no tokens, the pieces of its responses stand for them."""
         self._admission.ranks = self.ranks() or self._admission.ranks
         tokens = chunks if gauges.generated is None else gauges.generated
-        self.effort.note_reading(tokens, gauges.waiting or 0, gauges.kv_cache, time.monotonic())
+        self.effort.note_reading(
+            tokens, gauges.waiting or 0, gauges.running, gauges.kv_cache, time.monotonic()
+        )
 
     def has_room(self) -> bool:
         is_open = self._queue.takes_all and self.is_accepting()

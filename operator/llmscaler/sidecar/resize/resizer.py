@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import httpx
@@ -251,7 +251,8 @@ class Resizer:
         self.resize, self.queue.resizing = checkpoint.resize, True
         outcome: Resize | None = None
         try:
-            await self._call(target, checkpoint.deadline)
+            with self._looking_for_the_commit():
+                await self._call(target, checkpoint.deadline)
             # Clients need not wait for our checks. If those fail, the engine is replaced anyway.
             self.resize = Resize(target=target, phase="Verifying")
             self._set_queue()
@@ -274,6 +275,23 @@ class Resizer:
         kept = checkpoint.model_copy(update={"resize": outcome}) if failed else None
         self.checkpoints.write(kept)
         self._end(outcome)
+
+    @contextlib.contextmanager
+    def _looking_for_the_commit(self) -> Iterator[None]:
+        """A request that has just got in waits for the commit, and no other may come to tell us."""
+
+        async def look() -> None:
+            while self.has_balancers and self.queue.is_open:
+                await asyncio.sleep(LOOK_SECONDS / 2)
+                with contextlib.suppress(httpx.HTTPError):
+                    if self.tracker.in_flight:
+                        self.on_refused_probe((await self.client.get("/v1/models")).text)
+
+        task = asyncio.create_task(look())
+        try:
+            yield
+        finally:
+            task.cancel()
 
     def _redacted(self, error: EngineError) -> str:
         api_key = self.client.headers.get("Authorization", "").removeprefix("Bearer ")
