@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 
-.PHONY: demo test lint unit core-scenarios scenarios e2e-real test-gpu soak bench dist test-dist up down crds
+.PHONY: demo test lint unit core-scenarios scenarios e2e-real test-gpu soak bench bench-scaling dist test-dist up down crds
 
 demo: $(VENV)
 	$(BIN)/python -m e2e run -- $(BIN)/python -m e2e.demo
@@ -31,6 +31,9 @@ soak: $(VENV)
 
 bench: $(VENV)
 	$(BIN)/python -m e2e.bench
+
+bench-scaling: $(VENV)
+	$(BIN)/python -m e2e.bench.scaling $(TRACES)
 
 dist: $(VENV)
 	$(BIN)/python -m e2e.dist

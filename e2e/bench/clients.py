@@ -13,7 +13,7 @@ import aiohttp
 from e2e.harness.load import PAUSE_SECONDS
 
 MAX_SECONDS = 300
-TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
+TIMEOUT = aiohttp.ClientTimeout(total=180, sock_connect=5)
 
 # The second at which a request is sent, and the tokens that it asks for.
 Arrival = tuple[float, int]

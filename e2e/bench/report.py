@@ -94,10 +94,10 @@ def _section(name: str, row: Row, brief: bool) -> str:
     parts = [
         f"### {TITLES[name]}",
         f"Repeats: {len(row.repeats)}, on {row.cores} cores, {row.measured:%Y-%m-%d}.",
-        _table(("", *row.contenders), figures),
+        table(("", *row.contenders), figures),
     ]
     if goals := [goal for goal in GOALS[name](row) if not (brief and goal.met)]:
-        parts.append(_table(("Goal", "Measured", "Bound", "Met"), map(_verdict, goals)))
+        parts.append(table(("Goal", "Measured", "Bound", "Met"), map(_verdict, goals)))
     return "\n\n".join(parts)
 
 
@@ -120,5 +120,5 @@ def _verdict(goal: Goal) -> tuple[str, ...]:
     return _label(goal.what), number(goal.value), bound, "yes" if goal.met else "**no**"
 
 
-def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *lines))

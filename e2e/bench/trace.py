@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from datetime import UTC, datetime
 from functools import partial
 from math import inf
 
@@ -23,14 +24,24 @@ from e2e.bench.contenders import (
 )
 from e2e.bench.holdings import Holdings
 from e2e.bench.results import Figures
+from e2e.harness.objects import simulating
+from e2e.sim.settings import Settings
+from llmscaler.api.base import Json
+from llmscaler.api.spec import Spec
+from llmscaler.api.traffic import Target
+from llmscaler.simulator import replay
+from llmscaler.simulator.autoscaler import Autoscaler
+from llmscaler.simulator.cluster import Cluster
+from llmscaler.simulator.engine import Profile
 
-HPA = "Deployment + HPA"
+HPA, SIMULATED = "Deployment + HPA", "llmscaler simulate"
 SEED = 1
 # Seconds, and requests a second.
-PHASES = ((4, 1), (18, 9), (26, 1), (14, 6), (23, 1))
+PHASES = ((12, 1), (54, 9), (78, 1), (42, 6), (69, 1))
 SHORT_TOKENS, LONG_TOKENS, LONG_SHARE = 20, 120, 0.2
-LIMIT = "--max-num-seqs=8"
-PER_RANK, PEAK, WINDOW_SECONDS = 6, 4, 10
+SLOTS, LOAD_SECONDS = 8, 30
+LIMIT = f"--max-num-seqs={SLOTS}"
+PER_RANK, PEAK, WINDOW_SECONDS = 6, 4, 30
 TARGET_SECONDS = 1
 LATE = f"% with no first token in {TARGET_SECONDS} s"
 
@@ -46,18 +57,35 @@ def arrivals() -> Iterator[Arrival]:
         start += seconds
 
 
+def simulated(spec: Json, start_seconds: float) -> dict[str, float]:
+    """The same trace and spec, with no cluster."""
+    whole, length = Spec.model_validate({"model": "sim", **spec}), sum(s for s, _ in PHASES)
+    profile = Profile(Settings().step_seconds, 0, 0, 0, 0, max_requests=SLOTS)
+    cluster = Cluster(profile, whole.balancer, start_seconds, SEED)
+    trace = [replay.Arrival(second, 1, tokens) for second, tokens in arrivals()]
+    scaler, target = (
+        Autoscaler(whole, datetime.now(UTC)),
+        Target(first_token_seconds=TARGET_SECONDS),
+    )
+    result = replay.replay(trace, cluster, 1, scaler, target)
+    return {"GPU-seconds": sum(result.held[:length]), LATE: 100 * (1 - result.attainment)}
+
+
 async def measure() -> Figures:
     policy = {
         "maxReplicas": PEAK,
+        "latency": {"firstTokenSeconds": TARGET_SECONDS},
         "targetConcurrency": PER_RANK,
         "stabilizationSeconds": WINDOW_SECONDS,
     }
+    slow = simulating(load_seconds=LOAD_SECONDS)
+    spec = {"engine": {"args": [LIMIT], **slow}, "autoscaling": policy, "balancer": {}}
     serve, hook = (*SERVE, *ENGINE_DRAIN, LIMIT), sleep(UNROUTE_SECONDS)
     async with arena() as space, session(keep_alive=False) as client:
         holdings = Holdings(space)
         ours, scaled, fixed, meter = await asyncio.gather(
-            Ours(space, "ours", {"engine": {"args": [LIMIT]}, "autoscaling": policy}).start(1),
-            Plain(space, "scaled", serve, hook).start(1),
+            Ours(space, "ours", spec).start(1),
+            Plain(space, "scaled", serve, hook, env=slow["env"]).start(1),
             Plain(space, "fixed", serve, hook).start(PEAK),
             Ours(space, "meter", {"engine": {"args": ["--max-num-seqs=1"]}}).start(1),
         )
@@ -72,6 +100,7 @@ async def measure() -> Figures:
         began, length = time.monotonic(), sum(seconds for seconds, _ in PHASES)
         rounds = await asyncio.gather(*(open_loop(s, arrivals()) for _, s in entries.values()))
         await asyncio.sleep(began + length - time.monotonic())
+        start_seconds = space.deployments["ours"]["status"]["startSeconds"]
         return {
             label: {
                 "requests sent": len(replies),
@@ -80,12 +109,12 @@ async def measure() -> Figures:
                 LATE: 100 * sum(map(_is_late, replies)) / len(replies),
             }
             for (label, (name, _)), replies in zip(entries.items(), rounds, strict=True)
-        }
+        } | {SIMULATED: simulated(spec, start_seconds)}
 
 
 async def _metered(client: aiohttp.ClientSession, url: str, meter: str, tokens: int) -> Reply:
     """A plain Deployment has no metric here, so a twin of each request stays open on the meter."""
-    twin = asyncio.create_task(ask(client, meter, 1200))
+    twin = asyncio.create_task(ask(client, meter, 3600))
     try:
         return await ask(client, url, tokens)
     finally:

@@ -159,3 +159,13 @@ def test_a_template_cannot_make_a_balancer_pass_for_an_engine():
     [container] = made["spec"]["containers"]
     assert container["command"] == ["llmscaler", "balancer"]
     assert container["resources"]["limits"] == {"cpu": "2"}
+
+
+@pytest.mark.parametrize(
+    ("drain", "seconds"), [({}, 30), ({"moveAfterSeconds": 0}, 0), ({"timeoutSeconds": 20}, 10)]
+)
+def test_balancers_are_told_when_replies_move_and_between_which_engines(drain, seconds):
+    of, engine = spec(replicas=2, balancer={}, drain=drain), behind("a")
+    planned = settled(of, [engine], [balancer("x")], model_keys={engine.uid: "key"})
+    told = planned.intents["x"].balancing
+    assert (told.move_after_seconds, told.model_keys) == (seconds, {engine.uid: "key"})

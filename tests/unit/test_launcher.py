@@ -156,3 +156,21 @@ def test_flags_that_the_installed_release_lacks_are_left_out(tmp_path, installed
     )
     assert result.stdout.split() == [*kept, "--newest"]
     assert ("too old for --new" in result.stderr) == ("--new=4" not in kept)
+
+
+@pytest.mark.parametrize(
+    ("setup", "expected"),
+    [("none", "second/hf_home"), ("in the image", None), ("variable", "own"), ("XDG", None)],
+)
+def test_caches_go_to_the_first_volume_that_is_there_unless_set_up(
+    tmp_path, monkeypatch, setup, expected
+):
+    given = {"variable": {"HF_HOME": f"{tmp_path}/own"}, "XDG": {"XDG_CACHE_HOME": "/any"}}
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), **given.get(setup, {})})
+    monkeypatch.setattr(os.path, "ismount", lambda _: False)
+    (tmp_path / "second").mkdir()
+    if setup == "in the image":
+        (tmp_path / ".cache/huggingface").mkdir(parents=True)
+    launcher.keep_caches([f"{tmp_path}/first", f"{tmp_path}/second"])
+    assert os.environ.get("HF_HOME") == (expected and f"{tmp_path}/{expected}")
+    assert ("VLLM_CACHE_ROOT" in os.environ) == (setup != "XDG")
