@@ -23,8 +23,10 @@ MOST_TICKS = 900
 # Swings are gone through on one tick in so many.
 TICKS_PER_REVIEW = 3
 RECENT_SECONDS, OUTCOME_SECONDS = 60, 300
-# The share of a rank's time that can be used. A Service loads its pods unevenly.
-USABLE, USABLE_BEHIND_A_SERVICE = 0.95, 0.85
+# A Service loads its pods unevenly, so only this share of their time can be used.
+USABLE_BEHIND_A_SERVICE = 0.88
+# Against the unforeseen: a tenth as many late as the usual share take this much more.
+USUAL_LATE_SHARE, MARGIN_PER_NINE = 0.05, 1.2
 # Headroom doubles in about this time if every request is late.
 HEADROOM_SECONDS = 200
 MOST_HEADROOM = 2.0
@@ -154,7 +156,9 @@ class Demand:
         requests = sum(each.requests for each in level)
         size = sum(each.size for each in level) / requests if requests else self._usual_size
         self._usual_size = size
-        usable = USABLE if reading.has_balancer else USABLE_BEHIND_A_SERVICE
+        late_share = 1 - latency.percent / 100
+        usable = 1 if reading.has_balancer else USABLE_BEHIND_A_SERVICE
+        usable /= MARGIN_PER_NINE ** math.log10(USUAL_LATE_SHARE / late_share)
         # More pods would not make an engine any faster.
         factor = (1 if self._is_too_slow(latency, costs) else self._headroom) / usable
         per_request, per_byte = (factor * p for p in prices(costs, latency.per_token_seconds, size))
@@ -163,7 +167,7 @@ class Demand:
             past = work.priced(self._last(REMEMBERED * window), per_request, per_byte)
             self._for_swings = work.smallest_size(
                 work.at_todays_level(past, LEVEL * window, start_seconds),
-                1 - latency.percent / 100,
+                late_share,
                 latency.first_token_seconds,
                 MEMORY * window,
                 has_balancer=reading.has_balancer,

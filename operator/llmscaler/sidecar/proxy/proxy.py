@@ -105,7 +105,8 @@ class Proxy(BaseProxy):
 
     async def _keep(self, body: Body) -> None:
         queue = self._queue
-        if body.is_small or queue.resizing or not queue.is_open:
+        # A latency target prices a request by its size, and a declared length may never be sent.
+        if body.is_small or queue.resizing or not queue.is_open or self._tracker.timing.target:
             await body.keep(queue.bodies, can_go_now=lambda: queue.is_open)
 
     async def _pass_passive(self, request: Request, body: Body) -> None:
@@ -158,7 +159,7 @@ class Proxy(BaseProxy):
     async def _forward(self, request: Request, body: Body, route: Route, *, has_time: bool) -> bool:
         with (
             self._tracker.forwarding(body, route.rank),
-            self._intake.admitted(body.length or 0) as ticket,
+            self._intake.admitted(body.size) as ticket,
         ):
             may_retry = has_time and body.is_whole
             try:

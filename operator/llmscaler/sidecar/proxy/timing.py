@@ -39,7 +39,7 @@ class Timing:
     def timing(self, body: Body) -> Iterator[None]:
         """Once the body has arrived, as a slow upload is its client's own delay."""
         arrived = time.monotonic()
-        self.meter.note_arrival(body.length or 0)
+        self.meter.note_arrival(body.size)
         try:
             yield
         except HttpError as error:
@@ -63,7 +63,7 @@ class Timing:
         self._queued.labels(self._deployment).observe(queued)
         if client.first_sent_at is not None:
             wait, rest = client.first_sent_at - arrived, now - client.first_sent_at
-            extra = wait - (idle_prefill_seconds(target, body.length or 0) if target else 0)
+            extra = wait - (idle_prefill_seconds(target, body.size) if target else 0)
             self._first_token.labels(self._deployment).observe(wait)
             # Less the first, and the end mark.
             if tokens > 2:
