@@ -628,6 +628,15 @@ REGRESSIONS = {
         roughness=0.03,
         seed=2413,
     ),
+    "the operator turns up after a hook has drained the engine": History(
+        events=((None, "cut_off", 0, 45), (None, "scale", 3), (5, "evict", 3)),
+        replicas=5,
+        shape=(3, 4, 1),
+        rollout=(1, 0),
+        memory_lingers=NEVER,
+        sources=(None, "agent"),
+        seed=2508,
+    ),
     "a rollout meets a quota": History(((None, "set_quota", 0), (0, "set_image", "b"))),
     "a quota goes on refusing pods": History(((None, "set_quota", 0), (0, "scale", 4))),
     "a pool is cordoned during a stalled rollout": History(

@@ -97,7 +97,7 @@ class ServingRole:
         self._drain = Drain(config.drain, self.tracker)
         self._operator = operator
         self._terminating = False
-        self._lingered = False
+        self._lingered = self._has_hung_up = False
         self._cut = 0
 
     def apply(self, intent: Intent) -> None:
@@ -134,6 +134,8 @@ class ServingRole:
         if not self._serves():
             await asyncio.sleep(LAUNCHER_START_SECONDS)
         await until(self._drained)
+        # The engine is stopped next, so an operator that turns up now changes nothing.
+        self._has_hung_up = True
         self._cut = self._cut or self.tracker.unfinished
         log.info("drained; %d requests cut", self._cut)
         self.tracker.close_connections()
@@ -168,6 +170,7 @@ class ServingRole:
         """Deleted by someone else, we may be all there is until a replacement serves."""
         return (
             self._terminating
+            and not self._has_hung_up
             and may_linger(self.intent, serving=self._serves(), dead=self._is_dead())
             and self._operator.is_around
             and self._drain.has_time_to_linger
