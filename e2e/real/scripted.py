@@ -81,6 +81,8 @@ if __name__ == "__main__":
     _add_tags(root / "model")
     _write_adapter(root / "model", root / "tuned")
     os.environ |= {"PYTHONPATH": str(Path(__file__).parent), "VLLM_USE_V2_MODEL_RUNNER": "0"}
+    # Logprobs would have torch compile a function, and the image has no compiler.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
     ours = ["--logits-processors=scripted:Script", "--enable-lora", "--lora-modules"]
     os.execvp(
         "vllm", ["vllm", "serve", f"{root}/model", *sys.argv[2:], *ours, f"tuned={root}/tuned"]

@@ -57,7 +57,6 @@ async def long_reply_through(space, pod, tokens):
     return request
 
 
-@pytest.mark.core
 async def test_pods_that_start_slowly_take_the_backlog(space):
     engine = FOUR_SLOTS | simulating(load_seconds=8)
     url = await serving(space, engine=engine, balancer={})

@@ -58,7 +58,6 @@ def plain_deployment(node):
     }
 
 
-@pytest.mark.core
 async def test_a_successor_waits_for_slow_memory_where_a_plain_deployments_crashes(space, figure):
     def plain():
         return {name: pod for name, pod in space.all_pods.items() if name.startswith("plain")}

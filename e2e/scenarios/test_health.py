@@ -40,7 +40,7 @@ async def test_a_frozen_engine_leaves_within_30_s_and_is_replaced(space, figure,
     assert len(space.events("GPUReleased")) == 1
 
 
-@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.core)])
+@pytest.mark.parametrize("replicas", [1, 2])
 async def test_a_pause_of_35_s_costs_no_reply_and_no_pod(space, replicas):
     url = await serving(space, replicas)
     paused, before = min(space.pods("llm")), [identity(pod) for pod in space.pods("llm").values()]

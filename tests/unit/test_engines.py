@@ -102,7 +102,7 @@ sglang:token_usage{dp_rank="1"} 0.25
 sglang:realtime_tokens_total{mode="decode"} 40
 sglang:realtime_tokens_total{mode="prefill_compute"} 2
 """
-    assert ENGINES["sglang"].gauges(page, 1) == Gauges(waiting=5, kv_cache=0.375, tokens=42)
+    assert ENGINES["sglang"].gauges(page, 1) == Gauges(5, 0.375, tokens=42, generated=40)
     assert ENGINES["sglang"].gauges("", 1) == Gauges()
 
 
