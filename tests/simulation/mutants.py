@@ -124,7 +124,7 @@ MUTANTS = {
     "a pod serves on through its node's shutdown": Mutant(
         "repair",
         History(((None, "shut_down_node", 0, 25), (20, "scale", 1)), replicas=1),
-        *(desired, "_is_ended_by_the_kubelet", lambda engine: False),
+        *(desired, "_is_ended_by_the_kubelet", lambda engine, now: False),
     ),
     "a leak is waited out": Mutant(
         "true release",
