@@ -13,7 +13,7 @@ from llmscaler.simulator.cluster import Scaler
 
 OURS, OURS_ALONE = "latency", "latency, no balancer"
 HPA, HPA_BALANCED, ORACLE = "tuned HPA", "tuned HPA, our balancer", "oracle"
-CONCURRENCY = "targetConcurrency, no balancer"
+CONCURRENCY, ORACLE_ALONE = "targetConcurrency, no balancer", "oracle, no balancer"
 PEERS = ("Knative KPA", "Dynamo planner", "llm-d SLO rule")
 
 
@@ -71,6 +71,10 @@ def _tuned_hpa(setting: Setting) -> Scaler:
     return peers.Hpa(setting.rung, int(window_seconds), most)
 
 
+def _oracle(setting: Setting) -> Scaler:
+    return peers.Oracle(setting.rung, setting.work, int(setting.variant[0]))
+
+
 def _falling(first: float, last: float, count: int) -> list[float]:
     return [float(f"{first * (last / first) ** (n / (count - 1)):.3g}") for n in range(count)]
 
@@ -78,18 +82,16 @@ def _falling(first: float, last: float, count: int) -> list[float]:
 _TARGETS, _UTILIZATIONS = _falling(160, 0.5, 40), _falling(1.2, 0.15, 20)
 _PERCENTS = (50, 70, 80, 90, 95, 98, 99, 99.5, 99.9, 99.99)
 # The window, and maxReplicas over the work of the busiest minute.
-_HPAS = ((60, 1.6), (300, 1.6), (300, 2.2), (900, 2.2), (900, 4))
+_HPAS = ((60, 1.6), (300, 1.6), (300, 2.2), (300, 64), (900, 2.2), (900, 4))
+# The seconds over which the oracle averages the work.
+_SPANS = ((20,), (90,))
 
 CONTENDERS = {
     OURS: Contender(_ours, _PERCENTS, True),
     HPA: Contender(_tuned_hpa, _TARGETS, False, _HPAS),
-    HPA_BALANCED: Contender(_tuned_hpa, _TARGETS, True, ((60, 1.6), (300, 1.6), (900, 2.2))),
-    ORACLE: Contender(
-        lambda s: peers.Oracle(s.rung, s.work, int(s.variant[0])),
-        _UTILIZATIONS,
-        True,
-        ((20,), (90,)),
-    ),
+    HPA_BALANCED: Contender(_tuned_hpa, _TARGETS, True, _HPAS),
+    ORACLE: Contender(_oracle, _UTILIZATIONS, True, _SPANS),
+    ORACLE_ALONE: Contender(_oracle, _UTILIZATIONS, False, _SPANS),
     OURS_ALONE: Contender(_ours, _PERCENTS, False),
     CONCURRENCY: Contender(_concurrency, [each for each in _TARGETS if each >= 1], False),
     "default HPA": Contender(lambda s: peers.Hpa(s.rung), _TARGETS, False),

@@ -41,7 +41,8 @@ class Plan:
         """One for each seed, and none where it is not run."""
         is_main = contender in (who.OURS, who.HPA)
         is_everywhere = is_main or contender in ("default HPA", "fixed size")
-        loads = ("Chat",) if contender in (who.OURS_ALONE, who.CONCURRENCY) else TYPICAL
+        alone = (who.OURS_ALONE, who.CONCURRENCY, who.ORACLE_ALONE)
+        loads = ("Chat",) if contender in alone else TYPICAL
         if start != START_SECONDS:
             count = int(is_main and workload in TYPICAL)
         elif workload in loads:

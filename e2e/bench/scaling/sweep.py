@@ -43,7 +43,9 @@ class Sweep:
 
     def cost_at(self, goal: float) -> Point | None:
         """None if no setting that was tried reaches it."""
-        return self.tuned(goal).search(goal)
+        # What was best for one goal on the first half may be better for another on the second.
+        points = (self.tuned(each).search(goal) for each in GOALS)
+        return min(filter(None, points), default=None)
 
     def tuned(self, goal: float) -> "Sweep":
         variants = CONTENDERS[self.contender].variants
