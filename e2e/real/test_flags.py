@@ -125,6 +125,17 @@ async def test_dynamos_worker_gets_only_flags_of_vllms_engine(space, image):
     assert rebalancing(options) == (False, launcher.EPLB_STEP_INTERVAL)
 
 
+@pytest.mark.parametrize("node_rank", [0, 1])
+async def test_a_fixed_shape_is_accepted_on_each_node(space, image, node_rank):
+    engine = Engine(tensor_parallel=2, pipeline_parallel=3, data_parallel=4, nodes=2)
+    command = ENGINES["vllm"].command(Revision(model=MODEL, engine=engine), node_rank)
+    status, output = await parse(space, image, command)
+    assert status == 0, output
+    expected = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "data_parallel_size": 4}
+    expected |= {"nnodes": 2, "node_rank": node_rank, "headless": bool(node_rank)}
+    assert {name: options_in(output)[name] for name in expected} == expected
+
+
 async def test_a_wrong_flag_is_rejected(space, image):
     command = [*ENGINES["vllm"].command(ELASTIC), "--enable-elastic-dp"]
     status, output = await parse(space, image, command)
@@ -139,9 +150,11 @@ async def test_of_all_its_flags_only_those_that_we_set_are_refused(space, image)
     options = options_in(output)
     # This is why a flag that is cut short is refused too.
     assert options["tensor_parallel_size"] == 4
-    refused = {o for o in options if owned_flags.first_among([f"--{o}"], "vllm", elastic=True)}
+    also = (owned_flags.IF_ELASTIC, owned_flags.PIPELINE, owned_flags.NODES)
+    refused = {o for o in options if owned_flags.first_among([f"--{o}"], "vllm", also)}
     assert refused == {
         *("host", "port", "uds", "api_server_count", "elastic_ep_max_dp_size"),
         *("tensor_parallel_size", "data_parallel_size", "data_parallel_size_local"),
-        *("data_parallel_backend", "data_parallel_address"),
+        *("data_parallel_backend", "data_parallel_address", "pipeline_parallel_size"),
+        *("grpc", "headless", "ssl_keyfile", "ssl_certfile", "nnodes", "node_rank", "master_addr"),
     }

@@ -282,6 +282,32 @@ def accepts(address: str) -> bool:
     return True
 
 
+def meet_followers(address: tuple[str, int], count: int, children: Children) -> None:
+    """An engine waits only minutes for its peers, and pulling an image can take longer."""
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    with socket.create_server(address, family=family) as server, contextlib.ExitStack() as held:
+        log(f"waiting for {count} other pods of this engine")
+        for _ in range(count):
+            while not is_readable(server):
+                children.pause(POLL_SECONDS)
+            held.enter_context(server.accept()[0])
+
+
+def meet_leader(address: tuple[str, int], children: Children) -> None:
+    """It hangs up once all are there."""
+    log("waiting for the other pods of this engine")
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection(address, timeout=1) as leader:
+            while not is_readable(leader):
+                children.pause(POLL_SECONDS)
+            return
+        children.pause(POLL_SECONDS)
+
+
+def is_readable(sock: socket.socket) -> bool:
+    return bool(select.select([sock], [], [], 0)[0])
+
+
 def gpus_in_ray(dashboard: str) -> float:
     request = urllib.request.Request(
         f"{dashboard}/api/v0/nodes?limit=10000",
@@ -393,6 +419,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stop-seconds", type=float, required=True)
     parser.add_argument("--serves-on", help="the address that the engine opens once it is loaded")
     parser.add_argument("--await-address", help="wait until this address accepts connections")
+    parser.add_argument("--meet-at", nargs=2, help="the host and the port where all pods meet")
+    parser.add_argument("--followers", type=int, help="how many the leader waits for there")
     parser.add_argument("--first", type=json.loads, help="a command to run to its end, as JSON")
     parser.add_argument("--beside", type=json.loads, help="a frontend to run as well, as JSON")
     parser.add_argument("--ray-dashboard")
@@ -412,6 +440,12 @@ def stop_seconds(options: argparse.Namespace) -> float:
 
 
 def run(options: argparse.Namespace, children: Children) -> int:
+    if options.meet_at:
+        address = options.meet_at[0], int(options.meet_at[1])
+        if options.followers:
+            meet_followers(address, options.followers, children)
+        else:
+            meet_leader(address, children)
     if options.await_address:
         children.until(lambda: accepts(options.await_address), options.await_address)
     if options.first and (code := children.wait(children.start(options.first))):

@@ -3,6 +3,7 @@
 It keeps a ledger of what has really served, which only faults and a lower `replicas` bring down.
 """
 
+from collections import Counter
 from contextlib import suppress
 from itertools import count
 
@@ -52,8 +53,8 @@ class Capacity:
         return self.spec.engine.image in BAD_IMAGES
 
     def is_outdated(self, pod):
-        old, new = pod.revision, self.spec
-        return (old.engine.image, old.elastic) != (new.engine.image, new.elastic)
+        old, new = ((r.engine.image, r.elastic, r.nodes) for r in (pod.revision, self.spec))
+        return old != new
 
     def floor(self, reference):
         """The fewest ranks that a rollout may leave, by the rules in docs/rollouts.md."""
@@ -136,7 +137,7 @@ class Capacity:
 
     def _follow_rollout(self):
         pods = [p for p in self._cluster.pods.values() if p.gpus and p.owner == self.uid]
-        placed = sum(len(pod.gpus) for pod in pods if pod.stage != "Ended")
+        placed = room_in([pod for pod in pods if pod.stage != "Ended"])
         old = [pod for pod in self._ranks if self.is_outdated(pod)]
         if not any(pod.can_run for pod in old):
             self.had_room, self._largest_old, self._waited_for_room = 0, 0, False
@@ -160,7 +161,7 @@ class Capacity:
             for name, body in self.view.bodies.items()
             if "nodeName" not in body["spec"] and (pod := cluster.pods.get(name))
         ]
-        times += [cluster.refused_since] if cluster.refused_since else []
+        times += filter(None, (cluster.refused_since, cluster.checks.gangs.short_since))
         return cluster.clock.seconds - min(times) if times else None
 
 
@@ -173,6 +174,13 @@ def desired(spec):
     )
 
 
+def room_in(pods):
+    """For how many ranks they ask for GPUs. A gang is one, and a part of it none."""
+    gangs = Counter(pod.leader or pod for pod in pods if pod.in_gang)
+    whole = sum(count == leader.revision.nodes for leader, count in gangs.items())
+    return whole + sum(pod.revision.gpus_per_pod for pod in pods if not pod.in_gang)
+
+
 def is_sound(pod):
     """Nothing but the operator's choice keeps it from serving."""
     engine, sidecar = pod.engine, pod.sidecar
@@ -181,7 +189,7 @@ def is_sound(pod):
     cluster = pod.cluster
     if address_of(pod) in cluster.router.isolated and cluster.router.is_named:
         return False
-    members = [pod, *(rank.pod for rank in engine.ranks)]
+    members = engine.members if pod.in_gang else [pod, *(rank.pod for rank in engine.ranks)]
     going = any(each.doomed or is_deleted(each.body) for each in members)
     return engine.frozen_at is None and not going
 

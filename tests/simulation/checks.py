@@ -10,8 +10,9 @@ from tests.builders import check_status
 from tests.simulation.api_server import DEPLOYMENTS, PODS, holds, is_deleted
 from tests.simulation.capacity import Capacity, is_in_service
 from tests.simulation.clock import seconds_of
+from tests.simulation.gangs import Gangs
 from tests.simulation.machines import EXPORTER_AGE
-from tests.simulation.repair import SHORT_STEP, Repair
+from tests.simulation.repair import LONG_STEP, SHORT_STEP, Repair
 from tests.simulation.service import Service
 from tests.simulation.surge import Surge
 from tests.simulation.traffic import address_of
@@ -37,6 +38,7 @@ class Checks:
         self.service = Service(cluster, self.capacity, partial(self._fail, "no lost request"))
         self.surge = Surge(self.capacity, partial(self._fail, "surge"))
         self.repair = Repair(cluster, self.capacity, partial(self._fail, "repair"))
+        self.gangs = Gangs(cluster, self.capacity, partial(self._fail, "whole gangs"))
         # Followers that the operator has deleted, and whose engine it means to keep.
         self._spared = set()
         # Pods whose GPUs no exporter had listed yet when their engine was last asked for a size.
@@ -58,6 +60,7 @@ class Checks:
         seconds = 0 if self._links_fail(operator) else seconds
         self.repair.step(seconds)
         self.surge.step(min(seconds, SHORT_STEP))
+        self.gangs.step(min(seconds, LONG_STEP))
 
     def cut(self, request, pod):
         self.service.cut(request, pod)
@@ -77,6 +80,7 @@ class Checks:
         if pod.engine and after.intent.ranks != before.intent.ranks:
             self._asked(pod, after.intent.ranks)
         self.capacity.written(pod)
+        self.gangs.written(pod, old, new)
         if before.leaving_since and not after.leaving_since:
             self._returned_at[pod] = self._cluster.api.version
         if old["metadata"].get("finalizers") and not new["metadata"].get("finalizers"):

@@ -118,7 +118,8 @@ class Cluster:
                 raise KubeError(message, HTTPStatus.FORBIDDEN)
             self.refused = None
             # A repair from an earlier spec does not end the new one's wait.
-            if not self.checks.capacity.is_outdated(pod):
+            is_last = not pod.in_gang or pod.name.endswith(f"-{pod.revision.nodes - 1}")
+            if is_last and not self.checks.capacity.is_outdated(pod):
                 self.refused_since = None
         body = self.api.create(PODS, manifest)
         pod.uid, self.pods[pod.name] = body["metadata"]["uid"], pod
@@ -167,6 +168,8 @@ class Cluster:
                     gpu.pod, tenant.wants = tenant, tenant.wants - 1
 
     def _schedule(self, pod):
+        if pod.body["spec"].get("schedulingGates"):
+            return
         self.seat_tenants()
         too_large = pod.revision.engine.image == HUGE_IMAGE
 

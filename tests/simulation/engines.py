@@ -97,6 +97,13 @@ class Engine:
     def holds_rank(self, pod):
         return any(rank.pod is pod for rank in self.ranks + self.arriving)
 
+    def lose(self, pod):
+        """Its container has stopped."""
+        if pod is self.leader:
+            self.stop()
+        elif self.holds_rank(pod):
+            self.leader.crash("a rank has died")
+
     def _launch(self, nodes, now):
         random, size = self._cluster.random, self.leader.revision.min_ranks
         first = random.choice(self.leader.gpus)
@@ -106,8 +113,11 @@ class Engine:
             self.leader.crash("CUDA out of memory")
         else:
             self.ranks = [self._occupy(gpu) for gpu in chosen]
-            longest = self._cluster.history.start_seconds
-            self.loaded_at = now + self._cluster.delay(max(longest - 60, 1), longest)
+            self._load(now)
+
+    def _load(self, now):
+        longest = self._cluster.history.start_seconds
+        self.loaded_at = now + self._cluster.delay(max(longest - 60, 1), longest)
 
     def _vacant(self, nodes):
         return [gpu for pod in nodes for gpu in pod.gpus if not gpu.has_rank]
@@ -119,3 +129,52 @@ class Engine:
 
     def _release(self, rank):
         rank.memory.freed_at = self._cluster.clock.seconds + self._cluster.memory_lingers
+
+
+class Gang(Engine):
+    """Over several nodes. It counts as one rank, no pod notices another's end, and none rejoins."""
+
+    def __init__(self, leader):
+        super().__init__(leader)
+        self._parts = {}
+        self._has_launched = False
+
+    @property
+    def members(self):
+        pods = self._cluster.pods.values()
+        return [pod for pod in pods if self.leader in (pod, pod.leader)]
+
+    @property
+    def is_complete(self):
+        return sum(pod.body is not None for pod in self.members) == self.leader.revision.nodes
+
+    @property
+    def is_placed(self):
+        return self.is_complete and all(pod.machine for pod in self.members)
+
+    def step(self, now):
+        if self.ranks and now >= self.loaded_at and self.worker_died_at is None:
+            self.serving = self.leader.can_run
+            if not self.serving:
+                self.leader.crash("a bad revision")
+        pods = [] if self._has_launched else [pod for pod in self.members if pod.runs(now)]
+        if len(pods) == self.leader.revision.nodes:
+            self._has_launched = True
+            if dirty := [pod for pod in pods if pod.gpus[0].memory]:
+                dirty[0].crash("CUDA out of memory")
+            else:
+                self._parts = {pod: self._occupy(pod.gpus[0]) for pod in pods}
+                self.ranks = [self._parts[self.leader]]
+                self._load(now)
+
+    def holds_rank(self, pod):
+        return pod in self._parts
+
+    def lose(self, pod):
+        if part := self._parts.pop(pod, None):
+            self._release(part)
+        if pod is self.leader:
+            self.ranks, self.serving, self.frozen_at, self.worker_died_at = [], False, None, None
+        elif part and self.ranks:
+            now = self._cluster.clock.seconds
+            self.frozen_at, self.worker_died_at = self.frozen_at or now, self.worker_died_at or now

@@ -20,7 +20,7 @@ class Events:
         spec = {
             "model": "m",
             "replicas": start.replicas,
-            "engine": {"image": "a"},
+            "engine": {"image": "a", **history.fixed(start.shape)},
             "elastic": history.elastic(start.shape),
             "rollout": history.rollout(start.rollout)
             | {"schedulingTimeoutSeconds": start.scheduling_timeout},
@@ -45,7 +45,7 @@ class Events:
         self._edit(engine={"image": image})
 
     def reshape(self, shape):
-        self._edit(elastic=history.elastic(shape))
+        self._edit(elastic=history.elastic(shape), engine=history.fixed(shape))
 
     def set_rollout(self, limits):
         self._edit(rollout=history.rollout(limits))
@@ -98,6 +98,7 @@ class Events:
             if label == names.SERVICE_LABEL:
                 pod.suffer()
             is_alone = pod.engine and pod.revision.ranks_per_pod == pod.revision.max_ranks
+            is_alone = is_alone and not pod.in_gang
             if label == names.DEPLOYMENT_LABEL and is_alone:
                 pod.owner, pod.doomed = None, True
                 pod.suffer()

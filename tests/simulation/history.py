@@ -8,8 +8,8 @@ from tests.simulation.cluster import ROUTER
 from tests.simulation.kubelet import BAD_IMAGES
 from tests.simulation.wires import MISHAPS, WATCHED
 
-# The least and most ranks of an engine, and the ranks of a pod.
-SHAPES = (None, None, (2, 4, 1), (2, 3, 1), (3, 4, 1), (2, 4, 2), (2, 5, 2), (2, 4, 4))
+# The least and most ranks of an engine, and the ranks of a pod. A plain number is its nodes.
+SHAPES = (None, None, (2, 4, 1), (2, 3, 1), (3, 4, 1), (2, 4, 2), (2, 5, 2), (2, 4, 4), 2, 3)
 ROLLOUTS = ((1, None), (0, None), (0, 1), (1, 0), (1, 1), (2, None))
 # In seconds after the event before. None waits for a lull.
 GAPS = (*(None, None, 0, 1, 2, 3, 5, 8, 20) * 3, 700)
@@ -71,7 +71,7 @@ class History:
     # Each is (gap, name, *arguments).
     events: tuple = ()
     replicas: int = 2
-    shape: tuple | None = None
+    shape: tuple | int | None = None
     rollout: tuple = (1, None)
     scheduling_timeout: int = 10
     # Also how long a load balancer goes on using a pod that has left the Service.
@@ -125,7 +125,11 @@ def any_history(random):
 
 def elastic(shape):
     fields = ("minRanksPerEngine", "maxRanksPerEngine", "ranksPerPod")
-    return dict(zip(fields, shape, strict=True)) if shape else None
+    return dict(zip(fields, shape, strict=True)) if isinstance(shape, tuple) else None
+
+
+def fixed(shape):
+    return dict.fromkeys(("nodes", "dataParallel"), shape if isinstance(shape, int) else None)
 
 
 def rollout(limits):

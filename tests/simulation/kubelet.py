@@ -5,7 +5,7 @@ from llmscaler.api.spec import Revision
 from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import PODS, holds, is_deleted
 from tests.simulation.clock import NEVER
-from tests.simulation.engines import RESTART_SECONDS, Engine
+from tests.simulation.engines import RESTART_SECONDS, Engine, Gang
 from tests.simulation.sidecars import Follower, Front, Leader
 
 # Images of revisions that can never serve. The last asks for more memory than any node has.
@@ -29,7 +29,8 @@ class Pod:
             metadata["annotations"][names.REVISION_ANNOTATION]
         )
         role = metadata["labels"].get(names.ROLE_LABEL, "activator")
-        self.engine = Engine(self) if role == "leader" else None
+        self.in_gang = self.revision.nodes > 1
+        self.engine = (Gang if self.in_gang else Engine)(self) if role == "leader" else None
         self.follows = role == "follower"
         self.leader = (
             cluster.pods.get(metadata["labels"][names.ENGINE_LABEL]) if self.follows else None
@@ -53,10 +54,16 @@ class Pod:
         self._killed_at, self._ending = NEVER, {}
         self._restarts, self._last_words = 0, ""
         self._reported = None
+        self._awaits_leader_ip = self.in_gang
 
     @property
     def body(self):
         return self.cluster.api.find(PODS, self.name)
+
+    @property
+    def leader_ip(self):
+        annotations = (self.body or self.manifest)["metadata"]["annotations"]
+        return annotations.get(names.LEADER_IP_ANNOTATION, "")
 
     @property
     def can_run(self):
@@ -120,6 +127,9 @@ class Pod:
             return self.end(**({} if deleted else SHUTDOWN))
         if self.stage == "Starting" and now >= self._stage_ends:
             self._start(now)
+        if self._awaits_leader_ip and self.stage == "Running" and self.leader_ip:
+            self._awaits_leader_ip = False
+            self._run_container(now)
         if self.sidecar:
             if self.engine:
                 self.engine.step(now)
@@ -136,6 +146,7 @@ class Pod:
     def crash(self, last_words):
         """Its engine's container exits, and is started again unless the pod is on its way out."""
         self._stop_container()
+        self.cluster.failures += self.in_gang
         if self.stage == "Running":
             wait = RESTART_SECONDS * 2 ** (0 if self.can_run else self._restarts)
             self.runs_from = self.cluster.clock.seconds + min(wait, LONGEST_RESTART_SECONDS)
@@ -169,17 +180,19 @@ class Pod:
     def _start(self, now):
         self.ip = self.cluster.take_address()
         self.sidecar = (Leader if self.engine else Follower if self.follows else Front)(self)
-        self.runs_from = NEVER if self.revision.engine.image == MISSING_IMAGE else now
+        if not self._awaits_leader_ip:
+            self._run_container(now)
         self._enter("Running")
+
+    def _run_container(self, now):
+        self.runs_from = NEVER if self.revision.engine.image == MISSING_IMAGE else now
 
     def _stop_container(self):
         self.runs_from = NEVER
         if self.sidecar:
             self.cluster.clients.cut(self.sidecar)
-        if self.engine:
-            self.engine.stop()
-        elif self.leader and self.leader.engine.holds_rank(self):
-            self.leader.crash("a rank has died")
+        if engine := (self.leader or self).engine:
+            engine.lose(self)
 
     def _terminate(self, now):
         sidecar = self.sidecar
@@ -209,7 +222,7 @@ class Pod:
         body, runs = self.body, self.runs(now)
         containers_ready = runs and self.sidecar.duty.ready()
         ready = containers_ready and holds(body, names.GATE)
-        news = (containers_ready, ready, runs, min(self._restarts, 2))
+        news = (containers_ready, ready, runs, min(self._restarts, 2), self._awaits_leader_ip)
         # Of a pod that it ends by itself, the kubelet says nothing until that is done.
         if body is None or news == self._reported or self._ending:
             return
@@ -223,6 +236,8 @@ class Pod:
 
     def _container_status(self, runs):
         status = {"name": names.ENGINE_CONTAINER, "restartCount": self._restarts}
+        if self._awaits_leader_ip:
+            return status | {"state": {"waiting": {"reason": "PodInitializing"}}}
         if self.revision.engine.image == MISSING_IMAGE:
             return status | {"state": {"waiting": {"reason": "ImagePullBackOff"}}}
         last = {"terminated": {"exitCode": 1, "message": self._last_words}}

@@ -2,7 +2,7 @@
 
 from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import is_deleted
-from tests.simulation.capacity import desired, is_sound
+from tests.simulation.capacity import desired, is_sound, room_in
 from tests.simulation.clock import NEVER
 from tests.simulation.cluster import NOTICES_LOSS_AFTER
 
@@ -69,6 +69,8 @@ class Repair:
     def lacks_room(self):
         """A pod that could run waits for GPUs, and none that cannot is keeping them from it."""
         cluster = self._cluster
+        if cluster.checks.gangs.may_pause:
+            return True
         pods = [pod for pod in cluster.pods.values() if pod.revision.gpus_per_pod]
         useless = [pod for pod in pods if pod.is_plainly_bad and not is_deleted(pod.body)]
         refused = cluster.refused
@@ -101,10 +103,8 @@ class Repair:
             return not going and pod.can_run and not progress_of(body).leaving_since
 
         pods = (pod for pod in self._cluster.pods.values() if pod.owner == self._capacity.uid)
-        return sum(
-            pod.revision.gpus_per_pod
-            for pod in pods
-            if lives(pod) and (not pod.follows or (pod.leader and lives(pod.leader)))
+        return room_in(
+            [p for p in pods if lives(p) and (not p.follows or (p.leader and lives(p.leader)))]
         )
 
     def _is_held_up(self):

@@ -2,7 +2,7 @@
 
 from llmscaler.state.parse import progress_of
 from tests.simulation.api_server import NODES, is_deleted
-from tests.simulation.capacity import desired
+from tests.simulation.capacity import desired, room_in
 from tests.simulation.kubelet import CRASHING_IMAGE, HUGE_IMAGE, MISSING_IMAGE
 from tests.simulation.traffic import address_of
 
@@ -37,6 +37,7 @@ def _complaints(cluster):
         yield f"every GPU is clean, but GPUsReleased says: {released['message']}"
     kind, reason = standing(cluster)
     capacity = cluster.checks.capacity
+    yield from cluster.checks.gangs.complaints()
     if kind == "Ready" and not capacity.invalid:
         yield from _unmet(cluster, capacity.spec, pods)
     elif kind == "Stalled" and _is_true(cluster, pods, reason):
@@ -112,14 +113,16 @@ def _is_true(cluster, pods, reason):
     match reason:
         case "ImagePull":
             return image == MISSING_IMAGE
-        case "CrashLoop":
-            return image == CRASHING_IMAGE
+        case "CrashLoop" | "ReplacementBackOff":
+            # A gang is not restarted, but replaced.
+            return image == CRASHING_IMAGE and (reason == "CrashLoop" or capacity.spec.nodes > 1)
         case "ResizeRefused" | "ResizeFailed":
             return cluster.checks.repair.size_is_barred() and cluster.checks.repair.serving() > 0
         case "RolloutBlocked":
             return _allowance_is_spent(cluster)
         case "Unschedulable" | "PodRejected":
             waits = cluster.refused or any(pod.stage == "Pending" for pod in pods)
+            waits = waits or cluster.checks.gangs.may_pause
             if image == HUGE_IMAGE or (waits and capacity.spec_is_bad):
                 return True
             if any(capacity.is_outdated(pod) and pod.accepts for pod in capacity.engines):
@@ -149,7 +152,7 @@ def _allowance_is_spent(cluster):
 def _wastes_gpus(cluster, pods):
     """Only one engine's pods may stand idle, while it waits for the rest of its first ones."""
     # Pods are not scheduled in gangs, so a size that cannot fit may leave several half placed.
-    if sum(len(pod.gpus) for pod in pods) < desired(cluster.checks.capacity.spec):
+    if room_in([pod for pod in pods if pod.gpus]) < desired(cluster.checks.capacity.spec):
         return False
     idle = {
         pod.leader or pod

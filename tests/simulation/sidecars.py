@@ -39,8 +39,14 @@ def confined_to(cluster):
         for module in (serving, follower, sidecar_pod, tracker, tasks):
             for name in stand_ins.keys() & vars(module).keys():
                 stack.enter_context(patch.object(module, name, stand_ins[name]))
+        stack.enter_context(patch.object(follower, "leader_ip", partial(_leader_ip, cluster)))
         stack.enter_context(patch.object(httpx, "AsyncClient", partial(_client, cluster)))
         yield
+
+
+def _leader_ip(cluster, config):
+    pods = (pod for pod in cluster.pods.values() if pod.follows and pod.sidecar)
+    return next(pod.leader_ip for pod in pods if pod.sidecar.duty._config is config)
 
 
 @types.coroutine
@@ -170,7 +176,7 @@ class Front(Sidecar):
         super().__init__(pod)
         self.duty = serving.ServingRole(self.config, self.operator)
         self.duty._serves = lambda: self.serving
-        self.duty._is_dead = lambda: self.dead
+        self.duty._is_dead = lambda: self.dead or self.intent.lost_member is not None
         self.duty._is_stuck = lambda: self.hopeless
         self.traffic = self.duty.tracker
         self.traffic.close_connections = partial(self.cluster.clients.cut, self)
@@ -252,7 +258,9 @@ class Leader(Front):
 
     def _watch_workers(self):
         died_at = self.engine.worker_died_at
-        if died_at is None:
+        if self.pod.in_gang:
+            self.lost_worker = self.intent.lost_member
+        elif died_at is None:
             self.lost_worker = None
         elif self.now >= max(died_at, self.ray_silent_until) + 2 * LOOK_SECONDS:
             self.lost_worker = "a worker has died"

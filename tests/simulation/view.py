@@ -1,7 +1,7 @@
 """What the operator had heard as it planned. It is not blamed for what had not reached it."""
 
 from llmscaler.api import names
-from llmscaler.state.parse import progress_of
+from llmscaler.state.parse import progress_of, revision_of
 from tests.simulation.api_server import holds, is_deleted
 from tests.simulation.cluster import KEY
 from tests.simulation.traffic import address_of
@@ -30,6 +30,8 @@ class View:
             return 0
         if state and state.placement:
             return state.placement.size
+        if revision_of(body).nodes > 1:
+            return 1
         members = (
             each
             for each in self.bodies.values()

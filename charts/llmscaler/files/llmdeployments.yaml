@@ -134,10 +134,33 @@ spec:
                     description: CPU and memory of the engine's container.
                   tensorParallel:
                     default: 1
-                    description: How many GPUs one rank is split over.
+                    description: How many GPUs each layer is split over.
                     maximum: 64
                     minimum: 1
                     type: integer
+                  pipelineParallel:
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    description: How many stages the layers are split into. A rank takes `tensorParallel`
+                      GPUs for each.
+                  dataParallel:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: A fixed number of ranks in each engine, which then counts as one replica.
+                  nodes:
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    description: How many pods the GPUs of one engine are split over, evenly. They start,
+                      drain and are replaced together.
+                  topologyKey:
+                    maxLength: 317
+                    minLength: 1
+                    type: string
+                    description: 'With `nodes`: a node label, such as topology.kubernetes.io/zone. The
+                      pods of one engine run where it has one value.'
                   hfTokenSecretRef:
                     properties:
                       name:
@@ -182,16 +205,16 @@ spec:
                 x-kubernetes-validations:
                 - message: 'engine.image: a custom engine has no default image, so name yours'
                   rule: self.type != 'custom' || has(self.image)
-                - message: 'engine.args: llmscaler sets the host and the port: remove that flag, and use
-                    service.port'
+                - message: 'engine.args: llmscaler sets the host and the port, where it needs plain HTTP:
+                    remove that flag, and use service.port, engine.nodes, or a gateway for TLS'
                   rule: '!(self.type in [''vllm'', ''sglang'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
-                    !arg.matches(''^(--((http.)?(hos?t?|por?t?)|uds?|grpc.mo?d?e?))(=|$)''))'
+                    !arg.matches(''^(--((http.)?(hos?t?|por?t?)|uds?|grpc(.mo?d?e?)?|headle?s?s?|ssl.(key|cert)(fi?l?e?)?))(=|$)''))'
                 - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
-                    engine.tensorParallel or replicas or elastic'
+                    engine.tensorParallel, engine.dataParallel, replicas or elastic'
                   rule: '!(self.type in [''vllm'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
                     !arg.matches(''^(-tp|-dp|-dpl|-asc|--(tensor.p[arle]*(.s?i?z?e?)?|data.parallel.size(.l?o?c?a?l?)?|api.s[erv]*(.c[ount]*)?|elastic.ep.ma?x?(.dp?(.s[ize]*)?)?))(=|$)''))'
                 - message: 'engine.args: llmscaler sets the parallel sizes: remove that flag, and use
-                    engine.tensorParallel or replicas'
+                    engine.tensorParallel, engine.dataParallel or replicas'
                   rule: '!(self.type in [''sglang'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--((tp|dp)(.si?z?e?)?|(tensor|data).p[arle]*(.s?i?z?e?)?))(=|$)''))'
                 - message: 'engine.args: llmscaler sets the model: remove that flag'
                   rule: '!(self.type in [''sglang'', ''dynamo'']) || !has(self.args) || self.args.all(arg,
@@ -228,7 +251,8 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: GPUs for each rank; 0 runs on CPU. Defaults to `engine.tensorParallel`.
+                    description: GPUs for each rank; 0 runs on CPU. Defaults to `engine.tensorParallel`
+                      times `engine.pipelineParallel`.
                   release:
                     properties:
                       timeoutSeconds:
@@ -380,7 +404,8 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               replicas:
                 default: 1
-                description: The data-parallel size, in ranks. A size that cannot be had is rounded up.
+                description: How many engines to run, or with `elastic`, ranks. A size that cannot be
+                  had is rounded up.
                 maximum: 1024
                 minimum: 0
                 type: integer
@@ -541,7 +566,8 @@ spec:
                   schedulingTimeoutSeconds:
                     default: 600
                     description: How long a new pod may find no room before an old engine makes way for
-                      it. The default leaves a node autoscaler time to add a GPU node.
+                      it, and the longest that part of an engine waits for the rest. The default leaves
+                      a node autoscaler time to add a GPU node.
                     maximum: 86400
                     minimum: 1
                     type: integer
@@ -676,6 +702,49 @@ spec:
                 ranks: remove that flag'
               rule: '!has(self.elastic) || !(self.engine.type in [''vllm'', ''dynamo'']) || !has(self.engine.args)
                 || self.engine.args.all(arg, !arg.matches(''^(-dpb|-dpa|--data.parallel.(b[ackend]*|a[dres]*))(=|$)''))'
+            - message: engine.nodes must divide an engine's GPUs, which are tensorParallel x pipelineParallel
+                x dataParallel (or gpu.perRank x dataParallel)
+              rule: '((has(self.gpu.perRank) && self.gpu.perRank > 0 ? self.gpu.perRank : self.engine.tensorParallel
+                * (has(self.engine.pipelineParallel) ? self.engine.pipelineParallel : 1)) * (has(self.engine.dataParallel)
+                ? self.engine.dataParallel : 1)) % (has(self.engine.nodes) ? self.engine.nodes : 1) ==
+                0'
+            - message: 'vLLM gives a pod whole ranks, or a rank whole pods: one of engine.dataParallel
+                and engine.nodes must divide the other'
+              rule: 'self.engine.type != ''vllm'' || (has(self.engine.dataParallel) ? self.engine.dataParallel
+                : 1) % (has(self.engine.nodes) ? self.engine.nodes : 1) == 0 || (has(self.engine.nodes)
+                ? self.engine.nodes : 1) % (has(self.engine.dataParallel) ? self.engine.dataParallel :
+                1) == 0'
+            - message: 'SGLang gives a pod whole stages, or a stage whole pods: one of engine.pipelineParallel
+                and engine.nodes must divide the other'
+              rule: 'self.engine.type != ''sglang'' || (has(self.engine.pipelineParallel) ? self.engine.pipelineParallel
+                : 1) % (has(self.engine.nodes) ? self.engine.nodes : 1) == 0 || (has(self.engine.nodes)
+                ? self.engine.nodes : 1) % (has(self.engine.pipelineParallel) ? self.engine.pipelineParallel
+                : 1) == 0'
+            - message: 'a rank takes engine.tensorParallel x engine.pipelineParallel GPUs, and gpu.perRank
+                is less: remove it'
+              rule: 'self.engine.type == ''custom'' || (has(self.engine.dataParallel) ? self.engine.dataParallel
+                : 1) * (has(self.engine.pipelineParallel) ? self.engine.pipelineParallel : 1) * (has(self.engine.nodes)
+                ? self.engine.nodes : 1) == 1 || (has(self.gpu.perRank) && self.gpu.perRank > 0 ? self.gpu.perRank
+                : self.engine.tensorParallel * (has(self.engine.pipelineParallel) ? self.engine.pipelineParallel
+                : 1)) >= self.engine.tensorParallel * (has(self.engine.pipelineParallel) ? self.engine.pipelineParallel
+                : 1)'
+            - message: 'an elastic engine has no fixed shape: remove elastic, or engine.dataParallel,
+                engine.pipelineParallel and engine.nodes'
+              rule: '!has(self.elastic) || (has(self.engine.dataParallel) ? self.engine.dataParallel :
+                1) * (has(self.engine.pipelineParallel) ? self.engine.pipelineParallel : 1) * (has(self.engine.nodes)
+                ? self.engine.nodes : 1) == 1'
+            - message: 'a dynamo engine has one rank in one pod, unless it is elastic: remove engine.dataParallel
+                and engine.nodes'
+              rule: 'self.engine.type != ''dynamo'' || (has(self.engine.dataParallel) ? self.engine.dataParallel
+                : 1) * (has(self.engine.nodes) ? self.engine.nodes : 1) == 1'
+            - message: 'engine.args: llmscaler sets the pipeline stages: remove that flag, and use engine.pipelineParallel'
+              rule: '(!has(self.engine.pipelineParallel) && (has(self.engine.nodes) ? self.engine.nodes
+                : 1) == 1) || !(self.engine.type in [''vllm'', ''sglang'', ''dynamo'']) || !has(self.engine.args)
+                || self.engine.args.all(arg, !arg.matches(''^(-pp|--pp(.si?z?e?)?|--pipeline(.p[arle]*(.s?i?z?e?)?)?)(=|$)''))'
+            - message: 'engine.args: llmscaler sets how the pods of an engine find each other: remove
+                that flag, and use engine.nodes'
+              rule: '(has(self.engine.nodes) ? self.engine.nodes : 1) == 1 || !(self.engine.type in [''vllm'',
+                ''sglang'']) || !has(self.engine.args) || self.engine.args.all(arg, !arg.matches(''^(-n|-r|-dpa|-dpb|--(nno[des]*|node.r[ank]*|master.a[dr]*|(dist|nccl).init[-_adr]*|data.parallel.(b[ackend]*|a[dres]*)))(=|$)''))'
           status:
             description: The observed state.
             properties:
@@ -728,7 +797,8 @@ spec:
                       - Releasing
                       type: string
                     ranks:
-                      description: Its data-parallel size.
+                      description: 'How many replicas it counts as: its data-parallel size if it is elastic,
+                        and otherwise 1.'
                       type: integer
                     desiredRanks:
                       description: The size it is meant to have.
@@ -1158,6 +1228,40 @@ spec:
                 type: array
                 description: Resizes that failed in the last day. A size that is listed twice for one
                   revision is not tried again.
+              failedPlacements:
+                items:
+                  properties:
+                    pod:
+                      description: The leader of an engine of which only a part found room.
+                      type: string
+                    revision:
+                      description: A digest of the spec that it was made from.
+                      type: string
+                    message:
+                      description: What happened to it.
+                      type: string
+                    time:
+                      description: When it was given up.
+                      format: date-time
+                      type: string
+                    attempt:
+                      description: How many have been given up in a row.
+                      type: integer
+                    placedEngines:
+                      description: How many engines had room then. When that changes, the attempts start
+                        afresh.
+                      type: integer
+                  required:
+                  - pod
+                  - revision
+                  - message
+                  - time
+                  - attempt
+                  - placedEngines
+                  type: object
+                type: array
+                description: For each revision, the last engine with several `nodes` that gave its room
+                  back.
               conditions:
                 description: Follow the kstatus conventions.
                 items:

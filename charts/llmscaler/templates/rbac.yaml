@@ -33,6 +33,10 @@
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [list, watch, create, update, patch, delete]
+# For an engine over several nodes that Volcano schedules.
+- apiGroups: [scheduling.volcano.sh]
+  resources: [podgroups]
+  verbs: [create]
 # Secrets: a Ray token for each elastic deployment, which is never read back.
 - apiGroups: [""]
   resources: [events, secrets]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from e2e.sim import settings
-from e2e.sim.engine import placement
+from e2e.sim.engine import nodes, placement
 from e2e.sim.engine.app import Api
 from e2e.sim.engine.core import Engine
 from e2e.sim.engine.flags import parse
@@ -25,7 +25,10 @@ log = logging.getLogger("vllm")
 
 
 async def run(flags: Namespace, profile: Profile) -> None:
-    engine = Engine(flags, settings.from_environment(), await placement.choose(flags))
+    across = nodes.NodesPlacement(flags)
+    where = across if flags.nnodes > 1 else await placement.choose(flags)
+    engine = Engine(flags, settings.from_environment(), where)
+    across.on_loss = engine.freeze
     engine.watches_ray_actors = profile.watches_ray_actors
     runner = web.AppRunner(
         Api(engine, profile).application(),
@@ -49,6 +52,13 @@ async def run(flags: Namespace, profile: Profile) -> None:
         engine.kill_ranks()
     # The port closes now, but the process stays until every client has left.
     await asyncio.gather(runner.cleanup(), asyncio.sleep(EXIT_SECONDS))
+
+
+async def run_headless(flags: Namespace) -> None:
+    following = asyncio.create_task(nodes.follow(flags))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, following.cancel)
+    with suppress(asyncio.CancelledError):
+        await following
 
 
 async def serve(engine: Engine, runner: web.AppRunner) -> None:
@@ -76,6 +86,7 @@ def main() -> None:
     if settings.from_environment().hang_on_exit:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        asyncio.run(run(parse(sys.argv[1:], profile), profile))
+        flags = parse(sys.argv[1:], profile)
+        asyncio.run(run_headless(flags) if flags.headless else run(flags, profile))
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"{type(error).__name__}: {error}")

@@ -168,15 +168,21 @@ class Engine:
             await self._lose_a_worker(rank.number)
 
     async def _lose_a_worker(self, number: int) -> None:
+        if self.flags.nnodes > 1:
+            self.freeze()
+            return
         if isinstance(self.placement, RayPlacement):
-            # The others wait for it in their next exchange of experts, for good.
-            for rank in self.ranks:
-                rank.link.send(freeze=True)
+            self.freeze()
             if not self.watches_ray_actors:
                 return
             # vLLM watches the cores' actors alone, and those outlive their workers.
             await self.placement.until_its_node_is_lost(number)
         self.die()
+
+    def freeze(self) -> None:
+        """The ranks wait for a lost peer in their next exchange, for good."""
+        for rank in self.ranks:
+            rank.link.send(freeze=True)
 
     def _take_step(self, rank: Rank, step: Message) -> None:
         if step["paused"]:

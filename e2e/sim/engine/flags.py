@@ -53,6 +53,7 @@ SWITCHES = (
     "enable-eplb",
     "enable-expert-parallel",
     "enable-server-load-tracking",
+    "headless",
 )
 DTYPES = ("auto", "bfloat16", "float", "float16", "float32", "half")
 EPLB_FIELDS = {
@@ -87,7 +88,9 @@ def parse(argv: list[str], profile: Profile) -> argparse.Namespace:
     if flags.data_parallel_size_local is None:
         flags.data_parallel_size_local = flags.data_parallel_size
     if flags.api_server_count is None:
-        flags.api_server_count = flags.data_parallel_size
+        flags.api_server_count = 0 if flags.headless else flags.data_parallel_size
+    if flags.nnodes > 1:
+        flags.data_parallel_address = flags.master_addr
     if not profile.since(30):
         flags.elastic_ep_max_dp_size = sys.maxsize
     elif not flags.enable_elastic_ep or flags.elastic_ep_max_dp_size is None:
@@ -116,6 +119,10 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add("--data-parallel-size-local", "-dpl", type=int)
     add("--data-parallel-address", "-dpa", default=os.environ.get("VLLM_HOST_IP", "127.0.0.1"))
     add("--data-parallel-backend", "-dpb", choices=("mp", "ray"), default="mp")
+    add("--nnodes", "-n", type=int, default=1)
+    add("--node-rank", "-r", type=int, default=0)
+    add("--master-addr", default="127.0.0.1")
+    add("--master-port", type=int, default=29501)
     add("--elastic-ep-max-dp-size", type=int)
     add("--eplb-config", type=_eplb_config, default={})
     for name in SWITCHES + INERT_SWITCHES:
@@ -172,6 +179,13 @@ def _check(flags: argparse.Namespace) -> None:
     faults = {
         "parallel sizes and max_num_seqs must be at least 1": (
             min(size, tensor, flags.pipeline_parallel_size, flags.max_num_seqs) < 1
+        ),
+        "--nnodes must evenly divide the total world size": (
+            size * tensor * flags.pipeline_parallel_size % flags.nnodes != 0
+        ),
+        "--node-rank must be between 0 and --nnodes - 1": not 0 <= flags.node_rank < flags.nnodes,
+        "--api-server-count cannot be used with --headless": (
+            flags.headless and flags.api_server_count > 0
         ),
         "gpu_memory_utilization must be in (0, 1]": not 0 < flags.gpu_memory_utilization <= 1,
         "data_parallel_size_local must be <= data_parallel_size": (

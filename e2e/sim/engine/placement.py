@@ -37,6 +37,10 @@ class LocalPlacement:
         if process := self._processes.pop(rank, None):
             process.stop()
 
+    async def until_one_exits(self) -> None:
+        exits = [process.exited for process in self._processes.values()]
+        await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
+
 
 class RayPlacement:
     def __init__(self, gcs: Link, flags: Namespace) -> None:

@@ -64,7 +64,17 @@ class Engine(Model):
     resources: Resources | None = None
     """CPU and memory of the engine's container."""
     tensor_parallel: int = Field(1, ge=1, le=64)
-    """How many GPUs one rank is split over."""
+    """How many GPUs each layer is split over."""
+    pipeline_parallel: int | None = Field(None, ge=1, le=64)
+    """How many stages the layers are split into. A rank takes `tensorParallel` GPUs for each."""
+    data_parallel: int | None = Field(None, ge=1, le=1024)
+    """A fixed number of ranks in each engine, which then counts as one replica."""
+    nodes: int | None = Field(None, ge=1, le=64)
+    """How many pods the GPUs of one engine are split over, evenly. They start, drain and are
+    replaced together."""
+    topology_key: str | None = Field(None, min_length=1, max_length=317)
+    """With `nodes`: a node label, such as topology.kubernetes.io/zone. The pods of one engine run
+    where it has one value."""
     hf_token_secret_ref: SecretKeyRef | None = None
     """A Hugging Face token, for gated models."""
     api_key_secret_ref: SecretKeyRef | None = None
@@ -72,3 +82,7 @@ class Engine(Model):
     extra_paths: list[ExtraPath] | None = Field(None, min_length=1, max_length=32)
     """Further paths to pass to the engine as inference, such as a plugin's. Each is plain text, in
     which a segment after the first may be `*`, for any one segment."""
+
+    @property
+    def pipeline_stages(self) -> int:
+        return self.pipeline_parallel or owned_flags.pipeline_stages(self.args or [], self.type)

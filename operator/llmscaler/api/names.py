@@ -39,6 +39,8 @@ LEAKS_ANNOTATION = f"{GROUP}/gpu-leaks"
 LEAK_TAINT = f"{GROUP}/gpu-leak"
 
 GATE = f"{GROUP}/serving"
+# Keeps the pods of an engine from being scheduled until all of them exist.
+SCHEDULING_GATE = f"{GROUP}/group"
 FINALIZER = f"{GROUP}/gpu-release"
 
 ENGINE_CONTAINER = "engine"
@@ -47,6 +49,11 @@ ACTIVATOR_CONTAINER = "activator"
 BALANCER_CONTAINER = "balancer"
 # Those that run `llmscaler.sidecar`.
 OUR_CONTAINERS = (SIDECAR_CONTAINER, ACTIVATOR_CONTAINER, BALANCER_CONTAINER)
+
+# What each pod of an engine with several `nodes` is told.
+NODES_ENV = "LLMSCALER_NODES"
+NODE_RANK_ENV = "LLMSCALER_NODE_RANK"
+LEADER_IP_ENV = "LLMSCALER_LEADER_IP"
 
 METRICS_GROUP = "custom.metrics.k8s.io"
 # The same in Prometheus and in the custom metrics API, so that one HPA works with either.
@@ -59,6 +66,7 @@ PROXY_PORT = 8000
 CONTROL_PORT = 8100
 ENGINE_PORT = 8200
 NODE_AGENT_PORT = 8300
+RENDEZVOUS_PORT = 8400
 RAY_PORT = 6379
 RAY_DASHBOARD_PORT = 8265
 

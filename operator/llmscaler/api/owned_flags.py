@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class OwnedFlags:
     def pattern(self) -> str:
         return f"^({self.flags})(=|$)"
 
+    def is_among(self, args: Sequence[object], engine_type: str) -> bool:
+        applies = engine_type in self.engine_types
+        return applies and any(re.match(self.pattern, str(arg)) for arg in args)
+
     def rule(self, engine: str, unless: str = "") -> tuple[str, str]:
         """In CEL, where `engine` leads to spec.engine."""
         exempt = (unless, f"!({engine}.type in {self.engine_types})", f"!has({engine}.args)")
@@ -27,21 +32,28 @@ class OwnedFlags:
         )
 
 
-_PARALLEL = "the parallel sizes: remove that flag, and use engine.tensorParallel or replicas"
+_PARALLEL = (
+    "the parallel sizes: remove that flag, and use engine.tensorParallel, engine.dataParallel"
+)
 _PARALLEL_SIZE = "p[arle]*(.s?i?z?e?)?"
 ALWAYS = (
     OwnedFlags(
         ["vllm", "sglang", "dynamo"],
-        "--((http.)?(hos?t?|por?t?)|uds?|grpc.mo?d?e?)",
-        "the host and the port: remove that flag, and use service.port",
+        "--((http.)?(hos?t?|por?t?)|uds?|grpc(.mo?d?e?)?|headle?s?s?|ssl.(key|cert)(fi?l?e?)?)",
+        "the host and the port, where it needs plain HTTP: remove that flag, and use service.port, "
+        "engine.nodes, or a gateway for TLS",
     ),
     OwnedFlags(
         ["vllm", "dynamo"],
         f"-tp|-dp|-dpl|-asc|--(tensor.{_PARALLEL_SIZE}|data.parallel.size(.l?o?c?a?l?)?"
         "|api.s[erv]*(.c[ount]*)?|elastic.ep.ma?x?(.dp?(.s[ize]*)?)?)",
-        f"{_PARALLEL} or elastic",
+        f"{_PARALLEL}, replicas or elastic",
     ),
-    OwnedFlags(["sglang"], f"--((tp|dp)(.si?z?e?)?|(tensor|data).{_PARALLEL_SIZE})", _PARALLEL),
+    OwnedFlags(
+        ["sglang"],
+        f"--((tp|dp)(.si?z?e?)?|(tensor|data).{_PARALLEL_SIZE})",
+        f"{_PARALLEL} or replicas",
+    ),
     OwnedFlags(["sglang", "dynamo"], "--model(.pa?t?h?)?", "the model: remove that flag"),
     OwnedFlags(
         ["dynamo"],
@@ -54,10 +66,33 @@ IF_ELASTIC = OwnedFlags(
     "-dpb|-dpa|--data.parallel.(b[ackend]*|a[dres]*)",
     "the back end and the address of an elastic engine's ranks: remove that flag",
 )
+# These serve without the field, and are refused only beside it.
+PIPELINE = OwnedFlags(
+    ["vllm", "sglang", "dynamo"],
+    "-pp|--pp(.si?z?e?)?|--pipeline(.p[arle]*(.s?i?z?e?)?)?",
+    "the pipeline stages: remove that flag, and use engine.pipelineParallel",
+)
+NODES = OwnedFlags(
+    ["vllm", "sglang"],
+    "-n|-r|-dpa|-dpb|--(nno[des]*|node.r[ank]*|master.a[dr]*|(dist|nccl).init[-_adr]*"
+    "|data.parallel.(b[ackend]*|a[dres]*))",
+    "how the pods of an engine find each other: remove that flag, and use engine.nodes",
+)
 
 
-def first_among(args: Sequence[object], engine_type: str, *, elastic: bool) -> OwnedFlags | None:
-    for owned in (*ALWAYS, IF_ELASTIC) if elastic else ALWAYS:
-        if engine_type in owned.engine_types and any(re.match(owned.pattern, str(a)) for a in args):
-            return owned
-    return None
+def first_among(
+    args: Sequence[object], engine_type: str, also: Sequence[OwnedFlags] = ()
+) -> OwnedFlags | None:
+    given = (each for each in (*ALWAYS, *also) if each.is_among(args, engine_type))
+    return next(given, None)
+
+
+def pipeline_stages(args: Sequence[str], engine_type: str) -> int:
+    """As a flag asks for them. The last one counts."""
+    stages = 1
+    for arg, following in pairwise([*args, ""]):
+        _, equals, value = arg.partition("=")
+        value = value if equals else following
+        if PIPELINE.is_among([arg], engine_type) and re.fullmatch("[1-9][0-9]?", value):
+            stages = int(value)
+    return stages

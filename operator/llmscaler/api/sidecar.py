@@ -59,6 +59,10 @@ class SidecarConfig(Model):
     resize_settings: dict[str, str] | None = None
     # Set on its followers.
     leader_ip: str | None = None
+    # Set on each pod of an engine with several `nodes`. The file is empty until all have room.
+    leader_ip_path: str | None = None
+    # Set on an engine with a fixed number of ranks above 1.
+    data_parallel: int | None = None
     # Set on an activator, which answers for the model list while the model sleeps.
     served_model: str | None = None
     extra_paths: list[str] | None = None
@@ -119,6 +123,8 @@ class Intent(Model):
     behind_balancers: bool | None = None
     # With `autoscaling.latency`, to every pod that takes requests.
     target: Target | None = None
+    # To the leader of an engine with several `nodes`: which pod it has lost, and how.
+    lost_member: str | None = None
 
 
 class Load(Model):

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
-from llmscaler.api import names, owned_flags
+from llmscaler.api import names, owned_flags, shape
 from llmscaler.api.base import Fragment, Json, Model, rules
 from llmscaler.api.engine import Engine
 from llmscaler.api.router import Router
@@ -37,7 +37,8 @@ class Gpu(Model):
     resource: str = Field("nvidia.com/gpu", min_length=1)
     """The extended resource to ask for."""
     per_rank: int | None = Field(None, ge=0, le=64)
-    """GPUs for each rank; 0 runs on CPU. Defaults to `engine.tensorParallel`."""
+    """GPUs for each rank; 0 runs on CPU. Defaults to `engine.tensorParallel` times
+    `engine.pipelineParallel`."""
     release: Release = Field(default_factory=Release)
     """How a GPU is confirmed free."""
 
@@ -133,8 +134,9 @@ class Rollout(Model):
     """How many engines may be missing. Unset: none while there is room for a new one; otherwise
     one, but never the last."""
     scheduling_timeout_seconds: int = Field(600, ge=1, le=DAY)
-    """How long a new pod may find no room before an old engine makes way for it. The default
-    leaves a node autoscaler time to add a GPU node."""
+    """How long a new pod may find no room before an old engine makes way for it, and the longest
+    that part of an engine waits for the rest. The default leaves a node autoscaler time to add a
+    GPU node."""
 
 
 class Query(Model):
@@ -279,7 +281,18 @@ class Revision(Model):
 
     @property
     def gpus_per_rank(self) -> int:
-        return self.engine.tensor_parallel if self.gpu.per_rank is None else self.gpu.per_rank
+        if self.gpu.per_rank is not None:
+            return self.gpu.per_rank
+        return self.engine.tensor_parallel * self.engine.pipeline_stages
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """The planner counts an engine of a fixed shape as one rank, whatever this is."""
+        return self.engine.data_parallel or 1
+
+    @property
+    def nodes(self) -> int:
+        return self.engine.nodes or 1
 
     @property
     def ranks_per_pod(self) -> int:
@@ -287,10 +300,10 @@ class Revision(Model):
 
     @property
     def gpus_per_pod(self) -> int:
-        return self.gpus_per_rank * self.ranks_per_pod
+        return self.gpus_per_rank * self.ranks_per_replica * self.ranks_per_pod // self.nodes
 
     def pods_for(self, ranks: int) -> int:
-        return ceil(ranks / self.ranks_per_pod)
+        return ceil(ranks / self.ranks_per_pod) * self.nodes
 
     @property
     def min_ranks(self) -> int:
@@ -321,12 +334,14 @@ class Spec(Revision):
                 "a router with no members cannot wake the model: raise autoscaling.minReplicas",
             ),
             owned_flags.IF_ELASTIC.rule("self.engine", unless="!has(self.elastic)"),
+            *shape.RULES,
         )
     )
 
     # Never validated against another field: that would make /scale fail for an autoscaler.
     replicas: int = Field(1, ge=0, le=MAX_RANKS)
-    """The data-parallel size, in ranks. A size that cannot be had is rounded up."""
+    """How many engines to run, or with `elastic`, ranks. A size that cannot be had is rounded
+    up."""
     autoscaling: Autoscaling | None = None
     """Sets `replicas` from the load. It stands down while an HPA targets this resource."""
     rollout: Rollout = Field(default_factory=Rollout)
@@ -346,9 +361,13 @@ class Spec(Revision):
     @classmethod
     def _sets_no_owned_flag(cls, template: Json | None, info: ValidationInfo) -> Json | None:
         """These `args` follow our flags too, and the API server's rules cannot see them."""
-        engine, elastic = info.data.get("engine"), bool(info.data.get("elastic"))
-        args = _engine_args(template)
-        if engine and (owned := owned_flags.first_among(args, engine.type, elastic=elastic)):
+        if (engine := info.data.get("engine")) is None:
+            return template
+        spans_nodes = (engine.nodes or 1) > 1
+        also = [owned_flags.IF_ELASTIC] * bool(info.data.get("elastic"))
+        also += [owned_flags.PIPELINE] * bool(engine.pipeline_parallel or spans_nodes)
+        also += [owned_flags.NODES] * spans_nodes
+        if owned := owned_flags.first_among(_engine_args(template), engine.type, also):
             message = "in the engine's args, llmscaler sets {advice}"
             raise PydanticCustomError("owned_flag", message, {"advice": owned.advice})
         return template

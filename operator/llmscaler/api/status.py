@@ -88,13 +88,22 @@ class FailedResize(Failure):
     """`spec.replicas` at the time."""
 
 
+class FailedPlacement(Failure):
+    pod: str
+    """The leader of an engine of which only a part found room."""
+    attempt: int
+    """How many have been given up in a row."""
+    placed_engines: int
+    """How many engines had room then. When that changes, the attempts start afresh."""
+
+
 class EngineStatus(Model):
     name: str
     """The engine's leader pod."""
     phase: Phase
     """Where it is in its life."""
     ranks: int
-    """Its data-parallel size."""
+    """How many replicas it counts as: its data-parallel size if it is elastic, and otherwise 1."""
     desired_ranks: int
     """The size it is meant to have."""
     pods: list[str]
@@ -239,6 +248,8 @@ class Status(Model):
     failed_resizes: list[FailedResize] | None = None
     """Resizes that failed in the last day. A size that is listed twice for one revision is not
     tried again."""
+    failed_placements: list[FailedPlacement] | None = None
+    """For each revision, the last engine with several `nodes` that gave its room back."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},

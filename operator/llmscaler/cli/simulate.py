@@ -62,7 +62,7 @@ def simulate(manifest: str, trace_file: Path, options: Options) -> None:
         result = replay(
             trace.arrivals,
             cluster,
-            reachable(spec, spec.replicas),
+            reachable(spec, spec.replicas) * spec.ranks_per_replica,
             scaler,
             target,
             lambda ended: bar.update(task, completed=ended),
@@ -119,6 +119,8 @@ def _left_out(spec: Spec) -> Iterator[str]:
         yield "autoscaling.queries are left out, as there is no Prometheus"
     if spec.elastic:
         yield "each rank is simulated as an engine of its own, with no pause for a resize"
+    elif spec.ranks_per_replica > 1:
+        yield "each rank is simulated as an engine of its own, and so a plot counts ranks"
 
 
 def _figures(spec: Spec, result: Result, target: Target) -> Json:
@@ -126,15 +128,16 @@ def _figures(spec: Spec, result: Result, target: Target) -> Json:
         values = {name: percentile(ordered, percent) for name, percent in PERCENTILES.items()}
         return {name: value and round(value, 4) for name, value in values.items()}
 
-    replica_seconds = sum(result.held)
+    ranks = spec.ranks_per_replica
+    replica_seconds = sum(result.held) / ranks
     return {
         "requests": len(result.requests),
         "refused": result.refused,
         "seconds": len(result.held),
-        "gpuHours": replica_seconds * spec.gpus_per_rank / 3600,
+        "gpuHours": replica_seconds * ranks * spec.gpus_per_rank / 3600,
         "replicaHours": replica_seconds / 3600,
         "meanReplicas": replica_seconds / len(result.held),
-        "peakReplicas": max(result.held),
+        "peakReplicas": max(result.held) // ranks,
         "target": target.to_dict(),
         "attainment": result.attainment,
         "firstTokenSeconds": tails(result.first_token_seconds()),

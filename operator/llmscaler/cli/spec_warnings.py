@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from llmscaler.api import names
+from llmscaler.api import names, owned_flags
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Spec
 
@@ -17,13 +17,7 @@ _HAS_OWN_NETWORK = "huawei.com/"
 
 
 def spec_warnings(spec: Spec, pod_defaults: Json) -> Iterator[str]:
-    spans_pods = spec.pods_for(spec.max_ranks) > 1 and spec.gpus_per_pod > 0
-    if spans_pods and not _asks_for_rdma(spec, pod_defaults):
-        yield (
-            "an engine can span pods that ask for no RDMA device, so every MoE layer would cross "
-            "the pod network over TCP: add one to engine.resources, or raise elastic.ranksPerPod "
-            "to maxRanksPerEngine"
-        )
+    yield from _of_the_shape(spec, pod_defaults)
     queries = spec.autoscaling.queries if spec.balancer and spec.autoscaling else None
     if any(_ENGINE_QUEUE.search(each.query) for each in queries or []):
         yield (
@@ -42,6 +36,29 @@ def spec_warnings(spec: Spec, pod_defaults: Json) -> Iterator[str]:
             else "this engine ignores that router's bootstrap fields"
         )
         yield f"no KV cache is transferred behind the sglang router, as {cause}: use role regular"
+
+
+def _of_the_shape(spec: Spec, pod_defaults: Json) -> Iterator[str]:
+    engine = spec.engine
+    # Stages pass each other little, so a pipeline can do without.
+    spans_pods = spec.pods_for(spec.max_ranks) > engine.pipeline_stages and spec.gpus_per_pod > 0
+    if spans_pods and not _asks_for_rdma(spec, pod_defaults):
+        instead = (
+            "raise elastic.ranksPerPod to maxRanksPerEngine"
+            if spec.elastic
+            else "give each node a stage with engine.pipelineParallel"
+        )
+        yield (
+            "an engine can span pods that ask for no RDMA device, so every MoE layer would cross "
+            f"the pod network over TCP: add one to engine.resources, or {instead}"
+        )
+    for owned in (owned_flags.PIPELINE, owned_flags.NODES):
+        # These two say nothing of other nodes.
+        args = [each for each in engine.args or [] if not re.match("-dp|--data", each)]
+        if owned.is_among(args, engine.type):
+            yield f"engine.args: llmscaler can set {owned.advice}"
+    if engine.topology_key and spec.nodes == 1:
+        yield "engine.topologyKey has no effect without engine.nodes"
 
 
 def _asks_for_rdma(spec: Spec, pod_defaults: Json) -> bool:

@@ -64,6 +64,12 @@ class Applier:
                 await self._record(action)
             case do.TrustKey(pod):
                 await self._annotate(pod, names.PUBLIC_KEY_ANNOTATION, deps.signer.public_pem)
+            case do.AllowScheduling(pod):
+                gates = self.snapshot.pods[pod.name]["spec"]["schedulingGates"]
+                others = [each for each in gates if each["name"] != names.SCHEDULING_GATE]
+                await self._patch(pod, {"spec": {"schedulingGates": others}})
+            case do.SetLeaderIp(pod, ip):
+                await self._annotate(pod, names.LEADER_IP_ANNOTATION, ip)
             case do.Explain(pod, explanation):
                 await self._annotate(pod, names.EXPLANATION_ANNOTATION, _as_yaml(explanation))
             case do.AddFinalizer(pod):

@@ -20,13 +20,13 @@ from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.kube import kinds
 from llmscaler.kube.client import KubeError
 from llmscaler.kube.kinds import Kind
-from llmscaler.manifests import balancer, pdb, pod, runtime_token, service
+from llmscaler.manifests import balancer, group, pdb, pod, runtime_token, service
 from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import network_policy
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
 from llmscaler.manifests.revision import controller_revision
 from llmscaler.plan import actions as do
-from llmscaler.state.world import Pod, Problem, Rejection, digest
+from llmscaler.state.world import Problem, Rejection, digest
 
 Creation = (
     do.CreateLeader
@@ -82,11 +82,11 @@ class Creator:
                 await self._store_revision(revision)
             case do.CreateLeader(revision):
                 params = self._leader(revision)
-                await self._create(params, pod.pod(params, settings))
-            case do.CreateFollower(leader):
-                body, key = self._snapshot.pods[leader.name], self._deps.signer.public_pem
-                params = new_follower(self._owner, leader, body, key)
-                await self._create(params, pod.pod(params, settings))
+                if body := await self._create(params, pod.pod(params, settings)):
+                    for node_rank in range(1, revision.nodes):
+                        await self._follow(body, revision, node_rank)
+            case do.CreateFollower(leader, node_rank):
+                await self._follow(self._snapshot.pods[leader.name], leader.revision, node_rank)
             case do.CreateActivator(revision):
                 params = self._leader(revision, "-activator")
                 await self._create(params, balancer.activator_pod(params, settings))
@@ -98,27 +98,39 @@ class Creator:
         settings, key = self._deps.settings, self._deps.signer.public_pem
         return new_leader(self._owner, revision, settings, key, suffix)
 
-    async def _create(self, params: PodParams, manifest: Json) -> None:
+    async def _follow(self, leader: Json, revision: Revision, node_rank: int) -> None:
+        key = self._deps.signer.public_pem
+        params = new_follower(self._owner, leader, revision, node_rank, key)
+        manifest = pod.pod(params, self._deps.settings)
+        pod_group = node_rank and group.pod_group(manifest, params, leader["metadata"]["uid"])
+        await self._create(params, manifest, pod_group or None)
+
+    async def _create(
+        self, params: PodParams, manifest: Json, pod_group: Json | None = None
+    ) -> Json | None:
         kube, batch = self._deps.kube, digest(params.revision)
         # The rest of a batch would fail in the same way.
         if batch in self._failed:
-            return
+            return None
         self._failed.add(batch)
         # A stored revision has not passed the check that the spec has.
         if message := refusal(params.revision.pod_template, self._deps.settings):
             self._reject(batch, "HostAccessRefused", message)
-            return
+            return None
         with self._recording_rejection(batch, "Pod", params.name):
             if params.leads and (runtime := runtime_of(params.revision)):
                 await self._ensure_token(runtime)
+            if pod_group:
+                await self._ensure_pod_group(pod_group)
             try:
-                self._deps.cache.pods.put(await kube.create(kinds.PODS, manifest))
+                self._deps.cache.pods.put(body := await kube.create(kinds.PODS, manifest))
             except KubeError as error:
                 if not error.is_refusal:
                     self._deps.cache.expectations.add((self._owner.namespace, self._owner.name))
                 raise
         self._failed.remove(batch)
         await events.publish(kube, self._owner, do.Event("PodCreated", f"created {params.name}"))
+        return body
 
     async def _store_revision(self, revision: Revision) -> None:
         kube, store, outdated = (
@@ -141,8 +153,22 @@ class Creator:
     async def _ensure_token(self, runtime: Runtime) -> None:
         """Created blind: the operator may not read Secrets outside its own namespace."""
         secret = runtime_token.secret(self._owner, runtime, secrets.token_hex())
+        await self._ensure(kinds.SECRETS, secret)
+
+    async def _ensure_pod_group(self, body: Json) -> None:
         try:
-            await self._deps.kube.create(kinds.SECRETS, secret)
+            await self._ensure(kinds.POD_GROUPS, body)
+        except KubeError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            message = (
+                "schedulerName is volcano, but the cluster has no PodGroup API: install Volcano"
+            )
+            raise KubeError(message, HTTPStatus.UNPROCESSABLE_ENTITY) from error
+
+    async def _ensure(self, kind: Kind, body: Json) -> None:
+        try:
+            await self._deps.kube.create(kind, body)
         except KubeError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
@@ -198,20 +224,23 @@ def new_leader(
     return PodParams(owner, revision, name, name, image, secrets.token_urlsafe(), public_key)
 
 
-def new_follower(owner: Owner, leader: Pod, leader_body: Json, public_key: str) -> PodParams:
+def new_follower(
+    owner: Owner, leader: Json, revision: Revision, node_rank: int, public_key: str
+) -> PodParams:
     """Made like its leader, whatever the defaults are now: the runtime's versions must match."""
-    spec = leader_body["spec"]
+    spec, engine = leader["spec"], leader["metadata"]["name"]
     sidecar_env = _named(spec["initContainers"], names.SIDECAR_CONTAINER)["env"]
     config = SidecarConfig.model_validate_json(_named(sidecar_env, sidecar.CONFIG_ENV)["value"])
     return PodParams(
         owner=owner,
-        revision=leader.revision,
-        name=fresh_name(leader.name),
-        engine=leader.name,
+        revision=revision,
+        name=f"{engine}-{node_rank}" if node_rank else fresh_name(engine),
+        engine=engine,
         image=_named(spec["containers"], names.ENGINE_CONTAINER)["image"],
         hook_token=config.hook_token,
         public_key=public_key,
-        leader_ip=leader.ip,
+        leader_ip=None if node_rank else leader["status"]["podIP"],
+        node_rank=node_rank,
     )
 
 

@@ -167,7 +167,10 @@ def _labels(pod: Json, owner: Owner) -> dict[str, str | None]:
     labels: dict[str, str | None] = {names.MEMBER_LABEL: owner.name}
     if label := proxy_label(pod):
         return labels | {label: owner.name, names.SERVICE_LABEL: owner.name if gate else None}
-    leads = names.LEADER_IP_ANNOTATION not in pod["metadata"].get("annotations", {})
+    if parse.revision_of(pod).nodes > 1:
+        leads = parse.node_rank_of(pod) == 0
+    else:
+        leads = names.LEADER_IP_ANNOTATION not in pod["metadata"].get("annotations", {})
     labels |= {
         names.DEPLOYMENT_LABEL: owner.name,
         names.ENGINE_LABEL: name if leads else name.rpartition("-")[0],

@@ -1,19 +1,23 @@
 """What llmscaler needs to know about an inference server."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import dropwhile, islice, pairwise, takewhile
 from statistics import fmean
 from typing import Protocol, Self, runtime_checkable
 
 import httpx
 
+from llmscaler.api import names
 from llmscaler.api.spec import Revision
 from llmscaler.engines.runtimes.base import Runtime
 
-# The kubelet expands this in commands and variables.
+# The kubelet expands these in commands and variables.
 POD_IP = "$(POD_IP)"
+LEADER_IP = f"$({names.LEADER_IP_ENV})"
+RANK_HEADER = "X-data-parallel-rank"
 # Holds the API key where an engine reads none from a variable, and the proxy checks it instead.
 PROXY_KEY_ENV = "LLMSCALER_API_KEY"
 NO_PATHS = re.compile(r"(?!)")
@@ -97,17 +101,23 @@ class Gauges:
     running: int | None = None
     # The part of `tokens` that it has generated.
     generated: float | None = None
+    # `tokens`, for each data-parallel rank that has a counter of its own.
+    tokens_by_rank: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     @classmethod
     def over_ranks(
         cls,
         waiting: list[float],
         kv_cache: list[float],
-        tokens: list[float],
+        counters: list[tuple[str, float]],
         running: list[float],
         generated: list[float],
     ) -> Self:
-        """A gauge is unknown if any rank's value is impossible."""
+        """A gauge is unknown if any rank's value is impossible. Each counter has its rank."""
+        tokens, by_rank = [value for _, value in counters], defaultdict[str, float](float)
+        for rank, value in counters:
+            if rank.isascii() and rank.isdigit():
+                by_rank[rank] += value
 
         def within(values: list[float], most: float) -> bool:
             return bool(values) and all(0 <= each <= most for each in values)
@@ -118,6 +128,7 @@ class Gauges:
             tokens=sum(tokens) if within(tokens, MAX_COUNT) else None,
             running=int(sum(running)) if within(running, MAX_COUNT) else None,
             generated=sum(generated) if within(generated, MAX_COUNT) else None,
+            tokens_by_rank=dict(by_rank),
         )
 
 
@@ -139,8 +150,8 @@ class Engine(Protocol):
     # Those of all three that need the API key, and where the engine may not ask for it.
     unguarded_paths: re.Pattern[str]
 
-    def command(self, revision: Revision) -> list[str]:
-        """The command that serves the model on loopback.
+    def command(self, revision: Revision, node_rank: int = 0) -> list[str]:
+        """The command that serves the model on loopback, or on a later node joins that one.
 
         Empty if the image may lack Python: it then runs as the spec says, with no launcher.
         """

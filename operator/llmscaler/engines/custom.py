@@ -24,7 +24,7 @@ class Custom:
     passive_paths = re.compile(r"/v1/models|/(health|metrics)")
     socket_paths = continuable_paths = NO_PATHS
 
-    def command(self, revision: Revision) -> list[str]:
+    def command(self, revision: Revision, node_rank: int = 0) -> list[str]:
         return []
 
     def env(self, revision: Revision) -> dict[str, str]:

@@ -81,7 +81,7 @@ class Dynamo:
         *("--http-host=127.0.0.1", f"--http-port={names.ENGINE_PORT}"),
     )
 
-    def command(self, revision: Revision) -> list[str]:
+    def command(self, revision: Revision, node_rank: int = 0) -> list[str]:
         worker = revision.engine.command or ["python3", "-m", "dynamo.vllm"]
         engine = revision.engine.model_copy(update={"command": [*worker, "--model"]})
         words = _VLLM.command(revision.model_copy(update={"engine": engine}))

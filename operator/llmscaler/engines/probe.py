@@ -8,7 +8,14 @@ import httpx
 
 from llmscaler.api.base import Json
 from llmscaler.api.spec import Probe
-from llmscaler.engines.base import UNREADABLE, Engine, EngineError, HasFrontend, ProbeRefusedError
+from llmscaler.engines.base import (
+    RANK_HEADER,
+    UNREADABLE,
+    Engine,
+    EngineError,
+    HasFrontend,
+    ProbeRefusedError,
+)
 
 MOST_MODELS, MAX_FIELD_LENGTH = 32, 256
 
@@ -42,7 +49,9 @@ _UNSUITED = (
 )
 
 
-async def probe(client: httpx.AsyncClient, kind: Probe, engine: Engine) -> list[Json] | None:
+async def probe(
+    client: httpx.AsyncClient, kind: Probe, engine: Engine, rank: str | None = None
+) -> list[Json] | None:
     """Returns the models that the engine lists, if the probe has asked."""
     if kind == "http":
         page = _check(await client.get("/health")).content
@@ -53,7 +62,7 @@ async def probe(client: httpx.AsyncClient, kind: Probe, engine: Engine) -> list[
         # The served name need not be spec.model: the user's flags can change it.
         if not (models := _check(await client.get("/v1/models")).json()["data"]):
             raise EngineError("the engine lists no model yet")
-        response = _check(await _ask_any(client, _PATHS[kind], models[0]["id"]))
+        response = _check(await _ask_any(client, _PATHS[kind], models[0]["id"], rank))
         finish_reason = _finish_reason(response)
         cards = [_lasting_fields(model) for model in models[:MOST_MODELS]]
     except UNREADABLE as error:
@@ -72,13 +81,15 @@ def _lasting_fields(model: Json) -> Json:
     }
 
 
-async def _ask_any(client: httpx.AsyncClient, path: str, model: str) -> httpx.Response:
+async def _ask_any(
+    client: httpx.AsyncClient, path: str, model: str, rank: str | None
+) -> httpx.Response:
     """An engine may have only the routes that suit its model, so a 404 leads to the others."""
-    refusal = await _ask(client, path, model)
+    refusal = await _ask(client, path, model, rank)
     if refusal.status_code != HTTPStatus.NOT_FOUND:
         return refusal
     for other in (each for each in _REQUESTS if each != path):
-        response = await _ask(client, other, model)
+        response = await _ask(client, other, model, rank)
         if response.status_code not in _UNSUITED:
             return response
         if refusal.status_code == HTTPStatus.NOT_FOUND != response.status_code:
@@ -87,11 +98,13 @@ async def _ask_any(client: httpx.AsyncClient, path: str, model: str) -> httpx.Re
     return refusal
 
 
-async def _ask(client: httpx.AsyncClient, path: str, model: str) -> httpx.Response:
+async def _ask(
+    client: httpx.AsyncClient, path: str, model: str, rank: str | None
+) -> httpx.Response:
     body = {"model": model, **_REQUESTS[path][0]}
     if path == _TRANSCRIPTIONS:
         return await client.post(path, data=body, files={"file": ("probe.wav", _silence())})
-    return await client.post(path, json=body)
+    return await client.post(path, json=body, headers={RANK_HEADER: rank} if rank else None)
 
 
 def _silence() -> bytes:

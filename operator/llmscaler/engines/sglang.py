@@ -1,12 +1,22 @@
-"""SGLang, replicated."""
+"""SGLang, in a fixed shape."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
 from llmscaler.common.prometheus_text import samples
-from llmscaler.engines.base import MODEL_PATHS, NO_PATHS, PROXY_KEY_ENV, Gauges, any_of, flag_value
+from llmscaler.engines.base import (
+    LEADER_IP,
+    MODEL_PATHS,
+    NO_PATHS,
+    PROXY_KEY_ENV,
+    Gauges,
+    any_of,
+    flag_value,
+)
+
+_INIT_PORT = 25000
 
 
 class Sglang:
@@ -37,14 +47,14 @@ class Sglang:
         re.ASCII,
     )
 
-    def command(self, revision: Revision) -> list[str]:
+    def command(self, revision: Revision, node_rank: int = 0) -> list[str]:
         engine = revision.engine
         return [
             *(engine.command or ["sglang", "serve"]),
             f"--model-path={revision.model}",
             "--host=127.0.0.1",
             f"--port={names.ENGINE_PORT}",
-            f"--tp-size={engine.tensor_parallel}",
+            *_shape_flags(revision, node_rank),
             "--enable-metrics",
             *(engine.args or []),
         ]
@@ -71,9 +81,25 @@ class Sglang:
         waiting, kv_cache = read("sglang:num_queue_reqs"), read("sglang:token_usage")
         # Its other token counters move only when a request ends.
         counters = list(samples(metrics, "sglang:realtime_tokens_total"))
-        tokens, running = [each.value for each in counters], read("sglang:num_running_reqs")
+        tokens = [(each.labels.get("dp_rank", ""), each.value) for each in counters]
+        running = read("sglang:num_running_reqs")
         generated = [each.value for each in counters if each.labels.get("mode") == "decode"]
         return Gauges.over_ranks(waiting, kv_cache, tokens, running, generated)
 
     def turned_away_by_resize(self, body: bytes) -> bool:
         return False
+
+
+def _shape_flags(revision: Revision, node_rank: int) -> Iterator[str]:
+    tensor, data = revision.engine.tensor_parallel, revision.ranks_per_replica
+    if data > 1 and revision.nodes > 1:
+        # Only attention can be data-parallel across nodes, within one tensor-parallel group.
+        yield from (f"--tp-size={tensor * data}", f"--attn-dp-size={data}")
+    else:
+        yield from (f"--tp-size={tensor}", *[f"--dp-size={data}"] * (data > 1))
+    if (stages := revision.engine.pipeline_parallel or 1) > 1:
+        yield f"--pp-size={stages}"
+    if revision.nodes > 1:
+        yield f"--nnodes={revision.nodes}"
+        yield f"--node-rank={node_rank}"
+        yield f"--dist-init-addr={LEADER_IP}:{_INIT_PORT}"

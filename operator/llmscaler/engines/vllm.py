@@ -1,7 +1,7 @@
-"""vLLM, replicated or with elastic expert parallelism on Ray."""
+"""vLLM, in a fixed shape or with elastic expert parallelism on Ray."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 
 import httpx
@@ -11,7 +11,9 @@ from llmscaler.api.base import Json
 from llmscaler.api.spec import DAY, Elastic, Revision
 from llmscaler.common.prometheus_text import samples
 from llmscaler.engines.base import (
+    LEADER_IP,
     POD_IP,
+    RANK_HEADER,
     EngineError,
     Gauges,
     RankRouting,
@@ -25,7 +27,6 @@ from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.engines.runtimes.ray import Ray
 from llmscaler.protocol.moving import events
 
-_RANK_HEADER = "X-data-parallel-rank"
 _OWN_DRAIN_ENV = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
 _V2_RUNNER_ENV = "VLLM_USE_V2_MODEL_RUNNER"
 _BACKEND_FLAG = "--all2all-backend"
@@ -66,7 +67,7 @@ class Vllm:
         }
     )
 
-    def command(self, revision: Revision) -> list[str]:
+    def command(self, revision: Revision, node_rank: int = 0) -> list[str]:
         engine = revision.engine
         return [
             *(engine.command or ["vllm", "serve"]),
@@ -75,12 +76,13 @@ class Vllm:
             f"--port={names.ENGINE_PORT}",
             f"--tensor-parallel-size={engine.tensor_parallel}",
             *(_elastic_flags(revision.elastic) if revision.elastic else []),
+            *_shape_flags(revision, node_rank),
             *(engine.args or []),
         ]
 
     def env(self, revision: Revision) -> dict[str, str]:
-        # Ranks find each other by the address that Ray knows their node by.
-        values = {"VLLM_HOST_IP": POD_IP} if revision.elastic else {}
+        # Other pods call this address, which must also be the one that Ray knows the node by.
+        values = {"VLLM_HOST_IP": POD_IP} if revision.elastic or revision.nodes > 1 else {}
         if any(re.match(r"--kv[-_]tr", arg) for arg in revision.engine.args or []):
             # Other pods are told to call this address, which defaults to localhost.
             values["VLLM_NIXL_SIDE_CHANNEL_HOST"] = POD_IP
@@ -99,21 +101,24 @@ class Vllm:
         return found
 
     def gauges(self, metrics: str, ranks: int | None) -> Gauges:
-        def read(name: str) -> list[float]:
+        def by_rank(name: str) -> list[tuple[str, float]]:
             # The series of a removed rank stay, frozen at their last values.
             live = {str(rank) for rank in range(ranks)} if ranks else None
-            return [
-                sample.value
-                for sample in samples(metrics, name)
-                if live is None or sample.labels.get("engine", "0") in live
-            ]
+            found = ((s.labels.get("engine", "0"), s.value) for s in samples(metrics, name))
+            return [(rank, value) for rank, value in found if live is None or rank in live]
+
+        def read(name: str) -> list[float]:
+            return [value for _, value in by_rank(name)]
 
         waiting = read("vllm:num_requests_waiting")
         # The second name is that of releases before 0.13.
         kv_cache = read("vllm:kv_cache_usage_perc") or read("vllm:gpu_cache_usage_perc")
-        generated, running = read("vllm:generation_tokens_total"), read("vllm:num_requests_running")
-        tokens = read("vllm:prompt_tokens_total") + generated
-        return Gauges.over_ranks(waiting, kv_cache, tokens, running, generated)
+        generated, running = (
+            by_rank("vllm:generation_tokens_total"),
+            read("vllm:num_requests_running"),
+        )
+        counters = by_rank("vllm:prompt_tokens_total") + generated
+        return Gauges.over_ranks(waiting, kv_cache, counters, running, [n for _, n in generated])
 
     def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
         found = {name: env.get(name) for name in (_OWN_DRAIN_ENV, _V2_RUNNER_ENV)}
@@ -184,10 +189,25 @@ def _capabilities(release: tuple[int, int], settings: Mapping[str, str]) -> Resi
     return ResizeCapabilities(
         serves_while_preparing=release >= (0, 27),
         keeps_requests=not (drains_by_itself or finishes_first),
-        rank_routing=RankRouting(
-            _RANK_HEADER, re.compile(f"/v1/(chat/)?completions{newer_routes}")
-        ),
+        rank_routing=RankRouting(RANK_HEADER, re.compile(f"/v1/(chat/)?completions{newer_routes}")),
     )
+
+
+def _shape_flags(revision: Revision, node_rank: int) -> Iterator[str]:
+    if (stages := revision.engine.pipeline_parallel or 1) > 1:
+        yield f"--pipeline-parallel-size={stages}"
+    if revision.ranks_per_replica > 1:
+        yield f"--data-parallel-size={revision.ranks_per_replica}"
+        if node_rank == 0:
+            # It would start one for each rank, and refuse to load adapters.
+            yield "--api-server-count=1"
+    if revision.nodes > 1:
+        yield "--distributed-executor-backend=mp"
+        yield f"--nnodes={revision.nodes}"
+        yield f"--node-rank={node_rank}"
+        yield f"--master-addr={LEADER_IP}"
+    if node_rank:
+        yield "--headless"
 
 
 def _elastic_flags(elastic: Elastic) -> list[str]:

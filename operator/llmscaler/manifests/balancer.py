@@ -97,7 +97,7 @@ def _with_essentials(
         "metadata": params.metadata(labels),
         "spec": {
             "containers": [container],
-            "volumes": [sidecar_container.KEY_VOLUME],
+            "volumes": [sidecar_container.key_volume(params)],
             "readinessGates": [{"conditionType": names.GATE}],
             "restartPolicy": "Always",
             "terminationGracePeriodSeconds": grace_seconds,

@@ -1,12 +1,12 @@
-"""The container that runs the engine, or on a follower its runtime alone."""
+"""The container that runs the engine, or on an elastic follower its runtime alone."""
 
 import json
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES, runtime_of
-from llmscaler.engines.base import POD_IP, HasFrontend
-from llmscaler.manifests import env, runtime_token, sidecar_container
+from llmscaler.engines.base import LEADER_IP, POD_IP, HasFrontend
+from llmscaler.manifests import env, group, runtime_token, sidecar_container
 from llmscaler.manifests.merge import merge
 from llmscaler.manifests.params import PodParams
 from llmscaler.protocol.topology import topology_of
@@ -41,10 +41,11 @@ def defaults(params: PodParams) -> Json:
 
 def essentials(params: PodParams) -> Json:
     """What a podTemplate may not."""
-    # A follower runs the runtime alone: it takes no engine's flags, and answers no engine's probes.
-    meant_for_the_engine = ("args", "livenessProbe", "readinessProbe", "startupProbe")
+    # A follower answers no engine's probes. One that runs the runtime alone takes no flags either.
+    probes = ("livenessProbe", "readinessProbe", "startupProbe")
     return {
-        **({} if params.leads else dict.fromkeys(meant_for_the_engine)),
+        **({} if params.leads else dict.fromkeys(probes)),
+        **({"args": None} if params.leader_ip else {}),
         "name": names.ENGINE_CONTAINER,
         **_start(params),
         "volumeMounts": [{**sidecar_container.SHARED_MOUNT, "readOnly": True}],
@@ -54,7 +55,7 @@ def essentials(params: PodParams) -> Json:
 
 def _start(params: PodParams) -> Json:
     engine = params.revision.engine
-    if command := ENGINES[engine.type].command(params.revision):
+    if command := ENGINES[engine.type].command(params.revision, params.node_rank):
         arguments = _launcher_arguments(params, command)
         return {"command": ["python3", sidecar_container.LAUNCHER_PATH, *arguments]}
     return engine.model_dump(include={"command", "args"}, exclude_none=True)
@@ -68,6 +69,11 @@ def _launcher_arguments(params: PodParams, command: list[str]) -> list[str]:
     runtime, topology = runtime_of(revision), topology_of(revision)
     if runtime and params.leader_ip:
         return [*options, *runtime.follower_arguments(topology, params.leader_ip)]
+    if revision.nodes > 1:
+        options += ["--meet-at", LEADER_IP, str(names.RENDEZVOUS_PORT)]
+        if not params.leads:
+            return [*options, "--", *command]
+        options.append(f"--followers={revision.nodes - 1}")
     options.append(f"--serves-on=127.0.0.1:{names.ENGINE_PORT}")
     if runtime:
         options += runtime.leader_arguments(topology)
@@ -95,4 +101,4 @@ def _env(params: PodParams) -> list[Json]:
     if runtime := runtime_of(revision):
         values |= runtime.env(params.leader_ip or POD_IP)
         secrets += runtime_token.variable(params.owner, runtime)
-    return [env.POD_IP, *env.plain(values), *secrets]
+    return [env.POD_IP, *group.variables(params), *env.plain(values), *secrets]

@@ -63,11 +63,13 @@ class PodParams:
     image: str
     hook_token: str
     public_key: str
+    # Set on a follower: the first in an elastic engine, the second in one with several nodes.
     leader_ip: str | None = None
+    node_rank: int = 0
 
     @property
     def leads(self) -> bool:
-        return self.leader_ip is None
+        return self.leader_ip is None and self.node_rank == 0
 
     def metadata(self, labels: dict[str, str]) -> Json:
         annotations: Json = {

@@ -5,7 +5,7 @@ from llmscaler.api.base import Json
 from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS
 from llmscaler.api.spec import LiveSettings, Revision
 from llmscaler.engines import ENGINES
-from llmscaler.manifests import engine_container, sidecar_container
+from llmscaler.manifests import engine_container, group, sidecar_container
 from llmscaler.manifests.merge import merge
 from llmscaler.manifests.params import PodParams, PodSettings
 
@@ -15,7 +15,7 @@ GRACE_MARGIN_SECONDS = HOLD_MARGIN_SECONDS + 5
 def pod(params: PodParams, settings: PodSettings) -> Json:
     defaults = merge(_defaults(params, settings), settings.template)
     customised = merge(defaults, params.revision.pod_template or {})
-    return merge(customised, _essentials(params, _engine_env(customised)))
+    return group.as_member(merge(customised, _essentials(params, _engine_env(customised))), params)
 
 
 def engine_image(revision: Revision, settings: PodSettings) -> str:
@@ -87,7 +87,7 @@ def _essentials(params: PodParams, engine_env: list[Json]) -> Json:
         "spec": {
             "initContainers": [sidecar_container.essentials(params, engine_env)],
             "containers": [engine_container.essentials(params)],
-            "volumes": [sidecar_container.SHARED_VOLUME, sidecar_container.KEY_VOLUME],
+            "volumes": [sidecar_container.SHARED_VOLUME, sidecar_container.key_volume(params)],
             "readinessGates": [{"conditionType": names.GATE}],
             "restartPolicy": "Always",
             "terminationGracePeriodSeconds": grace_seconds(revision.settings),

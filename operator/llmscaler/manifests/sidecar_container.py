@@ -3,31 +3,30 @@
 from llmscaler.api import names, sidecar
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS, SidecarConfig, SidecarRole
+from llmscaler.api.spec import DAY
 from llmscaler.common import logs
 from llmscaler.engines import ELASTIC_ENGINES, ENGINES, runtime_of
-from llmscaler.manifests import env, runtime_token
+from llmscaler.manifests import env, group, runtime_token
 from llmscaler.manifests.params import PodParams, PodSettings
 
 SHARED_MOUNT = {"name": "llmscaler", "mountPath": "/llmscaler"}
 LAUNCHER_PATH = "/llmscaler/launcher.py"
 KEY_MOUNT = {"name": "llmscaler-key", "mountPath": "/etc/llmscaler", "readOnly": True}
 PUBLIC_KEY_PATH = "/etc/llmscaler/public.pem"
+LEADER_IP_PATH = "/etc/llmscaler/leader-ip"
 
+START_SECONDS = 300
 AWAIT_START = ["python", "-m", "llmscaler.sidecar.await_start"]
 
 SHARED_VOLUME = {"name": SHARED_MOUNT["name"], "emptyDir": {}}
-# Through an annotation, so that the operator can replace the key of a running pod.
-KEY_VOLUME = {
-    "name": KEY_MOUNT["name"],
-    "downwardAPI": {
-        "items": [
-            {
-                "path": "public.pem",
-                "fieldRef": {"fieldPath": f"metadata.annotations['{names.PUBLIC_KEY_ANNOTATION}']"},
-            }
-        ]
-    },
-}
+
+
+def key_volume(params: PodParams) -> Json:
+    """Through annotations, which the operator can change in a running pod."""
+    fields = {"public.pem": f"metadata.annotations['{names.PUBLIC_KEY_ANNOTATION}']"}
+    fields |= {"leader-ip": group.LEADER_IP_FIELD} if params.revision.nodes > 1 else {}
+    items = [{"path": path, "fieldRef": {"fieldPath": field}} for path, field in fields.items()]
+    return {"name": KEY_MOUNT["name"], "downwardAPI": {"items": items}}
 
 
 def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json:
@@ -61,18 +60,19 @@ def essentials(params: PodParams, engine_env: list[Json]) -> Json:
         "env": [*identity_env(_own_config(params, engine_env)), *_secrets_env(params, engine_env)],
         "volumeMounts": [SHARED_MOUNT, KEY_MOUNT],
         "lifecycle": {"preStop": {"exec": {"command": AWAIT_START}}},
-        **listening(),
+        # The other pods of its engine may wait for room for that long.
+        **listening(start_seconds=DAY if params.revision.nodes > 1 else START_SECONDS),
     }
 
 
-def listening() -> Json:
+def listening(start_seconds: int = START_SECONDS) -> Json:
     return {
         "ports": [
             {"name": "http", "containerPort": names.PROXY_PORT},
             {"name": "control", "containerPort": names.CONTROL_PORT},
         ],
         # Holds the engine's container back until the launcher is on the shared volume.
-        "startupProbe": _probe(sidecar.STARTED_PATH, failures=300),
+        "startupProbe": _probe(sidecar.STARTED_PATH, failures=start_seconds),
         # Takes a dead engine out of the Service even while the operator is down.
         "readinessProbe": _probe(sidecar.READY_PATH, failures=2),
     }
@@ -110,6 +110,8 @@ def config(params: PodParams, role: SidecarRole) -> SidecarConfig:
         launcher_path=LAUNCHER_PATH,
         public_key_path=PUBLIC_KEY_PATH,
         leader_ip=params.leader_ip,
+        leader_ip_path=LEADER_IP_PATH if revision.nodes > 1 else None,
+        data_parallel=revision.ranks_per_replica if revision.ranks_per_replica > 1 else None,
         extra_paths=revision.engine.extra_paths,
     )
 

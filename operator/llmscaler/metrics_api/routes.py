@@ -17,6 +17,7 @@ from llmscaler.kube.kinds import PODS
 from llmscaler.kube.objects import timestamp
 from llmscaler.metrics_api import values
 from llmscaler.metrics_api.values import METRICS, Leader, Metric, MissingError
+from llmscaler.state import parse
 
 GROUP, VERSION = names.METRICS_GROUP, "v1beta2"
 LLM_DEPLOYMENTS = f"{names.PLURAL}.{names.GROUP}"
@@ -92,7 +93,9 @@ class Routes:
             share = per_rank.get(pod["metadata"]["labels"].get(names.DEPLOYMENT_LABEL), 0)
             # The HPA has rules of its own for a pod that is left out.
             if (value := values.of_pod(metric, ip, state)) is not None:
-                found[name] = value + share * values.serving_ranks(state, ip)
+                # The pods of an engine with several nodes each have a part of its requests.
+                parts = parse.revision_of(pod).nodes if metric.is_count else 1
+                found[name] = (value + share * values.serving_ranks(state, ip)) / parts
         if not found:
             raise MissingError("none of these pods reports it")
         return _reply(request, "v1", "Pod", found)

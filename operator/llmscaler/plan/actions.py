@@ -22,12 +22,16 @@ class Event:
 
 @dataclass(frozen=True)
 class CreateLeader:
+    """With several nodes, its followers too: quota then goes to whole engines."""
+
     revision: Revision
 
 
 @dataclass(frozen=True)
 class CreateFollower:
     leader: Pod
+    # 0 in an elastic engine, whose followers have no order.
+    node_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,17 @@ class SendIntent:
 @dataclass(frozen=True)
 class TrustKey:
     pod: Pod
+
+
+@dataclass(frozen=True)
+class AllowScheduling:
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class SetLeaderIp:
+    pod: Pod
+    ip: str
 
 
 @dataclass(frozen=True)
@@ -173,6 +188,8 @@ Action = (
     | Record
     | SendIntent
     | TrustKey
+    | AllowScheduling
+    | SetLeaderIp
     | AddFinalizer
     | Explain
     | SetMembers

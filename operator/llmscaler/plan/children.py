@@ -11,7 +11,7 @@ from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.plan.pods.desired import AddFollower, DesiredPod
 from llmscaler.plan.pods.settings import with_proven_probe
 from llmscaler.plan.status.build import Decisions
-from llmscaler.state.world import Pod, Rejection, World
+from llmscaler.state.world import Rejection, World
 
 # So that a large scale-up does not keep drains and status waiting.
 MAX_CREATIONS_PER_PLAN = 16
@@ -36,8 +36,8 @@ def sync_children(
     if (activator := decisions.activator.create) and _may_create(world, plan, activator, now):
         actions.append(do.CreateActivator(activator))
     actions += _balancers(world, decisions, now)
-    leaders = [desired.leader for desired in desired_pods if isinstance(desired, AddFollower)]
-    actions += _engine_pods(world, plan, leaders, now)
+    followers = [desired for desired in desired_pods if isinstance(desired, AddFollower)]
+    actions += _engine_pods(world, plan, followers, now)
     return actions[:MAX_CREATIONS_PER_PLAN]
 
 
@@ -56,14 +56,15 @@ def _may_create(world: World, plan: ReplicaPlan, revision: Revision, now: dateti
 
 
 def _engine_pods(
-    world: World, plan: ReplicaPlan, leaders: list[Pod], now: datetime
+    world: World, plan: ReplicaPlan, followers: list[AddFollower], now: datetime
 ) -> Iterator[do.Action]:
     wanted = [each for each in plan.new_pods if plan.lacks_pods(each) and not each.back_off]
     # They are tried again together and in order, so that quota that comes free goes to a repair.
     first_rejection = wanted[0].rejection if wanted else None
     for batch in (each for each in plan.new_pods if not each.back_off):
         if _may_retry(first_rejection or batch.rejection, now):
-            yield from (do.CreateFollower(pod) for pod in leaders if pod.revision == batch.revision)
+            ours = (each for each in followers if each.leader.revision == batch.revision)
+            yield from (do.CreateFollower(each.leader, each.node_rank) for each in ours)
             yield from [do.CreateLeader(with_proven_probe(batch.revision, world))] * batch.to_start
 
 

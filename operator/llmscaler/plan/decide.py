@@ -9,7 +9,7 @@ from llmscaler.plan.actions import Action, Plan, Record, SendIntent, Wait, Write
 from llmscaler.plan.autoscaling.autoscaler import autoscale
 from llmscaler.plan.children import sync_children
 from llmscaler.plan.gpu import leaks, rank_release
-from llmscaler.plan.groups import health
+from llmscaler.plan.groups import gangs, health
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.plan.groups.replicas import plan_replicas, plan_unowned
 from llmscaler.plan.pods import sync, termination
@@ -167,4 +167,6 @@ def _sync_pods(
 def _keep(desired: Keep, engine: Group | None, now: datetime) -> Action | None:
     # The count of ranks goes first: once the next resize is asked for, a loss could go unseen.
     step = (engine and rank_release.record_ranks(engine, desired.pod, now)) or sync.keep(desired)
-    return step or (disruption.protection(engine, desired.pod, now) if engine else None)
+    if step or not engine:
+        return step
+    return gangs.start_step(engine, desired.pod) or disruption.protection(engine, desired.pod, now)

@@ -19,7 +19,7 @@ from llmscaler.sidecar.http.downstream import Downstream
 from llmscaler.sidecar.http.limits import CONTROL_LIMITS, Budget
 from llmscaler.sidecar.http.listener import accepting
 from llmscaler.sidecar.http.messages import HttpError, Request
-from llmscaler.sidecar.pod import OperatorConnection
+from llmscaler.sidecar.pod import OperatorConnection, leader_ip
 from llmscaler.sidecar.roles.base import Role
 
 LOOK_SECONDS = 0.1
@@ -120,7 +120,9 @@ class Control:
         client.answer(HTTPStatus.OK, page, metrics.CONTENT_TYPE)
 
     async def _started(self, client: Downstream, _: Request) -> None:
-        client.answer(HTTPStatus.OK)
+        # Once the kubelet has written that file, it can also give the engine the variable.
+        waits = self._config.leader_ip_path and not leader_ip(self._config)
+        client.answer(HTTPStatus.SERVICE_UNAVAILABLE if waits else HTTPStatus.OK)
 
     async def _ready(self, client: Downstream, _: Request) -> None:
         client.answer(HTTPStatus.OK if self._role.ready() else HTTPStatus.SERVICE_UNAVAILABLE)

@@ -4,8 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from llmscaler.api import names
+from llmscaler.api.sidecar import SidecarConfig
 
 # A wait outlasts a change of leader among the operators, but not an operator that is gone.
 TAKEOVER_SECONDS = 20
@@ -22,6 +24,12 @@ class PodEnv:
     engine_url: str = f"http://127.0.0.1:{names.ENGINE_PORT}"
     # None is the runtime's own.
     runtime_url: str | None = None
+
+
+def leader_ip(config: SidecarConfig) -> str:
+    """Empty while the engine waits for its other pods."""
+    path = config.leader_ip_path
+    return Path(path).read_text() if path else config.leader_ip or ""
 
 
 class OperatorConnection:

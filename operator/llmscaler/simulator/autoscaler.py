@@ -22,6 +22,8 @@ class Autoscaler:
         self._ended = 0
 
     def __call__(self, cluster: Cluster) -> int:
+        """In ranks, each of which is modelled as an engine."""
+        ranks = self._spec.ranks_per_replica
         if policy := self._spec.autoscaling:
             now = self._began + timedelta(seconds=cluster.now)
             if cluster.open_requests or len(cluster.ended) > self._ended:
@@ -31,21 +33,21 @@ class Autoscaler:
                 self._follow_traffic(cluster, start_seconds, now)
             found = [signals.of_load(policy, cluster.open_requests, self.latency)]
             if percent := policy.target_kv_cache_percent:
-                used = 100 * sum(pod.kv_cache for pod in cluster.serving)
+                used = 100 * sum(pod.kv_cache for pod in cluster.serving) / ranks
                 found.append(signals.of_kv_cache(used, percent))
             idle_since = self._active_at if len(cluster.serving) == cluster.size else None
             choice = choose(
                 policy, self._replicas, found, self._memory, idle_since, now, start_seconds
             )
             self._replicas, self._memory = choice.replicas, choice.memory
-        return reachable(self._spec, self._replicas)
+        return reachable(self._spec, self._replicas) * ranks
 
     def _follow_traffic(self, cluster: Cluster, start_seconds: float | None, now: datetime) -> None:
         policy, loads = self._spec.autoscaling, cluster.loads()
         assert policy
-        reading = Reading(
-            policy, "", loads, loads, len(cluster.serving), bool(cluster.balancer), start_seconds
-        )
+        ranks, has_balancer = self._spec.ranks_per_replica, bool(cluster.balancer)
+        serving = len(cluster.serving) // ranks
+        reading = Reading(policy, "", loads, loads, serving, has_balancer, start_seconds, ranks)
         self._demand.observe(reading, now)
         before, self.latency = self.latency, self._demand.status
         self.latency = targets.to_store(self.latency, before)

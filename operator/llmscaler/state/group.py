@@ -1,7 +1,7 @@
-"""An engine: a leader pod and, if it is elastic, the followers that hold its other ranks."""
+"""An engine: a leader pod and, if it is elastic or has several nodes, its followers."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,6 +26,41 @@ class Group:
         return self.pods[0].revision
 
     @property
+    def is_gang(self) -> bool:
+        """It has a fixed number of pods above one, and is nothing without any of them."""
+        return self.revision.nodes > 1
+
+    @cached_property
+    def missing_node_ranks(self) -> list[int]:
+        present = {pod.node_rank for pod in self.pods}
+        return [rank for rank in range(1, self.revision.nodes) if rank not in present]
+
+    @cached_property
+    def lost_member(self) -> str | None:
+        """Nothing rejoins a gang, and its leader goes on calling itself healthy."""
+        leader, state = self.leader, self.state
+        if leader is None or not self.is_gang:
+            return None
+        is_done = leader.gate is None or state is None or state.drained or state.engine_stopped
+        # Its pods are then meant to stop.
+        if leader.ended or (leader.terminating and is_done):
+            return None
+        return leader.progress.intent.lost_member or next(self._losses(), None)
+
+    def _losses(self) -> Iterator[str]:
+        if any(pod.leader_ip for pod in self.pods):
+            yield from (f"{self.name}-{rank} is gone" for rank in self.missing_node_ranks)
+        # The first to exit has the cause.
+        exits = sorted((pod.last_exit, pod.name) for pod in self.pods if pod.last_exit)
+        yield from (f"{name}: {last.message}" for last, name in exits)
+        for pod in self.followers:
+            if pod.ended or (pod.state and pod.state.engine_stopped):
+                yield f"{pod.name}: {pod.failure or 'its engine has stopped'}"
+            # Silence alone may be the operator's own link, and a stall alone a long prefill.
+            if pod.state is None and self.state and self.state.stalled_since:
+                yield f"{pod.name} does not answer, and the engine makes no progress"
+
+    @property
     def state(self) -> SidecarState | None:
         return self.leader.state if self.leader else None
 
@@ -47,6 +82,8 @@ class Group:
 
     @cached_property
     def works(self) -> bool:
+        if self.lost_member:
+            return False
         if self.state:
             return self.state.serving
         if self.leader is None or self.leader.ended:
@@ -89,6 +126,8 @@ class Group:
 
     @cached_property
     def size(self) -> int:
+        if self.is_gang:
+            return 1
         if self.placement:
             before = self.resize.from_ranks if self.resize and self.resize_failed else None
             return min(self.placement.size, before or self.placement.size)
@@ -108,11 +147,15 @@ class Group:
     @cached_property
     def room(self) -> int:
         """How many ranks the pods that stay have GPUs for."""
+        if self.is_gang:
+            return int(not self.missing_node_ranks)
         return (1 + sum(not each.leaving for each in self.followers)) * self.revision.ranks_per_pod
 
     @cached_property
     def planned_size(self) -> int:
         """The size it is on its way to, as far as its pods and its intent tell."""
+        if self.is_gang:
+            return 1
         revision = self.revision
         size = min(self.asked or self.size, self.room)
         if any(not pod.leaving and not self._holds_ranks(pod) for pod in self.followers):
@@ -132,7 +175,7 @@ class Group:
 
     @property
     def lost_worker(self) -> str | None:
-        return self.state.lost_worker if self.state else None
+        return self.lost_member or (self.state.lost_worker if self.state else None)
 
     @property
     def failure(self) -> str | None:
@@ -152,12 +195,18 @@ class Group:
     @property
     def fatal_reason(self) -> str | None:
         """Why it cannot be kept. Losing one rank kills a whole engine."""
-        if self.leader is None or self.leader.terminating or is_hung(self.state):
+        if (
+            self.leader is None
+            or self.leader.terminating
+            or self.lost_worker
+            or is_hung(self.state)
+        ):
             return self.failure or "its engine is being stopped"
         if self.leader.isolated:
             return "a router has isolated it, and cannot take that back"
         for follower in self.followers:
-            if follower.terminating and (self.ranks_on(follower) or self._drains_for(follower)):
+            is_needed = self.is_gang or self.ranks_on(follower) or self._drains_for(follower)
+            if follower.terminating and is_needed:
                 return f"{follower.name}, which holds a rank, is being stopped"
             if self.leader.ip and follower.leader_ip not in (None, self.leader.ip):
                 return "its leader has a new address, which the followers do not know"
@@ -175,6 +224,8 @@ class Group:
         )
 
     def ranks_on(self, pod: Pod) -> list[int]:
+        if self.is_gang:
+            return [0]
         holders = self.placement.rank_ips if self.placement else []
         # An ended pod's address may have passed to another.
         return [rank for rank, ip in enumerate(holders) if ip == pod.ip and not pod.ended]

@@ -15,7 +15,7 @@ from llmscaler.api.sidecar import SidecarState
 from llmscaler.api.spec import LiveSettings, Revision, Spec
 from llmscaler.api.status import Status
 from llmscaler.kube.objects import has_ended
-from llmscaler.state.pod_errors import problem_of
+from llmscaler.state.pod_errors import engine_exit, problem_of
 from llmscaler.state.world import LLMDeployment, Node, Pod, Problem
 
 # With one of these, a pod is scheduled onto a node that is going away. None tolerates every key.
@@ -71,6 +71,8 @@ def pod(
         admitted=_time(status.get("startTime")),
         ip=status.get("podIP"),
         leader_ip=annotations.get(names.LEADER_IP_ANNOTATION),
+        node_rank=node_rank_of(body),
+        gated={"name": names.SCHEDULING_GATE} in spec.get("schedulingGates", []),
         gate=holds.get(names.GATE),
         gate_changed=_time(conditions.get(names.GATE, {}).get("lastTransitionTime")),
         ready=holds.get("Ready", False),
@@ -81,6 +83,7 @@ def pod(
             for kind in ("containerStatuses", "initContainerStatuses")
             for each in status.get(kind, [])
         ),
+        last_exit=engine_exit(status, spec) if revision.nodes > 1 else None,
         # A container keeps its restart count and its last exit long after it has recovered.
         problem=None if holds.get(names.GATE) and holds.get("Ready") else problem_of(status, spec),
         deadline=_time(metadata.get("deletionTimestamp")),
@@ -98,6 +101,13 @@ def pod(
 
 def revision_of(body: Json) -> Revision:
     return _revision(body["metadata"].get("annotations", {}).get(names.REVISION_ANNOTATION, ""))
+
+
+def node_rank_of(pod: Json) -> int:
+    """From its name, which nobody can edit."""
+    ending = pod["metadata"]["name"].rpartition("-")[2]
+    is_member = revision_of(pod).nodes > 1
+    return int(ending) if is_member and ending.isdigit() and len(ending) <= 2 else 0
 
 
 def gate_of(pod: Json) -> bool | None:

@@ -5,7 +5,7 @@ import re
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.redaction import redacted
-from llmscaler.state.world import Problem
+from llmscaler.state.world import Exit, Problem
 
 MAX_MESSAGE = 500
 
@@ -28,10 +28,23 @@ def problem_of(status: Json, spec: Json | None = None) -> Problem | None:
     for condition in status.get("conditions", []):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             return Problem("Unschedulable", condition.get("message", ""))
-    if gates := [each["name"] for each in (spec or {}).get("schedulingGates", [])]:
+    all_gates = (each["name"] for each in (spec or {}).get("schedulingGates", []))
+    if gates := [name for name in all_gates if name != names.SCHEDULING_GATE]:
         return Problem("SchedulingGated", f"it waits for the scheduling gate {', '.join(gates)}")
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     return next(filter(None, (_container_problem(each, spec or {}) for each in containers)), None)
+
+
+def engine_exit(status: Json, spec: Json) -> Exit | None:
+    for container in status.get("containerStatuses", []):
+        if container["name"] == names.ENGINE_CONTAINER and (last := _last_exit(container)):
+            return Exit(last.get("finishedAt") or "", _crash(container, last, spec).message)
+    return None
+
+
+def _last_exit(container: Json) -> Json | None:
+    states = (container.get(name, {}).get("terminated") for name in ("state", "lastState"))
+    return next(filter(None, states), None)
 
 
 def _container_problem(container: Json, spec: Json) -> Problem | None:
@@ -39,10 +52,14 @@ def _container_problem(container: Json, spec: Json) -> Problem | None:
     waiting = state.get("waiting", {})
     if reason := _WAITING_REASONS.get(waiting.get("reason")):
         return Problem(reason, waiting.get("message", waiting["reason"])[:MAX_MESSAGE])
-    last = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    last = _last_exit(container)
     # One crash is an accident, and its second attempt may yet succeed.
     if not last or container.get("restartCount", 0) < (2 if "running" in state else 1):
         return None
+    return _crash(container, last, spec)
+
+
+def _crash(container: Json, last: Json, spec: Json) -> Problem:
     lines = redacted(_log_tail(container["name"], last)).strip().splitlines()
     about_memory = [line for line in lines if _OUT_OF_MEMORY.search(line)]
     out_of_memory = last.get("reason") == "OOMKilled" or about_memory

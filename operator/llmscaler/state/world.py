@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from llmscaler.api.explanation import Explanation
 from llmscaler.api.gpus import GpuReport
@@ -31,6 +31,12 @@ class Problem:
         """Ending another pod might help."""
         over_quota = self.reason == "PodRejected" and "exceeded quota" in self.message
         return over_quota or self.reason in ("Unschedulable", "SchedulingGated")
+
+
+class Exit(NamedTuple):
+    # In UTC, as the API server writes it.
+    time: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,11 @@ class Pod:
     # When the kubelet took it on, and gave it its GPUs.
     admitted: datetime | None = None
     ip: str | None = None
-    # For a follower: the address that it joins.
+    # For a follower: the address that it joins. With several nodes, the leader is told it too.
     leader_ip: str | None = None
+    node_rank: int = 0
+    # It has our scheduling gate.
+    gated: bool = False
     # None until it has been opened once.
     gate: bool | None = None
     gate_changed: datetime | None = None
@@ -85,6 +94,8 @@ class Pod:
     containers_ready: bool = False
     engine_started: bool = False
     restarts: int = 0
+    # How the engine's container last exited, in an engine with several nodes.
+    last_exit: Exit | None = None
     problem: Problem | None = None
     # Set once the pod is deleted: the end of its grace period, and its length.
     deadline: datetime | None = None

@@ -43,6 +43,10 @@ def objects(namespace: str, name: str, spec: Spec, settings: PodSettings) -> Ite
     for number, pod_count in enumerate(pod_counts):
         first = leader(spec.revision, f"{name}-{number:05}")
         yield pod.pod(first, settings)
-        for each in range(1, pod_count):
-            follower = replace(first, name=f"{first.name}-{each:05}", leader_ip=LEADER_IP)
-            yield pod.pod(follower, settings)
+        yield from (pod.pod(_follower(first, each), settings) for each in range(1, pod_count))
+
+
+def _follower(leader: PodParams, number: int) -> PodParams:
+    if leader.revision.nodes > 1:
+        return replace(leader, name=f"{leader.name}-{number}", node_rank=number)
+    return replace(leader, name=f"{leader.name}-{number:05}", leader_ip=LEADER_IP)

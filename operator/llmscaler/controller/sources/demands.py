@@ -33,6 +33,7 @@ class Demands:
             serving_ranks=sum(each.size for each in groups_of(world.pods) if each.routable),
             has_balancer=spec.balancer is not None,
             start_seconds=deployment.status.start_seconds,
+            ranks_per_replica=spec.ranks_per_replica,
         )
         demand.observe(reading, now)
         return replace(world, latency=demand.status)

@@ -44,6 +44,8 @@ class Reading:
     serving_ranks: int
     has_balancer: bool
     start_seconds: float | None
+    # Costs are those of one data-parallel rank, and sizes count replicas.
+    ranks_per_replica: int = 1
 
 
 class Demand:
@@ -161,6 +163,7 @@ class Demand:
         usable /= MARGIN_PER_NINE ** math.log10(USUAL_LATE_SHARE / late_share)
         # More pods would not make an engine any faster.
         factor = (1 if self._is_too_slow(latency, costs) else self._headroom) / usable
+        factor /= reading.ranks_per_replica
         per_request, per_byte = (factor * p for p in prices(costs, latency.per_token_seconds, size))
         start_seconds = reading.start_seconds or START_SECONDS
         if self._ticks_seen % TICKS_PER_REVIEW == 0:

@@ -1,11 +1,11 @@
 """Repair: failed engines go, and until a new spec has served, the last that did replaces them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision, Spec
-from llmscaler.plan.groups import failed_resizes, health, scale, sizing
+from llmscaler.plan.groups import failed_resizes, gangs, health, scale, sizing
 from llmscaler.plan.groups.replica_plan import NewPods, ReplicaPlan
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, World
@@ -26,7 +26,8 @@ def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime)
         for revision in filter(None, (fallback, spec.revision))
         for each in failed_resizes.remembered(world, revision, spec.replicas, engines, now)
     )
-    lost = _lost(world, engines, fallback, now)
+    parts = gangs.given_up(world, engines, now)
+    lost = _lost(world, engines, parts, fallback, now)
     unresizable = [e for e in engines if e.resize_failed and e not in lost]
     stuck = failed_resizes.to_keep(
         unresizable, spec, failed_resizes.given_up(resizes, spec.revision)
@@ -37,10 +38,11 @@ def remove_failed(world: World, spec: Spec, engines: list[Group], now: datetime)
         healthy=tuple(sorted(healthy, key=scale.keep_priority, reverse=True)),
         resize_failed=tuple(to_replace),
         staying=stuck,
-        leaving=_reasons(lost),
+        leaving=_reasons(lost) | parts,
         served=served,
         failures=health.recent(world, lost | to_replace, now),
         failed_resizes=resizes,
+        failed_placements=gangs.failures(world, engines, parts, now),
     )
     return replace(plan, new_pods=(_new_pods(world, plan, spec.revision, now),))
 
@@ -57,6 +59,7 @@ def fallback_of(
         or (spec.replicas and world.deployment and world.deployment.status.rollout)
         or plan.new_pods[-1].rejection
         or health.of_revision(plan.failures, spec.revision)
+        or gangs.last_failure(plan.failed_placements, spec.revision)
         or any(engine.has_problem or any(_start_failures(engine, now)) for engine in plan.staying)
     )
     return plan.served if is_needed else None
@@ -93,15 +96,17 @@ def while_paused(world: World, size: int, engines: list[Group], now: datetime) -
     """Also for a spec that cannot be read: replace what is lost, and do nothing else."""
     assert world.deployment
     served = _last_served(world, engines)
-    lost = _lost(world, engines, served, now)
+    parts = gangs.given_up(world, engines, now)
+    lost = _lost(world, engines, parts, served, now)
     stranded = [e for e in engines if e not in lost and e.displaced and not e.works]
-    leaving = _reasons(lost) | dict.fromkeys(stranded, "its node is going away")
+    leaving = _reasons(lost) | parts | dict.fromkeys(stranded, "its node is going away")
     plan = ReplicaPlan(
         kept_for_capacity=tuple(engine for engine in engines if engine not in leaving),
         leaving=leaving,
         served=served,
         failures=health.recent(world, lost, now),
         failed_resizes=tuple(world.deployment.status.failed_resizes or ()),
+        failed_placements=gangs.failures(world, engines, parts, now),
     )
     if served is None:
         return plan
@@ -129,10 +134,15 @@ def _last_served(world: World, engines: list[Group]) -> Revision | None:
 
 
 def _lost(
-    world: World, engines: list[Group], fallback: Revision | None, now: datetime
+    world: World,
+    engines: list[Group],
+    parts: Iterable[Group],
+    fallback: Revision | None,
+    now: datetime,
 ) -> dict[Group, str | None]:
     """Those that cannot be kept, each with its failure if it has one."""
     lost = {engine: engine.failure for engine in engines if engine.fatal_reason}
+    lost |= dict.fromkeys(parts)
     lost |= health.given_up(engines, now)
     others = [engine for engine in engines if engine not in lost]
     return lost | _in_the_way(world, fallback, others, now) if fallback else lost

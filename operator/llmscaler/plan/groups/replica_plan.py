@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from llmscaler.api.spec import Revision
-from llmscaler.api.status import FailedResize, RecentFailure, RolloutStatus
+from llmscaler.api.status import FailedPlacement, FailedResize, RecentFailure, RolloutStatus
 from llmscaler.plan.groups import failed_resizes
 from llmscaler.state.group import Group
 from llmscaler.state.world import Problem, Rejection
@@ -67,6 +67,7 @@ class ReplicaPlan:
     # Recent ones, oldest first.
     failures: tuple[RecentFailure, ...] = ()
     failed_resizes: tuple[FailedResize, ...] = ()
+    failed_placements: tuple[FailedPlacement, ...] = ()
 
     def retiring(self, unwanted: Iterable[Group], floor: int, why: str) -> Self:
         """Keeps them, in order, while fewer than `floor` ranks would serve without them."""

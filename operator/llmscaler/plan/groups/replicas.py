@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from llmscaler.api.status import Status
-from llmscaler.plan.groups import repair, rollout, scale
+from llmscaler.plan.groups import gangs, repair, rollout, scale
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.state.group import Group
 from llmscaler.state.world import World
@@ -14,7 +14,8 @@ def plan_replicas(world: World, engines: list[Group], now: datetime) -> ReplicaP
         return plan_unowned(engines)
     spec = world.deployment.spec
     if spec is None or spec.paused:
-        return repair.while_paused(world, paused_size(world.deployment.status), engines, now)
+        size = paused_size(world.deployment.status)
+        return gangs.paced(repair.while_paused(world, size, engines, now), now)
     plan = repair.remove_failed(world, spec, engines, now)
     plan = scale.scale(
         plan, spec, has_waited_for_room=rollout.has_waited_for_room(world, spec, now)
@@ -23,7 +24,7 @@ def plan_replicas(world: World, engines: list[Group], now: datetime) -> ReplicaP
     plan = rollout.replace_outdated(plan, world, spec, engines, fallback, now)
     if fallback:
         plan = repair.during_rollout(plan, world, spec, fallback, now)
-    return rollout.start_within_surge(plan, spec, now)
+    return gangs.paced(rollout.start_within_surge(plan, spec, now), now)
 
 
 def plan_unowned(engines: list[Group]) -> ReplicaPlan:

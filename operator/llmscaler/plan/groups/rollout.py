@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.api.status import RolloutStatus, Status
-from llmscaler.plan.groups import health, sizing
+from llmscaler.plan.groups import gangs, health, sizing
 from llmscaler.plan.groups.replica_plan import ReplicaPlan, Rollout
 from llmscaler.state.group import Group
 from llmscaler.state.world import World
@@ -155,7 +155,7 @@ def _placed_ranks(engine: Group, spec: Spec) -> int:
     # The GPUs of one that has stopped may be another's before we hear that it has ended.
     holding = (pod for pod in engine.pods if not (pod.ended or pod.progress.stopped_at))
     pods = sum(pod.node is not None for pod in holding)
-    placed = pods * engine.revision.ranks_per_pod
+    placed = pods // engine.revision.nodes * engine.revision.ranks_per_pod
     if placed < engine.revision.min_ranks or (engine.displaced and not engine.works):
         return 0
     # While its sidecar is silent, its size is read from gates, which close as it leaves.
@@ -169,6 +169,8 @@ def _lacks_room(plan: ReplicaPlan) -> bool:
     pods = [pod for engine in plan.staying for pod in engine.pods]
     if any(pod.unschedulable for pod in pods):
         return True
+    if gangs.last_failure(plan.failed_placements, batch.revision):
+        return wants_engines or not all(engine.has_room for engine in plan.staying)
     last = health.of_revision(plan.failures, batch.revision)[-1:]
     if last and _NODE_IS_FULL in last[0].message and (wants_engines or not all(p.ip for p in pods)):
         return True

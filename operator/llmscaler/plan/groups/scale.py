@@ -69,7 +69,7 @@ def keep_priority(
     assert engine.leader
     # A silent sidecar may be a busy one.
     load = engine.state.load.requests if engine.state else float("inf")
-    scheduled = engine.leader.node is not None
+    scheduled = engine.has_room if engine.is_gang else engine.leader.node is not None
     sound = engine.works and not engine.unresponsive
     # Before the load, or two engines would take turns to grow in each other's place.
     head_start = min(engine.planned_size, share)

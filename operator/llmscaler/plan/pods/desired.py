@@ -37,6 +37,8 @@ class Remove:
     may_force: bool = True
     # Its silence does not prove that no client is sent to it.
     may_be_routed: bool = False
+    # Its sidecar must be told, or it would wait for requests that cannot end.
+    lost_member: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class AddFollower:
     """A follower that does not exist yet."""
 
     leader: Pod
+    node_rank: int = 0
 
 
 DesiredPod = Keep | Remove | AddFollower
@@ -116,6 +119,7 @@ def _unchanged(engine: Group) -> Iterator[DesiredPod]:
         is_spare = pod.leaving or engine.resize_failed
         leaves = pod.terminating or (is_spare and not _needed(engine, pod))
         yield _remove_follower(engine, pod) if leaves else _keep_follower(engine, pod)
+    yield from (AddFollower(engine.pods[0], rank) for rank in engine.missing_node_ranks)
 
 
 def _needed(engine: Group, pod: Pod) -> bool:
@@ -147,6 +151,8 @@ def _keep_leader(engine: Group, ranks: int | None) -> Keep:
 
 
 def _keep_follower(engine: Group, pod: Pod) -> Keep:
+    if engine.is_gang:
+        return Keep(pod, serves=engine.state.serving if engine.state else None)
     if engine.placement:
         return Keep(pod, serves=bool(engine.ranks_on(pod)))
     return Keep(pod, serves=False if engine.state and not engine.state.serving else None)
@@ -167,7 +173,7 @@ def retired(engine: Group, why: str, lingers: bool) -> Iterator[Remove]:
         # Behind a gate that never opened there is no request, whatever a silent sidecar knows.
         empty = leader.gate is None
     if leader:
-        yield Remove(leader, why, empty, lingers)
+        yield Remove(leader, why, empty, lingers, lost_member=engine.lost_member)
     for pod in engine.followers:
         # Until the leader is deleted its drain can be taken back, and then it needs its ranks.
         gone = leader is None or leader.terminating

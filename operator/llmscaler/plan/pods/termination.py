@@ -63,7 +63,8 @@ def next_step(desired: Remove, status: Status | None, now: datetime) -> Wait:
         case "Stopping":
             steps = (_await_engine_stop, *steps)
         case _:
-            steps = (_stop_routing, _tell_follower, _await_drain, _await_engine_stop, *steps)
+            draining = (_tell_leader, _stop_routing, _tell_follower, _await_drain)
+            steps = (*draining, _await_engine_stop, *steps)
     waits = (wait for step in steps if (wait := step(desired, now)))
     wait = next(waits, None) or _remove_finalizer(desired, status, now)
     return wait.doing(_begin(desired, now) or wait.action)
@@ -127,6 +128,13 @@ def _begin(desired: Remove, now: datetime) -> Record | None:
 def _drain_begins(pod: Pod, now: datetime) -> Progress:
     intent = record_intent(pod, Intent(draining=True)).progress.intent
     return Progress(intent=intent, draining_since=now)
+
+
+def _tell_leader(desired: Remove, now: datetime) -> Wait | None:
+    pod = desired.pod
+    if not desired.lost_member or pod.progress.intent.lost_member:
+        return None
+    return _draining(desired).doing(record_intent(pod, Intent(lost_member=desired.lost_member)))
 
 
 def _stop_routing(desired: Remove, now: datetime) -> Wait | None:
@@ -202,6 +210,9 @@ def _await_drain(desired: Remove, now: datetime) -> Wait | None:
 def _draining(desired: Remove) -> Wait:
     pod = desired.pod
     deadline = drain_deadline(pod) if desired.may_force else None
+    if pod.node_rank:
+        remedy = f"{_NO_REMEDY} It goes once {pod.engine} has finished its requests."
+        return Wait("waiting for its leader", deadline, remedy)
     if not pod.leads:
         remedy = (
             f"It goes once {pod.engine} has shrunk or stopped. Deleting it stops the whole engine."

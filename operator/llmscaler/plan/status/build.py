@@ -66,6 +66,7 @@ def status_of(
         routers=routers.statuses(world) or None,
         recent_failures=list(plan.failures) or None,
         failed_resizes=list(plan.failed_resizes) or None,
+        failed_placements=list(plan.failed_placements) or None,
         autoscaling=scaling.memory if scaling else None,
         conditions=conditions.with_timestamps(updates, deployment, now),
     )

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from llmscaler.api.spec import Revision, Spec
 from llmscaler.plan.gpu import rank_release
-from llmscaler.plan.groups import health
+from llmscaler.plan.groups import gangs, health
 from llmscaler.plan.groups.repair import finds_no_room
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.protocol.resize import ResizePhase
@@ -29,6 +29,7 @@ def stalls(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) -> Iterat
         )
         yield Problem("EnginesUnresponsive", message)
     yield from _pod_problems(world, spec, plan, now)
+    yield from map(gangs.problem, plan.failed_placements)
     yield from _unreachable_sidecars(world, now)
     for engine, target in plan.staying.items():
         yield from _unreachable_size(engine, target, plan)

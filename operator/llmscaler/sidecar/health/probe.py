@@ -74,10 +74,10 @@ class EngineHealth:
                 else:
                     self.kind, self.new_probe_problem = kind, None
 
-    async def check(self, kind: Probe | None = None) -> None:
+    async def check(self, kind: Probe | None = None, rank: str | None = None) -> None:
         kind = kind or self.kind
         try:
-            self.models = await probe(self._client, kind, self._engine)
+            self.models = await probe(self._client, kind, self._engine, rank)
         except httpx.TimeoutException as error:
             raise ProbeTimeoutError(f"the {kind} probe timed out") from error
         except httpx.HTTPError as error:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
@@ -41,6 +41,8 @@ class Watchdog:
     excused: Callable[[], bool]
     on_gpu: bool
     unresponsive_seconds: int
+    # The ranks of a dense model step apart, so the others' progress can hide one that has none.
+    watches_each_rank: bool = False
     # Is told what the engine said, which may be that a resize is committing.
     on_refused_probe: Callable[[str], None] = lambda _: None
 
@@ -56,6 +58,7 @@ class Watchdog:
     _prompt_errors: int = 0
     # An engine can be told to export none.
     _has_counters: bool = False
+    _tokens_at_reset: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def dead(self) -> bool:
@@ -78,7 +81,7 @@ class Watchdog:
                     None not in pair and pair[0] != pair[1]
                     for pair in zip(before, signs, strict=True)
                 )
-                if moved or self.excused():
+                if (moved and not self._silent_ranks()) or self.excused():
                     self._reset()
                 else:
                     self._tick()
@@ -91,7 +94,15 @@ class Watchdog:
         # The counters speak for requests that are not streamed, the cache for a chunked prefill.
         return chunks, gauges.tokens, gauges.kv_cache
 
+    def _silent_ranks(self) -> list[str]:
+        # No other request can be sent to a rank of our choice.
+        if not self.watches_each_rank or self.health.kind != "generate":
+            return []
+        counters = self.scraper.latest.tokens_by_rank.items()
+        return [rank for rank, tokens in counters if self._tokens_at_reset.get(rank) == tokens]
+
     def _reset(self) -> None:
+        self._tokens_at_reset = self.scraper.latest.tokens_by_rank
         if self.stalled_since:
             self.recovered_at = datetime.now(UTC)
         self._silent = self._waiting = self._probing = self._prompt_errors = 0
@@ -136,7 +147,9 @@ class Watchdog:
     async def _probe(self) -> None:
         began, error = time.monotonic(), None
         try:
-            await self.health.check()
+            # Not the others: a probe could wait for long behind their queues.
+            checks = [self.health.check(rank=rank) for rank in self._silent_ranks()]
+            await asyncio.gather(*checks or [self.health.check()])
         except EngineError as failure:
             error = failure
         if isinstance(error, ProbeRefusedError):

@@ -40,6 +40,7 @@ class EngineRole(ServingRole):
     def __init__(self, config: SidecarConfig, pod: PodEnv, operator: OperatorConnection) -> None:
         super().__init__(config, operator)
         self._pod = pod
+        self._data_parallel = config.data_parallel or 1
         self._let_go = asyncio.Event()
         self._engine = ENGINES[config.engine]
         self._client = local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS)
@@ -59,6 +60,7 @@ class EngineRole(ServingRole):
             self._is_excused,
             config.on_gpu,
             unresponsive_seconds,
+            watches_each_rank=self._data_parallel > 1,
         )
         self._intake = intake = Intake(pod.pod_uid, self._queue, has_gauges=self._engine.has_gauges)
         intake.is_accepting, intake.ranks = self._is_accepting, self._ranks
@@ -111,6 +113,7 @@ class EngineRole(ServingRole):
             recovered_at=self._watchdog.recovered_at,
             unresponsive=self._watchdog.unresponsive,
             dead=self._watchdog.dead,
+            lost_worker=self.intent.lost_member,
             models=self._health.models,
             called_directly=bool(self.intent.behind_balancers and self.tracker.called_directly),
             load=merged(
@@ -121,12 +124,12 @@ class EngineRole(ServingRole):
         return merged(state, details)
 
     def metrics(self) -> Readings:
-        load = self.state().load
+        load, ranks = self.state().load, self._ranks() if self._health.serving else 0
         return Readings(
             in_flight=load.requests,
             queued=load.waiting,
             kv_cache=load.kv_cache,
-            ranks=self._ranks() if self._health.serving else 0,
+            ranks=ranks and ranks // self._data_parallel,
             responses=self.tracker.responses_by_status,
             others=self.tracker.timing.collect(),
         )
@@ -161,7 +164,7 @@ class EngineRole(ServingRole):
         return self._drain.departure(is_evicted=self._terminating)
 
     def _is_dead(self) -> bool:
-        return self._watchdog.dead
+        return self._watchdog.dead or self.intent.lost_member is not None
 
     def _has_work(self) -> bool:
         # It can go on working after it has answered.
@@ -171,7 +174,7 @@ class EngineRole(ServingRole):
         return not self._health.serving
 
     def _ranks(self) -> int | None:
-        return 1
+        return self._data_parallel
 
 
 def local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:

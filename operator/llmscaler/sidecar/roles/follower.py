@@ -1,4 +1,4 @@
-"""A pod that lends its GPUs to an elastic engine and takes no requests itself."""
+"""A pod that lends its GPUs to an engine and takes no requests itself."""
 
 import asyncio
 import logging
@@ -13,6 +13,7 @@ from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.protocol.resize import may_hold_rank
 from llmscaler.sidecar.load_feed import LoadFeed
 from llmscaler.sidecar.metrics import Readings
+from llmscaler.sidecar.pod import leader_ip
 from llmscaler.sidecar.roles.base import LAUNCHER_START_SECONDS
 
 log = logging.getLogger(__name__)
@@ -25,9 +26,7 @@ class FollowerRole:
     load_feed: LoadFeed | None = None
 
     def __init__(self, config: SidecarConfig, pod_ip: str) -> None:
-        assert config.leader_ip
         self._config = config
-        self._leader_url = f"http://{names.host_port(config.leader_ip, names.CONTROL_PORT)}"
         self._pod_ip = pod_ip
         self._intent = Intent()
         self._terminating = False
@@ -51,7 +50,8 @@ class FollowerRole:
     async def pre_stop(self) -> None:
         """Losing one rank kills the whole engine, so a pod that holds one drains all of it."""
         self._terminating = True
-        async with httpx.AsyncClient(base_url=self._leader_url, trust_env=False) as leader:
+        url = f"http://{names.host_port(leader_ip(self._config), names.CONTROL_PORT)}"
+        async with httpx.AsyncClient(base_url=url, trust_env=False) as leader:
             state = await self._state_of(leader)
             if state and state.serving and self._may_hold_rank(state):
                 await self._drain_engine(leader)
@@ -89,7 +89,9 @@ class FollowerRole:
             try:
                 response = await leader.get(sidecar.STATE_PATH)
                 state = SidecarState.model_validate_json(response.content)
-                if state.placement or not state.serving or self._intent.ranks == 0:
+                # Every pod of an engine with a fixed shape is needed.
+                is_known = state.placement or self._config.leader_ip_path or self._intent.ranks == 0
+                if is_known or not state.serving:
                     break
             except (httpx.ConnectError, httpx.ConnectTimeout, ValidationError) as error:
                 log.info("no leader to wait for: %r", error)
