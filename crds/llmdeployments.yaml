@@ -81,8 +81,7 @@ spec:
                   image:
                     minLength: 1
                     type: string
-                    description: The engine's image. The default is set in the chart. `elastic` needs
-                      Ray in it.
+                    description: The engine's image. The default is set in the chart. See also `elastic.backend`.
                   command:
                     items:
                       maxLength: 4096
@@ -302,6 +301,13 @@ spec:
                     maximum: 64
                     minimum: 1
                     type: integer
+                  backend:
+                    enum:
+                    - ray
+                    - mp
+                    type: string
+                    description: 'What runs the ranks. Unset: `ray`, which must be in the image. `mp`
+                      works on the stock image of vLLM 0.33 or later.'
                 type: object
                 x-kubernetes-validations:
                 - message: minRanksPerEngine must not be above maxRanksPerEngine
@@ -698,6 +704,9 @@ spec:
             - message: 'a router with no members cannot wake the model: raise autoscaling.minReplicas'
               rule: '!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || !has(self.routers)
                 || self.routers.size() == 0'
+            - message: 'only vllm can be resized without Ray: remove elastic.backend'
+              rule: '!has(self.elastic) || !has(self.elastic.backend) || self.elastic.backend == ''ray''
+                || self.engine.type == ''vllm'''
             - message: 'engine.args: llmscaler sets the back end and the address of an elastic engine''s
                 ranks: remove that flag'
               rule: '!has(self.elastic) || !(self.engine.type in [''vllm'', ''dynamo'']) || !has(self.engine.args)

@@ -1,4 +1,4 @@
-"""vLLM's own wheel is resized on real Ray. Only its GPU worker is ours: see stand_in/."""
+"""vLLM's own wheel is resized, on Ray and without. Only its GPU worker is ours: see stand_in/."""
 
 import asyncio
 import math
@@ -49,14 +49,14 @@ def report(request, capsys):
     return say
 
 
-async def serving(space, image, size, ranks_per_pod=1, env=(), **spec):
+async def serving(space, image, size, ranks_per_pod=1, env=(), backend=None, **spec):
     elastic = {"minRanksPerEngine": 2, "maxRanksPerEngine": 4, "ranksPerPod": ranks_per_pod}
     await space.deploy(
         NAME,
         model=MOE_PATH,
         replicas=size,
         engine={"image": image, "env": env},
-        elastic=elastic,
+        elastic=elastic | {"backend": backend},
         **spec,
     )
     await space.settled(NAME, size, START_SECONDS + GROWTH_SECONDS * (size > 2))
@@ -91,8 +91,9 @@ def summary(replies):
     return f"{counts}, longest wait {wait:.1f} s"
 
 
-async def test_every_resize_keeps_every_token_and_the_leader(space, image, report):
-    url, leader = await serving(space, image, 2)
+@pytest.mark.parametrize("backend", ["ray", "mp"])
+async def test_every_resize_keeps_every_token_and_the_leader(space, image, report, backend):
+    url, leader = await serving(space, image, 2, backend=backend)
     before = identity(space.all_pods[leader])
     async with aiohttp.request("GET", f"{url}/version") as reply:
         assert (await reply.json())["version"] == ENGINES["vllm"].default_image.partition(":v")[2]

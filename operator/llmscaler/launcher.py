@@ -222,7 +222,9 @@ class Children:
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
         except OSError as error:
-            hint = " An elastic engine needs ray[default] in its image." * (command[0] == "ray")
+            hint = " An elastic engine needs ray[default] in its image, or backend mp." * (
+                command[0] == "ray"
+            )
             raise LaunchError(f"cannot run {command[0]}: {error.strerror}.{hint}") from error
         self._groups.append(pid)
         return pid

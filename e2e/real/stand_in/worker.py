@@ -1,5 +1,6 @@
 """Stands in for vLLM 0.33's GPU worker: holds simulated GPU memory, and counts in tokens."""
 
+import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
@@ -45,7 +46,8 @@ class StandInWorker(WorkerBase):  # type: ignore[misc]
         self._first_new: dict[str, int] = {}
         self._background = ThreadPoolExecutor(max_workers=1)
         self._next_group: Future[ExpertGroup] = Future()
-        for index in ray.get_gpu_ids():
+        first = [os.environ.get("CUDA_VISIBLE_DEVICES", "0")]
+        for index in ray.get_gpu_ids() if ray.is_initialized() else first:
             mib = int(TOTAL_MIB * self.cache_config.gpu_memory_utilization)
             allocate(visible_devices()[int(index)], mib)
         self._group = ExpertGroup(

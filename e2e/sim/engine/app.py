@@ -5,12 +5,14 @@ from aiohttp.typedefs import Handler
 
 from e2e.sim.engine.core import Engine
 from e2e.sim.engine.elastic import Resizer
+from e2e.sim.engine.external import ExternalResizer
 from e2e.sim.engine.inference import Inference
 from e2e.sim.engine.profile import Profile
 from e2e.sim.engine.wire import ApiError, json_reply
 
 MAX_BODY_BYTES = 1 << 30
 SCALING = {"error": "The model is currently scaling. Please try again later."}
+RETIRED = {"error": "This data-parallel rank has been retired and is awaiting shutdown."}
 
 
 class Api:
@@ -18,7 +20,8 @@ class Api:
         self._engine = engine
         self._profile = profile
         self._inference = Inference(engine, profile)
-        self._resizer = Resizer(engine, profile)
+        is_external = engine.flags.data_parallel_rank is not None
+        self.resizer = (ExternalResizer if is_external else Resizer)(engine, profile)
         self._load = 0
 
     def application(self) -> web.Application:
@@ -50,13 +53,13 @@ class Api:
                 ]
             )
             if self._profile.can_resize:
-                app.router.add_post("/scale_elastic_ep", self._resizer.scale)
-                app.router.add_post("/is_scaling_elastic_ep", self._resizer.is_scaling)
+                app.router.add_post("/scale_elastic_ep", self.resizer.scale)
+                app.router.add_post("/is_scaling_elastic_ep", self.resizer.is_scaling)
         return app
 
     def _refusal(self, request: web.Request) -> web.Response | None:
-        if self._resizer.gate_shut and request.path not in self._profile.paths_past_the_gate:
-            return json_reply(SCALING, 503)
+        if self.resizer.gate_shut and request.path not in self._profile.paths_past_the_gate:
+            return json_reply(RETIRED if self.resizer.is_retired else SCALING, 503)
         keys = self._engine.flags.api_key
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         has_key = scheme.lower() == "bearer" and key in keys

@@ -30,15 +30,16 @@ async def run(flags: Namespace, profile: Profile) -> None:
     engine = Engine(flags, settings.from_environment(), where)
     across.on_loss = engine.freeze
     engine.watches_ray_actors = profile.watches_ray_actors
+    api = Api(engine, profile)
     runner = web.AppRunner(
-        Api(engine, profile).application(),
+        api.application(),
         access_log=None,
         handler_cancellation=True,
         keepalive_timeout=KEEP_ALIVE_SECONDS,
         shutdown_timeout=FOR_EVER,
     )
     await runner.setup()
-    serving = asyncio.create_task(serve(engine, runner))
+    serving = asyncio.create_task(serve(engine, api, runner))
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, serving.cancel)
     if not engine.settings.hang_on_exit:
@@ -61,8 +62,9 @@ async def run_headless(flags: Namespace) -> None:
         await following
 
 
-async def serve(engine: Engine, runner: web.AppRunner) -> None:
+async def serve(engine: Engine, api: Api, runner: web.AppRunner) -> None:
     await engine.start()
+    await api.resizer.join()
     await web.TCPSite(runner, engine.flags.host, engine.flags.port).start()
     log.info("Application startup complete.")
     await engine.dead.wait()

@@ -51,7 +51,10 @@ class Engine:
         self.settings = settings
         self.placement = placement
         self.ranks: list[Rank] = []
-        self.metrics = Metrics(flags.served_model_name[0], flags.data_parallel_size)
+        # With external load balancing it has one rank, which only it knows as 0.
+        self.first_rank: int = flags.data_parallel_rank or 0
+        self._size: int = flags.data_parallel_size if flags.data_parallel_rank is None else 1
+        self.metrics = Metrics(flags.served_model_name[0], self._size, self.first_rank)
         self.dead = asyncio.Event()
         self.accepting = True
         self.watches_ray_actors = True
@@ -59,9 +62,10 @@ class Engine:
         self._turn = 0
 
     async def start(self) -> None:
-        host = self.flags.data_parallel_address
-        self._listener = await asyncio.start_server(self._follow_rank, host, 0)
-        specs = self.expect_ranks(self.flags.data_parallel_size)
+        is_external = self.flags.data_parallel_rank is not None
+        self._host = "127.0.0.1" if is_external else self.flags.data_parallel_address
+        self._listener = await asyncio.start_server(self._follow_rank, self._host, 0)
+        specs = self.expect_ranks(self._size)
         await self.placement.launch(specs)
         async with asyncio.timeout(float(os.environ.get("VLLM_ENGINE_READY_TIMEOUT_S", "600"))):
             self.ranks = await self.await_loaded(specs)
@@ -75,7 +79,7 @@ class Engine:
         return [
             RankSpec(
                 rank=number,
-                server_host=flags.data_parallel_address,
+                server_host=self._host,
                 server_port=self._listener.sockets[0].getsockname()[1],
                 gpus=flags.tensor_parallel_size * flags.pipeline_parallel_size if on_gpu else 0,
                 mib_per_gpu=int(TOTAL_MIB * flags.gpu_memory_utilization),
@@ -204,7 +208,9 @@ class Engine:
         if generation.tokens == 1:
             waited = time.monotonic() - generation.arrived
             self.metrics.count_prefill(rank.number, generation.prompt_tokens, waited)
-        word = vocabulary.generated(rank.number, generation.position + generation.tokens)
+        word = vocabulary.generated(
+            self.first_rank + rank.number, generation.position + generation.tokens
+        )
         text, ids = f" {word}", (vocabulary.id_of(word),)
         if generation.tokens < generation.max_tokens:
             generation.outputs.put_nowait(Output(text, None, ids))

@@ -26,13 +26,16 @@ log = logging.getLogger("vllm")
 
 class Resizer:
     def __init__(self, engine: Engine, profile: Profile) -> None:
-        self.gate_shut = False
+        self.gate_shut = self.is_retired = False
         self._engine = engine
         self._profile = profile
         self._lock = asyncio.Lock()
         self._prepared: tuple[int, list[Rank]] | None = None
         self._has_failed_to_grow = False
         self._resizes: set[asyncio.Task[None]] = set()
+
+    async def join(self) -> None:
+        """Once loaded, wait for the ranks that other servers run."""
 
     async def is_scaling(self, request: web.Request) -> web.Response:
         status: dict[str, object] = {"is_scaling_elastic_ep": self.gate_shut}

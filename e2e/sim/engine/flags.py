@@ -29,7 +29,6 @@ INERT_OPTIONS = (
     "block-size",
     "chat-template",
     "compilation-config",
-    "data-parallel-rpc-port",
     "distributed-executor-backend",
     "download-dir",
     "generation-config",
@@ -95,7 +94,7 @@ def parse(argv: list[str], profile: Profile) -> argparse.Namespace:
         flags.elastic_ep_max_dp_size = sys.maxsize
     elif not flags.enable_elastic_ep or flags.elastic_ep_max_dp_size is None:
         flags.elastic_ep_max_dp_size = flags.data_parallel_size
-    _check(flags)
+    _check(flags, profile)
     return flags
 
 
@@ -119,6 +118,8 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add("--data-parallel-size-local", "-dpl", type=int)
     add("--data-parallel-address", "-dpa", default=os.environ.get("VLLM_HOST_IP", "127.0.0.1"))
     add("--data-parallel-backend", "-dpb", choices=("mp", "ray"), default="mp")
+    add("--data-parallel-rank", type=int)
+    add("--data-parallel-rpc-port", type=int, default=29550)
     add("--nnodes", "-n", type=int, default=1)
     add("--node-rank", "-r", type=int, default=0)
     add("--master-addr", default="127.0.0.1")
@@ -172,7 +173,7 @@ def _eplb_config(text: str) -> dict[str, Any]:
     return config
 
 
-def _check(flags: argparse.Namespace) -> None:
+def _check(flags: argparse.Namespace, profile: Profile) -> None:
     size, tensor = flags.data_parallel_size, flags.tensor_parallel_size
     elastic, eplb = flags.enable_elastic_ep, flags.enable_eplb
     is_async = str(flags.eplb_config.get("use_async", True)).lower() not in ("false", "0")
@@ -182,6 +183,9 @@ def _check(flags: argparse.Namespace) -> None:
         ),
         "--nnodes must evenly divide the total world size": (
             size * tensor * flags.pipeline_parallel_size % flags.nnodes != 0
+        ),
+        "Elastic EP is not compatible with data_parallel_external_lb": (
+            elastic and flags.data_parallel_rank is not None and not profile.since(33)
         ),
         "--node-rank must be between 0 and --nnodes - 1": not 0 <= flags.node_rank < flags.nnodes,
         "--api-server-count cannot be used with --headless": (

@@ -10,8 +10,8 @@ LATENCY_BUCKETS = (0.01, 0.04, 0.06, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 
 class Metrics:
     """Series for ranks 0 to size - 1. A shrink removes none, and growth starts a new set."""
 
-    def __init__(self, model: str, size: int) -> None:
-        self._model = model
+    def __init__(self, model: str, size: int, first_rank: int = 0) -> None:
+        self._model, self._first_rank = model, first_rank
         self._registry = registry = CollectorRegistry()
 
         def gauge(name: str, *extra: str) -> Gauge:
@@ -38,34 +38,37 @@ class Metrics:
         self._latency = histogram("e2e_request_latency_seconds")
         for rank in range(size):
             self.set_gauges(rank, running=0, waiting=0, kv_cache=0)
-            self._prompt_tokens.labels(rank, model)
-            self._generation_tokens.labels(rank, model)
-            self._first_token.labels(rank, model)
-            self._latency.labels(rank, model)
+            self._prompt_tokens.labels(*self._labels(rank))
+            self._generation_tokens.labels(*self._labels(rank))
+            self._first_token.labels(*self._labels(rank))
+            self._latency.labels(*self._labels(rank))
             for reason in FINISH_REASONS:
-                self._finished.labels(rank, model, reason)
+                self._finished.labels(*self._labels(rank), reason)
 
     def set_gauges(self, rank: int, running: int, waiting: int, kv_cache: float) -> None:
-        self._running.labels(rank, self._model).set(running)
-        self._waiting.labels(rank, self._model).set(waiting)
-        self._waiting_by_reason.labels(rank, self._model, "capacity").set(waiting)
-        self._waiting_by_reason.labels(rank, self._model, "deferred").set(0)
-        self._kv_cache.labels(rank, self._model).set(kv_cache)
+        self._running.labels(*self._labels(rank)).set(running)
+        self._waiting.labels(*self._labels(rank)).set(waiting)
+        self._waiting_by_reason.labels(*self._labels(rank), "capacity").set(waiting)
+        self._waiting_by_reason.labels(*self._labels(rank), "deferred").set(0)
+        self._kv_cache.labels(*self._labels(rank)).set(kv_cache)
 
     def count_prefill(self, rank: int, prompt_tokens: int, seconds: float) -> None:
-        self._prompt_tokens.labels(rank, self._model).inc(prompt_tokens)
-        self._first_token.labels(rank, self._model).observe(seconds)
+        self._prompt_tokens.labels(*self._labels(rank)).inc(prompt_tokens)
+        self._first_token.labels(*self._labels(rank)).observe(seconds)
 
     def count_cache(self, rank: int, queried: int, hit: int) -> None:
-        self._cache_queries.labels(rank, self._model).inc(queried)
-        self._cache_hits.labels(rank, self._model).inc(hit)
+        self._cache_queries.labels(*self._labels(rank)).inc(queried)
+        self._cache_hits.labels(*self._labels(rank)).inc(hit)
 
     def count_tokens(self, rank: int, tokens: int) -> None:
-        self._generation_tokens.labels(rank, self._model).inc(tokens)
+        self._generation_tokens.labels(*self._labels(rank)).inc(tokens)
 
     def count_finish(self, rank: int, reason: str, seconds: float) -> None:
-        self._finished.labels(rank, self._model, reason).inc()
-        self._latency.labels(rank, self._model).observe(seconds)
+        self._finished.labels(*self._labels(rank), reason).inc()
+        self._latency.labels(*self._labels(rank)).observe(seconds)
+
+    def _labels(self, rank: int) -> tuple[int, str]:
+        return self._first_rank + rank, self._model
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -27,6 +27,8 @@ class LocalPlacement:
 
     async def launch(self, specs: list[RankSpec]) -> None:
         free = visible_devices()
+        if chosen := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            free = [free[int(index)] for index in chosen.split(",")]
         if (needed := sum(spec.gpus for spec in specs)) > len(free):
             raise ValueError(f"World size ({needed}) exceeds the available GPUs ({len(free)})")
         for spec in specs:

@@ -53,7 +53,7 @@ class Engine(Model):
     """The inference server. `custom` is any that speaks OpenAI's API: it must listen on
     $(LLMSCALER_HOST) and $(LLMSCALER_PORT), and finds the model in $(LLMSCALER_MODEL)."""
     image: str | None = Field(None, min_length=1)
-    """The engine's image. The default is set in the chart. `elastic` needs Ray in it."""
+    """The engine's image. The default is set in the chart. See also `elastic.backend`."""
     command: list[Word] | None = Field(None, min_length=1, max_length=64)
     """Replaces `vllm serve`, `sglang serve` or `python3 -m dynamo.vllm`; the model and the flags
     follow it. For `custom` it replaces the image's entrypoint."""

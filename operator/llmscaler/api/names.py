@@ -43,6 +43,9 @@ GATE = f"{GROUP}/serving"
 SCHEDULING_GATE = f"{GROUP}/group"
 FINALIZER = f"{GROUP}/gpu-release"
 
+# A volume on which the sidecar puts what the engine's container is to run.
+SHARED_PATH = "/llmscaler"
+
 ENGINE_CONTAINER = "engine"
 SIDECAR_CONTAINER = "sidecar"
 ACTIVATOR_CONTAINER = "activator"

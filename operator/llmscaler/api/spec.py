@@ -69,6 +69,9 @@ class Elastic(Model):
     """The size past which a further engine starts."""
     ranks_per_pod: int = Field(1, ge=1, le=64)
     """How many ranks a pod has GPUs for."""
+    backend: Literal["ray", "mp"] | None = None
+    """What runs the ranks. Unset: `ray`, which must be in the image. `mp` works on the stock image
+    of vLLM 0.33 or later."""
 
 
 class Drain(Model):
@@ -332,6 +335,11 @@ class Spec(Revision):
                 "!has(self.autoscaling) || self.autoscaling.minReplicas > 0"
                 " || !has(self.routers) || self.routers.size() == 0",
                 "a router with no members cannot wake the model: raise autoscaling.minReplicas",
+            ),
+            (
+                "!has(self.elastic) || !has(self.elastic.backend) || self.elastic.backend == 'ray'"
+                " || self.engine.type == 'vllm'",
+                "only vllm can be resized without Ray: remove elastic.backend",
             ),
             owned_flags.IF_ELASTIC.rule("self.engine", unless="!has(self.elastic)"),
             *shape.RULES,

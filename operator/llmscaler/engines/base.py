@@ -12,7 +12,6 @@ import httpx
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
-from llmscaler.engines.runtimes.base import Runtime
 
 # The kubelet expands these in commands and variables.
 POD_IP = "$(POD_IP)"
@@ -186,8 +185,6 @@ class HasFrontend(Protocol):
 class ElasticEngine(Engine, Protocol):
     """An engine that can be resized in place."""
 
-    # What its ranks run on when it is started as elastic.
-    runtime: Runtime
     # Flags that older releases refuse: the package and the release that brought each.
     newer_flags: Mapping[str, tuple[str, str]]
 

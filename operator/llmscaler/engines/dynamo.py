@@ -74,7 +74,6 @@ class Dynamo:
     continuable_paths = NO_PATHS
     unguarded_paths = any_of(inference_paths, socket_paths)
     passive_paths = re.compile(rf"{MODEL_PATHS}|/(health|live|metrics)", re.ASCII)
-    runtime = _VLLM.runtime
     newer_flags = _VLLM.newer_flags
     frontend_command: Sequence[str] = (
         *("python3", "-m", "dynamo.frontend"),

@@ -1,4 +1,4 @@
-"""vLLM, in a fixed shape or with elastic expert parallelism on Ray."""
+"""vLLM, in a fixed shape or with elastic expert parallelism."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,8 +23,6 @@ from llmscaler.engines.base import (
     flag_value,
     flag_values,
 )
-from llmscaler.engines.runtimes.base import Runtime
-from llmscaler.engines.runtimes.ray import Ray
 from llmscaler.protocol.moving import events
 
 _OWN_DRAIN_ENV = "VLLM_ELASTIC_EP_DRAIN_REQUESTS"
@@ -37,7 +35,6 @@ _MODEL_FLAG = re.compile(
 
 
 class Vllm:
-    runtime: Runtime = Ray()
     default_image = "vllm/vllm-openai:v0.33.0"
     api_key_env = "VLLM_API_KEY"
     fs_group: int | None = None
@@ -211,11 +208,13 @@ def _shape_flags(revision: Revision, node_rank: int) -> Iterator[str]:
 
 
 def _elastic_flags(elastic: Elastic) -> list[str]:
+    is_on_ray = elastic.backend != "mp"
+    local = min(elastic.ranks_per_pod, elastic.min_ranks_per_engine) if is_on_ray else 1
     return [
-        "--data-parallel-backend=ray",
+        *["--data-parallel-backend=ray"] * is_on_ray,
         # With no redundant experts, an engine cannot shrink below the size it started at.
         f"--data-parallel-size={elastic.min_ranks_per_engine}",
-        f"--data-parallel-size-local={min(elastic.ranks_per_pod, elastic.min_ranks_per_engine)}",
+        f"--data-parallel-size-local={local}",
         f"--data-parallel-address={POD_IP}",
         "--api-server-count=1",
         "--enable-expert-parallel",

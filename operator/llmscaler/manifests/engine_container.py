@@ -43,9 +43,11 @@ def essentials(params: PodParams) -> Json:
     """What a podTemplate may not."""
     # A follower answers no engine's probes. One that runs the runtime alone takes no flags either.
     probes = ("livenessProbe", "readinessProbe", "startupProbe")
+    runtime = runtime_of(params.revision)
+    takes_flags = params.leads or runtime is None or runtime.followers_run_the_engine
     return {
         **({} if params.leads else dict.fromkeys(probes)),
-        **({"args": None} if params.leader_ip else {}),
+        **({} if takes_flags else {"args": None}),
         "name": names.ENGINE_CONTAINER,
         **_start(params),
         "volumeMounts": [{**sidecar_container.SHARED_MOUNT, "readOnly": True}],
@@ -66,23 +68,23 @@ def _launcher_arguments(params: PodParams, command: list[str]) -> list[str]:
     options = [f"--stop-seconds={revision.drain.stop_seconds}"]
     caches = [CACHE_PATH, POD_CACHE_PATH] if revision.cache else [POD_CACHE_PATH]
     options += [f"--cache={each}" for each in caches]
-    runtime, topology = runtime_of(revision), topology_of(revision)
-    if runtime and params.leader_ip:
-        return [*options, *runtime.follower_arguments(topology, params.leader_ip)]
     if revision.nodes > 1:
         options += ["--meet-at", LEADER_IP, str(names.RENDEZVOUS_PORT)]
-        if not params.leads:
-            return [*options, "--", *command]
-        options.append(f"--followers={revision.nodes - 1}")
-    options.append(f"--serves-on=127.0.0.1:{names.ENGINE_PORT}")
-    if runtime:
-        options += runtime.leader_arguments(topology)
-    if revision.elastic:
+        options += [f"--followers={revision.nodes - 1}"] * params.leads
+    if params.leads:
+        options.append(f"--serves-on=127.0.0.1:{names.ENGINE_PORT}")
+        if isinstance(engine := ENGINES[revision.engine.type], HasFrontend):
+            options.append(f"--beside={json.dumps(engine.frontend_command)}")
+    if (runtime := runtime_of(revision)) is None:
+        return [*options, "--", *command]
+    if params.leads or runtime.followers_run_the_engine:
         newer_flags = ELASTIC_ENGINES[revision.engine.type].newer_flags
         options.append(f"--newer-flags={json.dumps(dict(newer_flags))}")
-    if isinstance(engine := ENGINES[revision.engine.type], HasFrontend):
-        options.append(f"--beside={json.dumps(engine.frontend_command)}")
-    return [*options, "--", *command]
+    if params.leader_ip:
+        return options + runtime.follower_arguments(
+            topology_of(revision), params.leader_ip, command
+        )
+    return options + runtime.leader_arguments(topology_of(revision), command)
 
 
 def _env(params: PodParams) -> list[Json]:

@@ -9,8 +9,8 @@ from llmscaler.engines import ELASTIC_ENGINES, ENGINES, runtime_of
 from llmscaler.manifests import env, group, runtime_token
 from llmscaler.manifests.params import PodParams, PodSettings
 
-SHARED_MOUNT = {"name": "llmscaler", "mountPath": "/llmscaler"}
-LAUNCHER_PATH = "/llmscaler/launcher.py"
+SHARED_MOUNT = {"name": "llmscaler", "mountPath": names.SHARED_PATH}
+LAUNCHER_PATH = f"{names.SHARED_PATH}/launcher.py"
 KEY_MOUNT = {"name": "llmscaler-key", "mountPath": "/etc/llmscaler", "readOnly": True}
 PUBLIC_KEY_PATH = "/etc/llmscaler/public.pem"
 LEADER_IP_PATH = "/etc/llmscaler/leader-ip"

@@ -14,7 +14,7 @@ from llmscaler.api import sidecar
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarRole
 from llmscaler.api.signing import Verifier
 from llmscaler.common.tasks import until
-from llmscaler.engines import ELASTIC_ENGINES
+from llmscaler.engines import runtime_for
 from llmscaler.sidecar import settings_file
 from llmscaler.sidecar.control import Control
 from llmscaler.sidecar.pod import OperatorConnection, PodEnv
@@ -37,13 +37,12 @@ ROLES: dict[SidecarRole, Callable[[SidecarConfig, PodEnv, OperatorConnection], R
 
 async def main() -> None:
     config = SidecarConfig.model_validate_json(os.environ[sidecar.CONFIG_ENV])
-    elastic = ELASTIC_ENGINES.get(config.engine)
     pod = PodEnv(
         pod_ip=os.environ["POD_IP"],
         pod_uid=os.environ["POD_UID"],
         # A Secret made from a file often ends in a newline, which no header may hold.
         api_key=os.environ.get(sidecar.API_KEY_ENV, "").strip(),
-        runtime_token=os.environ.get(elastic.runtime.token_env) if elastic else None,
+        runtime_token=os.environ.get(runtime_for(config.elastic).token_env),
     )
     # Each request takes two descriptors, and some runtimes start a container with 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -59,7 +58,8 @@ async def run(config: SidecarConfig, pod: PodEnv, sigterm: asyncio.Event) -> Non
     operator = OperatorConnection()
     name = role_of(config)
     if name not in ("Activator", "Balancer"):
-        _place_launcher(Path(config.launcher_path))
+        _place(Path(config.launcher_path))
+        _place(Path(config.launcher_path).with_name("rank_agent.py"))
     role = ROLES[name](config, pod, operator)
     if settings := settings_file.read(config):
         role.apply(Intent(settings=settings))
@@ -90,9 +90,9 @@ def role_of(config: SidecarConfig) -> SidecarRole:
     return "ElasticLeader" if config.gpus_per_elastic_rank else "Engine"
 
 
-def _place_launcher(path: Path) -> None:
+def _place(path: Path) -> None:
     # Swapped in whole, since a restarted sidecar may find the engine starting from it.
     draft = path.with_suffix(".new")
-    draft.write_bytes(resources.files("llmscaler").joinpath("launcher.py").read_bytes())
+    draft.write_bytes(resources.files("llmscaler").joinpath(path.name).read_bytes())
     draft.chmod(0o644)
     draft.replace(path)

@@ -1,5 +1,7 @@
 """How the pods of one engine start, find each other, authenticate and report their ranks."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Protocol
 
 import httpx
@@ -8,18 +10,34 @@ from llmscaler.api.sidecar import Placement
 from llmscaler.protocol.topology import Topology
 
 
+class RankServers(httpx.AsyncBaseTransport, ABC):
+    """Ranks that each have an HTTP server. Called through this, they answer as one engine."""
+
+    # Of those that listen, by rank.
+    origins: Mapping[int, str]
+
+    @abstractmethod
+    async def watch(self) -> None:
+        """Keeps `origins` current."""
+
+
 class Runtime(Protocol):
     name: str
     # Holds the token that the pods of a deployment share.
     token_env: str
-    # Where the leader's sidecar reads the ranks, with that token.
-    api_url: str
+    # If not, they take none of its flags.
+    followers_run_the_engine: bool
 
-    def leader_arguments(self, topology: Topology) -> list[str]:
-        """The launcher's options that start it before the engine."""
+    def api_url(self, pod_ip: str) -> str:
+        """Where the leader's sidecar reads the ranks, with that token."""
 
-    def follower_arguments(self, topology: Topology, leader_ip: str) -> list[str]:
-        """The launcher's options and the command that join a pod to its leader."""
+    def leader_arguments(self, topology: Topology, command: list[str]) -> list[str]:
+        """The launcher's last options, and the command that starts the engine on it."""
+
+    def follower_arguments(
+        self, topology: Topology, leader_ip: str, command: list[str]
+    ) -> list[str]:
+        """Likewise, to join a pod to its leader."""
 
     def env(self, leader_ip: str) -> dict[str, str]: ...
 
@@ -28,3 +46,8 @@ class Runtime(Protocol):
 
     async def read_dead_ranks(self, api: httpx.AsyncClient) -> dict[int, str]:
         """The ranks that are still listed though one of their workers has died, and which one."""
+
+    def rank_servers(
+        self, api: httpx.AsyncClient, transport: httpx.AsyncBaseTransport
+    ) -> RankServers | None:
+        """None if the leader's one server speaks for all ranks."""

@@ -9,18 +9,23 @@ from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.api.sidecar import Placement
 from llmscaler.engines.base import POD_IP, UNREADABLE, EngineError
+from llmscaler.engines.runtimes.base import RankServers
 from llmscaler.protocol.topology import Topology
 
 _RANK_GROUP = re.compile(r"dp_rank_(\d+)")
+# On loopback only: it also accepts jobs, which is to say that it runs code.
+_DASHBOARD = f"http://127.0.0.1:{names.RAY_DASHBOARD_PORT}"
 
 
 class Ray:
     name = "Ray"
     token_env = "RAY_AUTH_TOKEN"
-    # On loopback only: the dashboard also accepts jobs, which is to say that it runs code.
-    api_url = f"http://127.0.0.1:{names.RAY_DASHBOARD_PORT}"
+    followers_run_the_engine = False
 
-    def leader_arguments(self, topology: Topology) -> list[str]:
+    def api_url(self, pod_ip: str) -> str:
+        return _DASHBOARD
+
+    def leader_arguments(self, topology: Topology, command: list[str]) -> list[str]:
         head = [
             *_start(topology.gpus_per_pod),
             "--head",
@@ -33,12 +38,15 @@ class Ray:
         ]
         return [
             f"--first={json.dumps(head)}",
-            f"--ray-dashboard={self.api_url}",
+            f"--ray-dashboard={_DASHBOARD}",
             # vLLM places its ranks once, at start, and fails if their GPUs have not joined yet.
             f"--await-gpus={topology.gpus_at_launch}",
+            *("--", *command),
         ]
 
-    def follower_arguments(self, topology: Topology, leader_ip: str) -> list[str]:
+    def follower_arguments(
+        self, topology: Topology, leader_ip: str, command: list[str]
+    ) -> list[str]:
         join = join_command(leader_ip, topology.gpus_per_pod)
         return [f"--await-address={_address(leader_ip)}", "--", *join]
 
@@ -72,6 +80,11 @@ class Ray:
             )
         except (httpx.HTTPError, *UNREADABLE) as error:
             raise EngineError(f"cannot read the ranks from Ray: {error!r}") from error
+
+    def rank_servers(
+        self, api: httpx.AsyncClient, transport: httpx.AsyncBaseTransport
+    ) -> RankServers | None:
+        return None
 
     async def read_dead_ranks(self, api: httpx.AsyncClient) -> dict[int, str]:
         try:

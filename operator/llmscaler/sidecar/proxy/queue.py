@@ -4,7 +4,7 @@ The queue is bounded in count, bytes and time.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llmscaler.engines.base import RankRouting
@@ -44,6 +44,8 @@ class RequestQueue:
         self.bodies = KeptBytes()
         # Set while the upstream is likely to turn requests away, so that bodies must be kept.
         self.resizing = False
+        # Where each rank has a server of its own. It is told the pinning's number of ranks.
+        self.pick_rank: Callable[[int | None], Route] | None = None
         self._open = True
         self._max_requests = max_requests
         self._waiting = 0
@@ -84,6 +86,8 @@ class RequestQueue:
         """Where a request can go right now."""
         origin, pinning = self.origin, self._pinning
         if self._open:
+            if self.pick_rank:
+                return self.pick_rank(pinning.ranks if pinning else None)
             if pinning is None:
                 return Route(origin)
             if pinning.rank_routing.paths.fullmatch(path):

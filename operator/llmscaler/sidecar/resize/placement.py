@@ -24,7 +24,7 @@ class PlacementReader:
         self.latest: Placement | None = None
         # Set once the placement of a serving engine has been unknown for a while.
         self.problem: str | None = None
-        self._runtime = runtime
+        self.runtime = runtime
         self._api = api
         self._last_sure = time.monotonic()
 
@@ -32,7 +32,7 @@ class PlacementReader:
         # Only a removal can leave a worker behind.
         may_linger = resizing or self.latest is None or bool(self.latest.lingering_ips)
         try:
-            self.latest = await self._runtime.read_placement(self._api, lingering=may_linger)
+            self.latest = await self.runtime.read_placement(self._api, lingering=may_linger)
         except EngineError as error:
             if self.latest:
                 log.warning("%s", error)
@@ -52,7 +52,7 @@ class PlacementReader:
             try:
                 # Not only once it serves: beside a restarted sidecar, a dead engine never will.
                 is_up = health.port_is_open
-                found = await self._runtime.read_dead_ranks(self._api) if is_up else {}
+                found = await self.runtime.read_dead_ranks(self._api) if is_up else {}
             except EngineError as error:
                 log.debug("%s", error)
                 continue

@@ -337,7 +337,7 @@ class Resizer:
             if self.placement and self.placement.size == target:
                 break
             if time.monotonic() > deadline:
-                name = self.engine.runtime.name
+                name = self.reader.runtime.name
                 message = f"the engine claims {target} ranks, which {name} does not show"
                 raise UnansweredError(message)
             await asyncio.sleep(LOOK_SECONDS)

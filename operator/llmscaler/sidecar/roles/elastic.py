@@ -1,5 +1,6 @@
 """The leader of an elastic engine: it also reads the placement, and resizes."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -9,24 +10,28 @@ from llmscaler.api.load import Departure
 from llmscaler.api.sidecar import Intent, SidecarConfig, SidecarState
 from llmscaler.api.spec import LiveSettings
 from llmscaler.common.models import merged
-from llmscaler.engines import ELASTIC_ENGINES
+from llmscaler.engines import ELASTIC_ENGINES, runtime_for
 from llmscaler.protocol.resize import ResizePhase, is_hung, resize_phase
 from llmscaler.sidecar.pod import OperatorConnection, PodEnv
+from llmscaler.sidecar.proxy.queue import Route
 from llmscaler.sidecar.resize.checkpoint import CheckpointFile
 from llmscaler.sidecar.resize.placement import PlacementReader
 from llmscaler.sidecar.resize.resizer import Resizer
-from llmscaler.sidecar.roles.engine import EngineRole, Job, local_client
+from llmscaler.sidecar.roles.engine import EngineRole, Job, local_client, local_transport
 
 RUNTIME_TIMEOUT_SECONDS = 10
 
 
 class ElasticLeaderRole(EngineRole):
     def __init__(self, config: SidecarConfig, pod: PodEnv, operator: OperatorConnection) -> None:
-        super().__init__(config, pod, operator)
-        engine = ELASTIC_ENGINES[config.engine]
-        url = pod.runtime_url or engine.runtime.api_url
+        engine, runtime = ELASTIC_ENGINES[config.engine], runtime_for(config.elastic)
+        url = pod.runtime_url or runtime.api_url(pod.pod_ip)
         self._runtime_api = local_client(url, pod.runtime_token, RUNTIME_TIMEOUT_SECONDS)
-        self._reader = PlacementReader(engine.runtime, self._runtime_api)
+        self._servers = runtime.rank_servers(self._runtime_api, local_transport())
+        super().__init__(config, pod, operator, self._servers)
+        if self._servers:
+            self._queue.pick_rank = self._least_busy
+        self._reader = PlacementReader(runtime, self._runtime_api)
         self._resizer = Resizer(
             config=config,
             engine=engine,
@@ -64,7 +69,15 @@ class ElasticLeaderRole(EngineRole):
 
     def _jobs(self) -> list[Job]:
         workers = self._reader.watch_workers(self._health, self._resizer.on_dead_ranks)
-        return [*super()._jobs(), self._resizer.run(), workers]
+        jobs = [*super()._jobs(), self._resizer.run(), workers]
+        return [*jobs, self._servers.watch()] if self._servers else jobs
+
+    def _least_busy(self, below: int | None) -> Route:
+        assert self._servers
+        origins, busy = self._servers.origins, Counter(self.tracker.ranks_of.values())
+        ranks = (rank for rank in origins if below is None or rank < below)
+        rank = min(ranks, key=busy.__getitem__, default=0)
+        return Route(origins.get(rank, self._queue.origin), rank=rank)
 
     def _use(self, settings: LiveSettings) -> None:
         super()._use(settings)

@@ -37,13 +37,19 @@ Job = Coroutine[Any, Any, None]
 
 
 class EngineRole(ServingRole):
-    def __init__(self, config: SidecarConfig, pod: PodEnv, operator: OperatorConnection) -> None:
+    def __init__(
+        self,
+        config: SidecarConfig,
+        pod: PodEnv,
+        operator: OperatorConnection,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
         super().__init__(config, operator)
         self._pod = pod
         self._data_parallel = config.data_parallel or 1
         self._let_go = asyncio.Event()
         self._engine = ENGINES[config.engine]
-        self._client = local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS)
+        self._client = local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS, transport)
         self._health = EngineHealth(self._engine, self._client, config.health.probe)
         self._queue = RequestQueue(pod.engine_url, commit_seconds(config))
         self._options = ProxyOptions(
@@ -177,10 +183,16 @@ class EngineRole(ServingRole):
         return self._data_parallel
 
 
-def local_client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
+def local_transport() -> httpx.AsyncBaseTransport:
+    return PlainTransport(MAX_RESPONSE_BYTES, keepalive_seconds=2)
+
+
+def local_client(
+    url: str, token: str | None, timeout: float, transport: httpx.AsyncBaseTransport | None = None
+) -> httpx.AsyncClient:
     return httpx.AsyncClient(
         base_url=url,
         headers={"Authorization": f"Bearer {token}"} if token else {},
         timeout=timeout,
-        transport=PlainTransport(MAX_RESPONSE_BYTES, keepalive_seconds=2),
+        transport=transport or local_transport(),
     )
