@@ -46,6 +46,10 @@ spec:
       type: string
       jsonPath: .status.url
       priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -121,14 +125,15 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
-                          x-kubernetes-int-or-string: true
+                          x-kubernetes-preserve-unknown-fields: true
                         type: object
                         description: As in a container.
                       limits:
                         additionalProperties:
-                          x-kubernetes-int-or-string: true
+                          x-kubernetes-preserve-unknown-fields: true
                         type: object
-                        description: As in a container. The GPU limit is added from `gpu`.
+                        description: As in a container. The GPU limit comes from `gpu` and the parallel
+                          sizes.
                     type: object
                     description: CPU and memory of the engine's container.
                   tensorParallel:
@@ -221,6 +226,28 @@ spec:
                 - message: 'engine.args: llmscaler sets how the frontend reaches its worker: remove that
                     flag'
                   rule: '!(self.type in [''dynamo'']) || !has(self.args) || self.args.all(arg, !arg.matches(''^(--(discovery.backend|(request|response|event).plane))(=|$)''))'
+                - message: 'engine.command: this shell would not pass on llmscaler''s flags: remove it,
+                    put the model in spec.model, and one flag or value in each item of engine.args'
+                  rule: self.type == 'custom' || !has(self.command) || !self.command[0].matches('(^|/)(ba|da|a|z)?sh$')
+                    || !self.command[self.command.size() - 1].matches('^-[a-z]*c$') && !self.command.exists(word,
+                    word.matches('(vllm|sglang) serve|-m (vllm|sglang)[.]') && !word.matches('[$][{]?[@*0-9]|8200|PORT|--config'))
+                - message: 'engine.command: llmscaler runs `vllm serve MODEL` itself: remove it, put the
+                    model in spec.model, and one flag or value in each item of engine.args'
+                  rule: '!(self.type == ''vllm'' && (!has(self.command) || self.command[0].matches(''(^|/)vllm$'')))
+                    || !has(self.command) || self.command.size() > 1 && (self.command.size() == 2 || self.command[2].matches(''^[-$]''))'
+                - message: 'engine.args must begin with a flag: put the model in spec.model, and one flag
+                    or value in each item of engine.args'
+                  rule: '!(self.type != ''custom'' && (!has(self.command) || self.command[0].matches(''(^|/)(vllm|sglang)$'')
+                    || self.command.size() > 2 && self.command[1] == ''-m'' && self.command[2].matches(''^(vllm|sglang|dynamo)[.]'')))
+                    || self.type == ''sglang'' || !has(self.args) || self.args.size() == 0 || self.args[0].matches(''^[-$]'')'
+                - message: 'engine.args: llmscaler sets the model: remove --model, and use spec.model'
+                  rule: '!(self.type == ''vllm'' && (!has(self.command) || self.command[0].matches(''(^|/)vllm$'')))
+                    || !has(self.args) || self.args.all(arg, !arg.matches(''^--model(=|$)''))'
+                - message: 'engine.args: an item holds a flag and its value: write --flag=value, or two
+                    items'
+                  rule: '!(self.type != ''custom'' && (!has(self.command) || self.command[0].matches(''(^|/)(vllm|sglang)$'')
+                    || self.command.size() > 2 && self.command[1] == ''-m'' && self.command[2].matches(''^(vllm|sglang|dynamo)[.]'')))
+                    || !has(self.args) || self.args.all(arg, !arg.matches(''^(--[a-z][a-z0-9_.-]*|-[a-z]{1,4})\\s''))'
                 - message: 'engine.extraPaths: an engine''s admin routes are never passed: remove that
                     path'
                   rule: '!has(self.extraPaths) || self.extraPaths.all(path, !path.matches(''(?i)^(/v1)?/((is_)?scal(e|ing)_elastic_ep|sleep|wake_up|is_(sleeping|paused)|pause|resume|(pause|continue)_generation|abort_requests?|slow_down|freeze_gc|pd_role_switch|checkpoint|fault_tolerance|collective_rpc|engine|busy_threshold|rl|rollout|(un)?load_lora[a-z_]*|loras|adapters|set_lora|list_loras|(un)?merge_lora_weights|(update|init|send|get)_weights?_[a-z_]*|update_weights|weights?_(checker|info)|[a-z_]*_weights?_(update(_group)?|transfer_engine)|[a-z_]*transfer_engine_info|(reset|flush)_[a-z_]*cache|clear_kv_blocks|hicache|unified-cache|get_hicache[a-z0-9_]*|(release|resume)_[a-z_]*memory[a-z_]*|[a-z]*_external_corp(us|ora)|get_world_size|(start|stop)_profile|[a-z]*_expert_distribution_record|set_trace_level|configure_logging|(get_)?server_info|set_internal_state|dumper)(/|$)''))'
@@ -232,7 +259,8 @@ spec:
                 properties:
                   claimName:
                     description: A PersistentVolumeClaim that keeps downloaded weights and compiled code
-                      between pods.
+                      between pods. It must be ReadWriteMany or ReadOnlyMany, unless all pods run on one
+                      node.
                     minLength: 1
                     type: string
                 required:
@@ -243,9 +271,16 @@ spec:
                 properties:
                   resource:
                     default: nvidia.com/gpu
-                    description: The extended resource to ask for.
+                    description: The extended resource to ask for. With a claim, it only says which taint
+                      to tolerate and whose exporter to read.
                     minLength: 1
                     type: string
+                  deviceClassName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: Asks for the GPUs by a DRA claim of this class, such as gpu.nvidia.com.
+                      Needs Kubernetes 1.34.
                   perRank:
                     maximum: 64
                     minimum: 0
@@ -320,6 +355,36 @@ spec:
                     == 0
                 description: Makes ranks members of one engine that is resized in place. Needs a mixture-of-experts
                   model.
+              lora:
+                properties:
+                  adapters:
+                    items:
+                      properties:
+                        name:
+                          description: What clients give as `model`.
+                          maxLength: 128
+                          minLength: 1
+                          pattern: ^\S+$
+                          type: string
+                        source:
+                          description: A Hugging Face name, or a folder in the engine's container. Give
+                            new weights a new one.
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      - source
+                      type: object
+                    maxItems: 64
+                    type: array
+                    description: They are loaded and unloaded in the engines that run.
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                type: object
+                description: LoRA adapters, for vLLM. Turning it on (`{}` is enough) or off replaces the
+                  pods.
               drain:
                 properties:
                   timeoutSeconds:
@@ -548,6 +613,12 @@ spec:
                     maximum: 86400
                     minimum: 1
                     type: integer
+                  activatorPodTemplate:
+                    type: object
+                    description: 'A pod''s `metadata` and `spec`, merged over the activator''s. Its container
+                      is `activator`. Unset: the labels, pull secrets, tolerations and priority class
+                      of `podTemplate`.'
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - maxReplicas
                 type: object
@@ -689,6 +760,12 @@ spec:
                 description: A NetworkPolicy over the pods.
                 default:
                   enabled: false
+              apiKeyOverlapSeconds:
+                maximum: 2592000
+                minimum: 0
+                type: integer
+                description: 'How long an API key goes on working after its Secret has got another. Unset:
+                  an hour.'
               paused:
                 default: false
                 description: Stops scaling and rollouts. Pods that are lost are still replaced.
@@ -707,6 +784,8 @@ spec:
             - message: 'only vllm can be resized without Ray: remove elastic.backend'
               rule: '!has(self.elastic) || !has(self.elastic.backend) || self.elastic.backend == ''ray''
                 || self.engine.type == ''vllm'''
+            - message: 'only a vllm engine that is not elastic can load adapters: remove lora'
+              rule: '!has(self.lora) || self.engine.type == ''vllm'' && !has(self.elastic)'
             - message: 'engine.args: llmscaler sets the back end and the address of an elastic engine''s
                 ranks: remove that flag'
               rule: '!has(self.elastic) || !(self.engine.type in [''vllm'', ''dynamo'']) || !has(self.engine.args)
@@ -746,6 +825,11 @@ spec:
                 and engine.nodes'
               rule: 'self.engine.type != ''dynamo'' || (has(self.engine.dataParallel) ? self.engine.dataParallel
                 : 1) * (has(self.engine.nodes) ? self.engine.nodes : 1) == 1'
+            - message: 'engine.args: a parallelism flag needs more GPUs than gpu.perRank: remove gpu.perRank'
+              rule: '!(has(self.gpu.perRank) && self.gpu.perRank > 0) || self.gpu.perRank >= 2 * self.engine.tensorParallel
+                || self.engine.type == ''custom'' || !has(self.engine.args) || has(self.podTemplate) ||
+                self.engine.args.exists(arg, arg.matches(''(^|=)1$|[$]'')) || self.engine.args.all(arg,
+                !arg.matches(''^(-pp|--pp(.si?z?e?)?|--pipeline(.p[arle]*(.s?i?z?e?)?)?|-pcp|--prefill.context[-_a-z]*)(=|$)''))'
             - message: 'engine.args: llmscaler sets the pipeline stages: remove that flag, and use engine.pipelineParallel'
               rule: '(!has(self.engine.pipelineParallel) && (has(self.engine.nodes) ? self.engine.nodes
                 : 1) == 1) || !(self.engine.type in [''vllm'', ''sglang'', ''dynamo'']) || !has(self.engine.args)
@@ -1155,6 +1239,23 @@ spec:
                           podUid:
                             description: The pod that left it behind.
                             type: string
+                          claimedAs:
+                            properties:
+                              driver:
+                                description: Its DRA driver.
+                                type: string
+                              pool:
+                                description: Its pool.
+                                type: string
+                              device:
+                                description: Its name there.
+                                type: string
+                            required:
+                            - driver
+                            - pool
+                            - device
+                            type: object
+                            description: Set if the pod had it by a claim.
                         required:
                         - device
                         - resource
@@ -1271,12 +1372,49 @@ spec:
                 type: array
                 description: For each revision, the last engine with several `nodes` that gave its room
                   back.
+              unfinishedStart:
+                properties:
+                  revision:
+                    description: A digest of the spec that was to start.
+                    type: string
+                  reason:
+                    description: The last reason of `Stalled`, or StartUnfinished.
+                    type: string
+                  message:
+                    description: What went with it.
+                    type: string
+                required:
+                - revision
+                - reason
+                - message
+                type: object
+                description: Set while no engine has served since the last was wanted. It outlasts a sleep.
+              apiKeys:
+                items:
+                  properties:
+                    digest:
+                      description: Its scrypt hash.
+                      type: string
+                    retiredAt:
+                      format: date-time
+                      type: string
+                      description: Since when no pod has had it from the Secret.
+                  required:
+                  - digest
+                  type: object
+                type: array
+                description: The API keys that work, so that a new pod knows the one before its own.
+              warnings:
+                items:
+                  type: string
+                type: array
+                description: What in the spec is accepted, but unlikely to do what was meant.
               conditions:
                 description: Follow the kstatus conventions.
                 items:
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled, GPUsReleased or Autoscaling.
+                      description: Ready, Reconciling, Stalled, Available, GPUsReleased or Autoscaling.
                       type: string
                     status:
                       description: Whether it holds.

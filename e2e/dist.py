@@ -1,7 +1,9 @@
 """`python -m e2e.dist`: the Python packages, the chart, and one manifest for `kubectl apply`."""
 
 import argparse
+import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -22,17 +24,23 @@ def build(folder: Path, repository: str | None = None) -> list[Path]:
         made = Path(scratch)
         # The wheel is built from the source archive, so nothing stale in build/ can get into it.
         run(sys.executable, "-m", "build", "--outdir", made, PROJECT)
-        run(tools() / "helm", "package", PROJECT / "charts" / NAME, "--destination", made)
+        _package_chart(made, repository)
         [chart] = made.glob("*.tgz")
-        chart.with_suffix(".yaml").write_text(_manifest(chart, repository))
+        chart.with_suffix(".yaml").write_text(_manifest(chart))
         return [each.replace(folder / each.name) for each in sorted(made.iterdir())]
 
 
-def _manifest(chart: Path, repository: str | None) -> str:
-    # kubectl would run a hook at once, and the one for an uninstall undoes the operator's work.
+def _package_chart(folder: Path, repository: str | None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        values = shutil.copytree(PROJECT / "charts" / NAME, Path(scratch, NAME)) / "values.yaml"
+        named = f"repository: {json.dumps(repository or NAME)}"
+        values.write_text(values.read_text().replace(f"repository: {NAME}", named))
+        run(tools() / "helm", "package", values.parent, "--destination", folder)
+
+
+def _manifest(chart: Path) -> str:
+    # The hook is for an uninstall.
     options = ["--namespace", NAME, "--no-hooks"]
-    if repository:
-        options.append(f"--set-string=image.repository={repository}")
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAME}}
     return yaml.safe_dump(namespace) + run(tools() / "helm", "template", NAME, chart, *options)
 
@@ -43,7 +51,7 @@ def main() -> int:
     parser.add_argument(
         "--repository",
         default=os.environ.get("REPOSITORY"),
-        help="where the manifest pulls the image from, with no tag; also $REPOSITORY",
+        help="where the chart and the manifest pull the image from, with no tag; also $REPOSITORY",
     )
     arguments = parser.parse_args()
     for path in build(arguments.out, arguments.repository):

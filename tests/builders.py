@@ -24,6 +24,7 @@ from llmscaler.state.world import (
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 ELASTIC = {"minRanksPerEngine": 2, "maxRanksPerEngine": 4}
+SIZED = {"resources": {"requests": {"cpu": 1, "memory": "1Gi"}}}
 _hosts = count(1)
 
 
@@ -154,11 +155,20 @@ class Planned:
 def check_status(status):
     """The rules that every status obeys."""
     conditions = {each["type"]: each for each in status["conditions"]}
-    assert set(conditions) - {"Autoscaling"} == {"Ready", "Reconciling", "Stalled", "GPUsReleased"}
+    # The upgrade scenario also sees those of a release that had no Available.
+    always = set(conditions) - {"Autoscaling", "Available"}
+    assert always == {
+        "Ready",
+        "Reconciling",
+        "Stalled",
+        "GPUsReleased",
+    }
     holding = [k for k in ("Ready", "Reconciling", "Stalled") if conditions[k]["status"] == "True"]
     assert len(holding) == 1, conditions
     assert {each["observedGeneration"] for each in conditions.values()} == {
         status["observedGeneration"]
     }
+    if holding == ["Ready"] and status["readyReplicas"] and "Available" in conditions:
+        assert conditions["Available"]["status"] == "True"
     if holding == ["Ready"]:
         assert status["readyReplicas"] == status["updatedReplicas"] == status["desiredReplicas"]

@@ -14,12 +14,12 @@ def free_address():
 
 
 @asynccontextmanager
-async def prometheus_server(folder, targets=()):
+async def prometheus_server(folder, targets=(), honor_labels=True):
     job = {
         "job_name": "s",
         # Also the longest timeout allowed, and a scrape that times out ends all of its series.
         "scrape_interval": "4s",
-        "honor_labels": True,
+        "honor_labels": honor_labels,
         "static_configs": targets,
     }
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))

@@ -42,6 +42,13 @@ skipCrd: false
 # json or text, for the operator, the node agent, and our containers in new pods.
 logFormat: json
 
+# For the operator and the node agent. Empty: a class of the chart's own, with the value 1000000.
+priorityClassName: ""
+
+# Keys of further taints that announce a node's end, so that its pods are replaced first. A `*`
+# stands for any text. docs/platforms.md lists those that are built in.
+departureTaints: []
+
 operator:
   # One replica leads; the others stand by.
   replicas: 2
@@ -61,8 +68,19 @@ sidecar:
 # pod-resources socket. It is the fastest source, and the only one that names a leak's holder.
 nodeAgent:
   enabled: false
-  # For example {nvidia.com/gpu.present: "true"} under gpu-operator.
+  # Turns it on, with what it needs on gpu-operator, gpu-operator-nri, gke, eks, k3s or openshift.
+  # The values below override a preset. See docs/platforms.md.
+  preset: ""
+  # For MIG, whose instances only a process with SYS_ADMIN can read.
+  mig: false
+  # The most memory that an idle GPU reads.
+  idleMib: 256
   nodeSelector: {}
+  affinity: {}
+  # Of its container.
+  securityContext: {}
+  # Empty: an account of the chart's own, with no rights.
+  serviceAccountName: ""
   tolerations:
     - operator: Exists
   # Set to "nvidia" where that is not the default runtime.
@@ -93,6 +111,11 @@ leakTaint:
 # such server, and while it is down no namespace finishes deleting.
 metricsApi:
   enabled: false
+  # The firewall of a private GKE cluster lets the control plane reach this one.
+  port: 10250
+  # Where nothing may be written to kube-system, as on Autopilot. Bind the operator to the Role
+  # extension-apiserver-authentication-reader in another way.
+  skipRoleBinding: false
 
 # Answers spec.autoscaling.queries, and is the last resort for GPU evidence.
 prometheus:

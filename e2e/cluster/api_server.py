@@ -11,7 +11,7 @@ from pathlib import Path
 
 from e2e.cluster import addresses
 from e2e.cluster.processes import Daemons, flags, run
-from e2e.cluster.tools import KUBERNETES_VERSION, tools
+from e2e.cluster.tools import KUBERNETES_MINOR, KUBERNETES_VERSION, tools
 
 LOOPBACK = "127.0.0.1"
 
@@ -78,7 +78,9 @@ def free_port() -> int:
 
 
 def _make_credentials(folder: Path, pki: Path, endpoint: str) -> Path:
-    version = "kubeadm.k8s.io/v1beta4"
+    version = "kubeadm.k8s.io/v1beta4" if KUBERNETES_MINOR >= 31 else "kubeadm.k8s.io/v1beta3"
+    # RSA keys take seconds to make.
+    fast_keys: dict[str, object] = {"encryptionAlgorithm": "ECDSA-P256"}
     documents = [
         {
             "apiVersion": version,
@@ -93,7 +95,7 @@ def _make_credentials(folder: Path, pki: Path, endpoint: str) -> Path:
             "kubernetesVersion": KUBERNETES_VERSION,
             "controlPlaneEndpoint": endpoint,
             "certificatesDir": str(pki),
-            "encryptionAlgorithm": "ECDSA-P256",  # RSA keys take seconds to make
+            **(fast_keys if KUBERNETES_MINOR >= 31 else {}),
             "networking": {"serviceSubnet": str(addresses.SERVICES)},
         },
     ]

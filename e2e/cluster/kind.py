@@ -8,24 +8,37 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from e2e.cluster import addresses
+from e2e.cluster import addresses, features
 from e2e.cluster.cache import KUBECONFIG, STATE
 from e2e.cluster.clients import kubectl
 from e2e.cluster.errors import ClusterError
 from e2e.cluster.processes import flags, run, succeeds
-from e2e.cluster.tools import KUBERNETES_VERSION, tools
+from e2e.cluster.tools import KUBERNETES_MINOR, KUBERNETES_VERSION, tools
 
 CLUSTER = "llmscaler"
 _CONFIG = STATE / "kind.json"
 # Marks our routes on the host, so that exactly those can be removed.
 _OUR_ROUTES = ("proto", "195")
-_PATCHES = (
-    {"kind": "InitConfiguration", "nodeRegistration": {"taints": []}},
-    {
-        "kind": "ClusterConfiguration",
-        "controllerManager": {"extraArgs": {"horizontal-pod-autoscaler-sync-period": "5s"}},
-    },
-)
+_UNTAINTED = {"kind": "InitConfiguration", "nodeRegistration": {"taints": []}}
+_HPA_PERIOD = {"name": "horizontal-pod-autoscaler-sync-period", "value": "5s"}
+
+
+def configuration(nodes: int) -> dict[str, object]:
+    # From 1.36 kind writes kubeadm's v1beta4, where flags are a list.
+    as_map = {_HPA_PERIOD["name"]: _HPA_PERIOD["value"]}
+    extra = {"extraArgs": [_HPA_PERIOD] if KUBERNETES_MINOR >= 36 else as_map}
+    # With one node kind removes the taint itself, and fails if it is not there.
+    patches: list[object] = [{"kind": "ClusterConfiguration", "controllerManager": extra}]
+    patches += [_UNTAINTED] * (nodes > 1)
+    return {
+        "apiVersion": "kind.x-k8s.io/v1alpha4",
+        "kind": "Cluster",
+        "networking": {"podSubnet": str(addresses.PODS), "serviceSubnet": str(addresses.SERVICES)},
+        "nodes": [{"role": "control-plane"}] + [{"role": "worker"}] * (nodes - 1),
+        "featureGates": features.GATES,
+        "runtimeConfig": features.APIS,
+        "kubeadmConfigPatches": [json.dumps(patch) for patch in patches],
+    }
 
 
 class Kind:
@@ -40,18 +53,8 @@ class Kind:
         return [need for need, is_met in needs.items() if not is_met]
 
     def start(self, nodes: int) -> None:
-        config = {
-            "apiVersion": "kind.x-k8s.io/v1alpha4",
-            "kind": "Cluster",
-            "networking": {
-                "podSubnet": str(addresses.PODS),
-                "serviceSubnet": str(addresses.SERVICES),
-            },
-            "nodes": [{"role": "control-plane"}] + [{"role": "worker"}] * (nodes - 1),
-            "kubeadmConfigPatches": [json.dumps(patch) for patch in _PATCHES],
-        }
         kind = tools() / "kind"
-        _CONFIG.write_text(json.dumps(config))
+        _CONFIG.write_text(json.dumps(configuration(nodes)))
         options = {
             "name": CLUSTER,
             "config": _CONFIG,

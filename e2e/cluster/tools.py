@@ -1,5 +1,6 @@
 """The programs that tests need, each fetched on first use, with no conda and no root."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -8,13 +9,16 @@ from pathlib import Path
 from e2e.cluster.cache import CACHE, PROJECT, fingerprint, lock
 from e2e.cluster.processes import run, succeeds
 
-KUBERNETES_VERSION = "1.34.3"
+# 1.29.4 is the oldest that works.
+KUBERNETES_VERSION = os.environ.get("KUBERNETES_VERSION") or "1.34.3"
+KUBERNETES_MINOR = int(KUBERNETES_VERSION.split(".")[1])
 PACKAGES = (
     f"kubernetes-server =={KUBERNETES_VERSION}",
     f"kubernetes-node =={KUBERNETES_VERSION}",
     f"kubernetes-client =={KUBERNETES_VERSION}",
     "kubernetes-helm ==4.2.0",
     "kubernetes-kind ==0.31.0",
+    "coredns ==1.8.4",
     "etcd ==3.4.16",
     "prometheus ==2.34.0",
 )
@@ -27,6 +31,10 @@ def tools() -> Path:
 
 def helm_3() -> Path:
     return _from_conda("kubernetes-helm ==3.19.0") / "helm"
+
+
+def traefik() -> Path:
+    return _from_conda("traefik ==3.7.1") / "traefik"
 
 
 def promtool() -> Path:

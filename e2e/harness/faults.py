@@ -5,17 +5,25 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
+import pytest
 import yaml
 
 from e2e.cluster.cache import KUBECONFIG
 from e2e.cluster.native import backend
 from e2e.cluster.native.node import all_nodes
 from e2e.cluster.native.packages import CONTAINERD_TOOLS
+from e2e.cluster.record import require_cluster
 from e2e.harness.kubectl import Json, tool
+
+
+def _require_native() -> None:
+    if require_cluster().backend.name != backend.Native.name:
+        pytest.skip("this fault needs the native cluster")
 
 
 async def kill_container(pod: Json, name: str) -> None:
     """From inside, a container's first process cannot be killed."""
+    _require_native()
     status = pod["status"]
     containers = status.get("initContainerStatuses", []) + status["containerStatuses"]
     [identifier] = (each["containerID"] for each in containers if each["name"] == name)
@@ -31,6 +39,7 @@ async def kill_container(pod: Json, name: str) -> None:
 @asynccontextmanager
 async def node_lost(name: str) -> AsyncIterator[None]:
     """Pulls its cable. The first node has none: it shares the control plane's network."""
+    _require_native()
     await tool("ip", "link", "set", name, "down")
     try:
         yield
@@ -43,12 +52,14 @@ async def node_lost(name: str) -> AsyncIterator[None]:
 
 
 async def restart_api_server(pause_seconds: float) -> None:
+    _require_native()
     await asyncio.to_thread(backend.restart_api_server, pause_seconds)
 
 
 @asynccontextmanager
 async def cut_off_from_the_api_server(pods: list[Json]) -> AsyncIterator[None]:
     """Their open connections are reset, and new ones refused."""
+    _require_native()
     port = urlsplit(yaml.safe_load(KUBECONFIG.read_text())["clusters"][0]["cluster"]["server"]).port
     sources = ",".join(pod["status"]["podIP"] for pod in pods)
     rule = ("INPUT", "--source", sources, "--protocol", "tcp", "--dport", str(port), "-j", "REJECT")

@@ -101,7 +101,7 @@ class Namespace:
         await self._catch_up_on_events()
 
     async def url(self, name: str) -> str:
-        """The Service's address, once kube-proxy routes it. There is no cluster DNS."""
+        """The Service's address, once kube-proxy routes it. Only pods use the cluster's DNS."""
         spec = json.loads(await self.kubectl("get", "service", name, "--output=json"))["spec"]
         url = f"http://{spec['clusterIP']}:{spec['ports'][0]['port']}"
         async with asyncio.timeout(PATIENCE_SECONDS):

@@ -24,7 +24,7 @@ def lua(value):
 
 def status(standing, reason, generation=2):
     released = conditions.gpus_released([], [])
-    claims = [released, *conditions.standing(standing, reason, "why")]
+    claims = [released, *conditions.main_conditions(standing, reason, "why")]
     return {"observedGeneration": generation, "conditions": [vars(each) for each in claims]}
 
 

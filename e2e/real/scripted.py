@@ -56,7 +56,7 @@ def _add_tags(model: Path) -> None:
     (model / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _write_adapter(model: Path, folder: Path) -> None:
+def write_adapter(model: Path, folder: Path) -> None:
     config, dice = json.loads((model / "config.json").read_text()), torch.manual_seed(0)
     shapes = {
         "A": (ADAPTER_RANK, config["hidden_size"]),
@@ -79,7 +79,7 @@ if __name__ == "__main__":
     root = Path(tempfile.mkdtemp())
     shutil.copytree(sys.argv[1], root / "model")
     _add_tags(root / "model")
-    _write_adapter(root / "model", root / "tuned")
+    write_adapter(root / "model", root / "tuned")
     os.environ |= {"PYTHONPATH": str(Path(__file__).parent), "VLLM_USE_V2_MODEL_RUNNER": "0"}
     # Logprobs would have torch compile a function, and the image has no compiler.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import os
+import re
 import time
 
 import pytest
 
 from e2e.harness import operator
-from e2e.harness.kubectl import kubectl
+from e2e.harness.kubectl import kubectl, tool
 from e2e.harness.objects import node_tool, on_node
 from e2e.scenarios.nodes import NODE_1, NODE_2
 from e2e.scenarios.steps import device_of, is_ready, serving, share_memory, stalled
@@ -201,3 +202,41 @@ async def test_a_vanished_node_is_node_gone_and_its_pod_is_replaced(space):
         # A kubelet registers only when it starts.
         node["metadata"] = {key: node["metadata"][key] for key in ("name", "labels", "annotations")}
         await kubectl("create", "-f", "-", stdin=json.dumps(node))
+
+
+async def test_a_blind_agent_is_not_ready_says_why_costs_no_hold_and_recovers(space, figure):
+    async def agent_is(ready):
+        selector = f"--selector={operator.NODE_AGENT}", f"--field-selector=spec.nodeName={NODE_2}"
+        condition = f"--for=condition=Ready={ready}"
+        await kubectl(*operator.SCOPE, "wait", "pods", *selector, condition, "--timeout=60s")
+
+    await space.apply(node_tool("tool", NODE_2, "sleep", "infinity"))
+    await serving(space, 2, podTemplate=on_node(NODE_2))
+    move = ("exec", "tool", "--", "mv")
+    await space.kubectl(*move, "/run/sim-gpu/lib", "/run/sim-gpu/away")
+    try:
+        await tool("llmscaler", "doctor")
+        await agent_is(ready=False)
+        report = " ".join((await tool("llmscaler", "doctor")).split())
+        assert re.search(f"warn node {NODE_2} .* Library Not Found.* nodeAgent.preset", report)
+        assert re.search(f"ok node {NODE_1} 16 nvidia.com/gpu, read by the node agent", report)
+        await space.scale("llm", 1)
+        await space.until(lambda: space.events("EngineStopped"))
+        stopped = time.monotonic()
+        [verdict] = await space.until(lambda: space.events("GPUUnverified"))
+        figure("seconds of hold under a blind agent", held := time.monotonic() - stopped)
+        assert (held < 5, "its node agent is not ready: NVML failed" in verdict) == (True, True)
+    finally:
+        await space.kubectl(*move, "/run/sim-gpu/away", "/run/sim-gpu/lib")
+    await agent_is(ready=True)
+    await space.scale("llm", 0)
+    await space.until(lambda: space.events("GPUReleased"))
+
+
+async def test_a_container_that_outstays_the_engine_does_not_put_off_the_verdict(space):
+    stubborn = {"name": "injected", "image": os.environ["SIM_IMAGE"], "command": ["sleep", "900"]}
+    await serving(space, podTemplate={"spec": {"containers": [stubborn]}})
+    [pod] = space.pods("llm")
+    await space.scale("llm", 0)
+    await space.until(lambda: space.events("GPUReleased"), seconds=30)
+    await space.kubectl("delete", "pod", pod, "--force")

@@ -1,3 +1,23 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: sim-gpu-plugin, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: sim-gpu-plugin}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices, resourceclaims]
+    verbs: [get, create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: sim-gpu-plugin}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sim-gpu-plugin}
+subjects:
+  - {kind: ServiceAccount, name: sim-gpu-plugin, namespace: kube-system}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -12,7 +32,7 @@ spec:
       labels:
         app.kubernetes.io/name: sim-gpu-plugin
     spec:
-      automountServiceAccountToken: false
+      serviceAccountName: sim-gpu-plugin
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: 5
       tolerations:
@@ -25,6 +45,7 @@ spec:
           args:
             - --node=$(NODE_NAME)
             - --count=$(SIM_GPU_COUNT)
+            - --claimable=8
             - --library=/opt/sim/libnvidia-ml.so.1
           workingDir: /opt/sim
           env:
@@ -37,12 +58,23 @@ spec:
           volumeMounts:
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
+            - name: registry
+              mountPath: /var/lib/kubelet/plugins_registry
+            - name: cdi
+              mountPath: /var/run/cdi
             - name: state
               mountPath: /run/sim-gpu
       volumes:
         - name: device-plugins
           hostPath:
             path: /var/lib/kubelet/device-plugins
+        - name: registry
+          hostPath:
+            path: /var/lib/kubelet/plugins_registry
+        - name: cdi
+          hostPath:
+            path: /run/cdi
+            type: DirectoryOrCreate
         - name: state
           hostPath:
             path: /run/sim-gpu

@@ -6,6 +6,14 @@ data:
     local status = obj.status or {}
     if status.observedGeneration == obj.metadata.generation then
       for _, condition in ipairs(status.conditions or {}) do
+        -- All that is asked for serves, so what is left is a drain, which can take long.
+        if condition.type == "Available" and condition.status == "True"
+          and status.readyReplicas >= status.desiredReplicas
+          and status.updatedReplicas >= status.replicas then
+          health.Reconciling = "Healthy"
+        end
+      end
+      for _, condition in ipairs(status.conditions or {}) do
         if condition.status == "True" and health[condition.type] then
           if condition.reason == "Paused" then
             return {status = "Suspended", message = condition.message}

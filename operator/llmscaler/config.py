@@ -36,6 +36,8 @@ class Settings(Model):
     gpu_evidence: EvidenceSettings = Field(default_factory=EvidenceSettings)
     # How many nodes may be tainted for a leak at once. 0 forbids it.
     max_tainted_nodes: int = Field(0, ge=0)
+    # Keys of further taints that announce a node's end. A `*` stands for any text.
+    departure_taints: list[str] = Field(default_factory=list)
     metrics_api_port: int | None = None
 
     @field_validator("pods")

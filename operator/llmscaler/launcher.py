@@ -477,6 +477,8 @@ def run(options: argparse.Namespace, children: Children) -> int:
 
 def main() -> int:
     options = parse_arguments()
+    # Held until we exit, which the sidecar can then see.
+    fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_SH)
     strip_api_key()
     keep_caches(options.cache)
     # Before any thread starts, so that all of them have the signals blocked.

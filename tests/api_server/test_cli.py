@@ -7,6 +7,7 @@ import pytest
 from llmscaler.api import names
 from tests.api_server import cli
 from tests.api_server.rig import Api, RefusedError, wait_for
+from tests.builders import SIZED
 from tests.cli.rendering import render, rendered
 
 pytestmark = pytest.mark.usefixtures("operator")
@@ -91,7 +92,7 @@ def test_doctor_finds_a_node_with_no_evidence_and_a_dead_metrics_server(api, tmp
 
     # It examines every resource, and earlier tests have left theirs.
     Api(api.kubeconfig, "").run("delete", "llmdeployments", "--all", "--all-namespaces")
-    api.deploy()
+    api.deploy(engine=SIZED)
     the_pod(api)
     node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "gpu"}}
     node["status"] = {"capacity": {"nvidia.com/gpu": "8"}}
@@ -109,7 +110,7 @@ def test_doctor_finds_a_node_with_no_evidence_and_a_dead_metrics_server(api, tmp
     assert "warn node gpu 8 nvidia.com/gpu, but verdicts will be Unverified" in found
     assert f"fail metrics API v1beta1.{group} of old/adapter does not answer" in found
     blind = examine(0, cli.account(api, tmp_path, "list", "pods"))
-    assert [line.split()[0] for line in blind] == ["ok", *["unknown"] * 6]
+    assert [line.split()[0] for line in blind] == ["ok", *["unknown"] * 7]
 
 
 def test_doctor_finds_an_old_driver_and_an_engine_with_no_rdma(api):

@@ -93,3 +93,51 @@ def test_an_extra_path_is_plain_and_no_admin_route(api, path, words):
 def test_extra_paths_are_stored(api):
     paths = ["/invocations", "/v1/jobs/*/result", "/v2/models/m:predict", "/sleepy/"]
     assert api.deploy(engine={"extraPaths": paths})["spec"]["engine"]["extraPaths"] == paths
+
+
+MODULE = ["python3", "-m", "vllm.entrypoints.openai.api_server"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"),
+    [
+        ({"command": ["/bin/sh", "-c"], "args": ["vllm serve m"]}, "this shell would not pass on"),
+        ({"command": ["bash", "-lc", "vllm serve $MODEL --port 8000"]}, "this shell"),
+        ({"type": "sglang", "command": ["sh", "-c", "python -m sglang.launch_server"]}, "shell"),
+        ({"command": ["vllm", "serve", "m"]}, "runs `vllm serve MODEL` itself"),
+        ({"command": ["vllm"], "args": ["--seed=1"]}, "runs `vllm serve MODEL` itself"),
+        ({"args": ["m", "--seed=1"]}, "must begin with a flag: put the model in spec.model"),
+        ({"args": ["--model", "m"]}, "remove --model, and use spec.model"),
+        ({"args": ["--max-model-len 4096"]}, "an item holds a flag and its value"),
+        ({"args": ["--seed=1", "-tp 2"]}, "an item holds a flag and its value"),
+        ({"type": "sglang", "args": ["--context-length\t8"]}, "a flag and its value"),
+        ({"command": MODULE, "args": ["--dtype half"]}, "a flag and its value"),
+    ],
+)
+def test_a_command_that_cannot_start_the_engine_is_refused(api, engine, words):
+    with pytest.raises(RefusedError, match=words):
+        api.deploy(engine=engine)
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"command": ["sh", "-c", 'exec vllm serve "$@"', "--"], "args": ["--a b"]},
+        {"command": ["sh", "-c", "vllm serve m --port 8200"]},
+        {"command": ["bash", "/opt/sglang.sh"], "args": ["fast"]},
+        {"command": MODULE, "args": ["--model", "m"]},
+        {"command": ["vllm", "serve", "--model"]},
+        {"args": ["--chat-template", "- {{ text }}", '--hf-overrides={"a": 1}']},
+        {"args": ["$(FLAG)"]},
+        {"resources": {"requests": {"cpu": 0.5, "memory": "1Gi"}, "limits": {"cpu": 2}}},
+    ],
+)
+def test_what_can_serve_is_accepted(api, engine):
+    assert engine.items() <= api.deploy(engine=engine, replicas=0)["spec"]["engine"].items()
+
+
+@pytest.mark.parametrize("flag", [["-pp", "2"], ["--prefill-context-parallel-size=2"]])
+def test_a_parallelism_flag_that_lacks_its_gpus_is_refused(api, flag):
+    with pytest.raises(RefusedError, match=r"needs more GPUs than gpu\.perRank"):
+        api.deploy(engine={"args": flag}, gpu={"perRank": 1})
+    assert api.deploy(engine={"args": flag}, gpu={"perRank": 2}, replicas=0)

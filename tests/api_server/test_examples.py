@@ -10,7 +10,7 @@ from tests.cli.rendering import rendered
 
 EXAMPLES = ROOT / "examples"
 # Their CRDs are other projects'.
-FOREIGN_KINDS = ("HTTPRoute", "ScaledObject")
+FOREIGN_KINDS = ("HTTPRoute", "InferencePool", "ScaledObject")
 
 
 def documents(path):
@@ -32,6 +32,10 @@ def test_every_example_is_accepted_and_so_is_all_that_it_would_make(api, tmp_pat
     (config := tmp_path / "settings.yaml").write_text(json.dumps(settings))
     bodies += rendered(on_host, "--namespace", api.namespace, "--config", config)
     bodies += rendered(*set(ours) - {on_host}, "--namespace", api.namespace)
+    # A pod's must exist.
+    classes = [each for each in bodies if each["kind"] == "PriorityClass"]
+    api.run("create", "-f", "-", stdin="\n".join(map(json.dumps, classes)))
+    bodies = [each for each in bodies if each not in classes]
     assert len(accepted(api, bodies)) == len(bodies)
 
 

@@ -38,7 +38,7 @@ def test_a_flag_that_fights_the_operator_is_refused_in_the_template_too(api):
     before = set(wait_for(api.pods))
     api.deploy(podTemplate=template("--host", "0.0.0.0"))
     assert stalled(api, "InvalidSpec").startswith(
-        "podTemplate: in the engine's args, llmscaler sets the host and the port: remove that flag"
+        "podTemplate: in the engine's args, llmscaler sets the host and the port"
     )
     assert set(api.pods()) == before
 

@@ -40,7 +40,7 @@ async def slow_webhook(kube, api):
     """Holds every pod and ConfigMap that is created in the test's namespace."""
     webhook, app, port = Webhook(), web.Application(), free_port()
     app.router.add_post("/", webhook.review)
-    key = Signer().derive("webhook")
+    key = tls.key_from(Signer().derive("webhook"))
     certificate = tls.certificate(key, "localhost")
     context = tls.FrontProxy(key, certificate).context
     context.verify_mode = ssl.CERT_NONE

@@ -9,8 +9,8 @@ import yaml
 from e2e.sim.engine.profile import DEFAULT
 from llmscaler.api import names
 from llmscaler.api.spec import Spec
-from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.engines import ENGINES
+from llmscaler.manifests.warnings import spec_warnings
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -29,8 +29,7 @@ def test_each_names_its_hardware_makes_requests_and_earns_no_warning(path):
     assert "# Hardware: " in path.read_text()
     for spec in specs(path):
         assert list(spec_warnings(spec, {})) == []
-        if path.name != "minimal.yaml":
-            assert spec.engine.resources.requests.keys() == {"cpu", "memory"}
+        assert spec.engine.resources.requests.keys() >= {"cpu", "memory"}
 
 
 def test_the_readme_shows_the_minimal_example():

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -71,3 +72,20 @@ def test_a_bad_kubeconfig_is_named_and_nothing_else_is_tried(tmp_path, content, 
     command = ["status", f"--kubeconfig={tmp_path}/config"]
     result = CliRunner().invoke(app, command, env={"KUBERNETES_SERVICE_HOST": "127.0.0.1"})
     assert (result.exit_code, words in result.stderr) == (1, True), result.output
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [("echo Sign in at the portal >&2; exit 3", "exited with status 3"), ("true", "no credential")],
+)
+def test_a_credential_plugin_is_heard_and_its_failure_ends_the_command(
+    tmp_path, capfd, script, words
+):
+    config = json.loads(Path(path := kubeconfig(tmp_path, "cloud")).read_text())
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
+    config["users"] = [{"name": "me", "user": {"exec": plugin | {"args": ["-c", script]}}}]
+    config["contexts"][0]["context"]["user"] = "me"
+    Path(path).write_text(json.dumps(config))
+    result = CliRunner().invoke(app, ["status", f"--kubeconfig={path}"])
+    assert (result.exit_code, words in result.stderr) == (1, True), result.output
+    assert ("Sign in" in capfd.readouterr().err) == ("Sign in" in script)

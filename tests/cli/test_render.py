@@ -77,7 +77,7 @@ def test_what_is_not_a_manifest_is_refused():
 
 
 def test_text_that_only_looks_like_a_date_or_a_time_stays_text():
-    [*_, pod] = rendered("-", stdin=PLAIN + "  engine: {args: [2025-01-31, 12:30]}")
+    [*_, pod] = rendered("-", stdin=PLAIN + "  engine: {args: [--dates, 2025-01-31, 12:30]}")
     assert pod["spec"]["containers"][0]["command"][-2:] == ["2025-01-31", "12:30"]
 
 

@@ -41,7 +41,7 @@ async def test_a_check_of_the_root_wakes_no_model(start_sidecar):
 async def test_passive_paths_do_not_wait_for_a_resize(sidecar):
     sidecar.engine.gate_shut = True
     paths = ("/", "/health", "/v1/models", "/metrics")
-    assert [await status(sidecar, path) for path in paths] == [200, 200, 503, 503]
+    assert [await status(sidecar, path) for path in paths] == [200, 200, 503, 200]
 
 
 async def test_passive_paths_do_not_wait_for_an_engine_that_has_gone(start_sidecar):

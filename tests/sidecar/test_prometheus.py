@@ -121,6 +121,27 @@ async def test_gpu_evidence_through_prometheus(tmp_path, monkeypatch):
             assert await devices() == []
 
 
+@pytest.mark.parametrize("honor_labels", [False, True])
+async def test_the_exporters_own_pod_owns_no_gpu(tmp_path, honor_labels):
+    async def exporter(_):
+        series = ('UUID="leaked"', 'UUID="taken",namespace="ns",pod="p"')
+        lines = (f'DCGM_FI_DEV_FB_USED{{hostname="n",{each}}} 70000\n' for each in series)
+        return web.Response(text="".join(lines))
+
+    async def report():
+        found = await source.read()
+        return found.devices and found
+
+    async with RawTestServer(exporter) as server:
+        own_labels = {"namespace": "gpu-operator", "pod": "dcgm"}
+        targets = [{"targets": [f"127.0.0.1:{server.port}"], "labels": own_labels}]
+        async with prometheus_server(tmp_path, targets, honor_labels) as url:
+            client = Prometheus(PrometheusSettings(url=url))
+            source = ExporterInPrometheus(client, EvidenceSettings().exporters["dcgm"], "n")
+            found = await eventually(report, seconds=60)
+    assert (found.pods_with("leaked"), found.pods_with("taken")) == (set(), {"p"})
+
+
 async def test_a_dead_prometheus_is_unknown_and_its_address_stays_private():
     address, changes = free_address(), []
     async with asyncio.TaskGroup() as tasks:

@@ -14,6 +14,7 @@ from llmscaler.controller.gpu import readers, taints
 from llmscaler.controller.gpu.nodes import Nodes
 from llmscaler.controller.reconcile import reconcile
 from llmscaler.controller.sources import routers
+from llmscaler.controller.sources.pod_events import PodEvents
 from llmscaler.controller.sources.promql_poller import PromQLPoller
 from llmscaler.controller.sources.sidecars import Sidecars
 from llmscaler.gpu.settings import EvidenceSettings
@@ -80,6 +81,7 @@ class Operator:
             *(kube, cache, CurrentCrd(), sidecars, PromQLPoller(None, self, self._wake)),
             routers.Routers(kube, None, self, self._wake),
             *(readings, nodes, taints.LeakTaints(kube, cache, readings, nodes), SIGNER, PODS),
+            PodEvents(kube, self, self._wake),
         )
         self.create_task(self._deps.taints.keep_lifting())
 

@@ -90,7 +90,7 @@ class Kube:
     async def get(self, kind, namespace, name):
         return self._api.get(kind.plural, name)
 
-    async def list(self, kind, namespace=None, selector=None):
+    async def list(self, kind, namespace=None, selector=None, **_):
         labels = ",".join(filter(None, (kind.selector, selector)))
         return self._api.list(kind.plural, labels), self._api.version
 

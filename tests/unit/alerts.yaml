@@ -127,3 +127,24 @@ tests:
             exp_annotations:
               summary: No operator replica leads, or none is scraped. Nothing is scaled or repaired.
               runbook_url: docs/runbook.md#no-leader
+
+  - name: an outage is no first start, sleep or drain
+    interval: 1m
+    input_series:
+      - series: llmscaler_condition{namespace="team",llmdeployment="down",type="Available",status="True",reason="Serving"}
+        values: 1+0x4 stale
+      - series: llmscaler_condition{namespace="team",llmdeployment="down",type="Available",status="False",reason="NoEngineServes"}
+        values: _x5 1+0x10
+      - series: llmscaler_condition{namespace="team",llmdeployment="new",type="Available",status="False",reason="NoEngineServes"}
+        values: 1+0x15
+      - series: llmscaler_condition{namespace="team",llmdeployment="asleep",type="Available",status="True",reason="Sleeping"}
+        values: 1+0x15
+    alert_rule_test:
+      - {alertname: LLMScalerUnavailable, eval_time: 6m}
+      - alertname: LLMScalerUnavailable
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: team, llmdeployment: down}
+            exp_annotations:
+              summary: team/down answers no request.
+              runbook_url: docs/runbook.md#unavailable

@@ -11,6 +11,7 @@ from llmscaler.cli.doctor.gpus import GpuSources
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.gpu.settings import EvidenceSettings
+from llmscaler.kube.client import KubeError
 
 NVIDIA = "nvidia.com/gpu"
 
@@ -32,7 +33,7 @@ def running(node, namespace="llmscaler", **labels):
 
 
 class ExportersOnAAndB:
-    async def list(self, kind, namespace, selector):
+    async def list(self, kind, namespace, selector, from_cache):
         return [running("a"), running("b")], 1
 
 
@@ -64,6 +65,10 @@ class ExporterInMonitoring:
         seen = namespace in (None, "monitoring") and "dcgm" in selector
         return [running("a", "monitoring")] * seen, 1
 
+    async def lines(self, path):
+        assert path == "/api/v1/namespaces/monitoring/pods/a:9400/proxy/metrics"
+        yield b'DCGM_FI_DEV_FB_USED{UUID="GPU-0"} 3'
+
 
 @pytest.mark.parametrize(
     ("watched", "dcgm", "result"),
@@ -74,4 +79,32 @@ async def test_doctor_counts_only_an_exporter_that_the_operator_would_find(watch
     installation = Installation.model_validate({"namespace": "llmscaler", **settings})
     sources = await GpuSources.find(ExporterInMonitoring(), installation)
     node = {"metadata": {"name": "a"}, "status": {"allocatable": {NVIDIA: "8"}}}
-    assert sources.check(node, NVIDIA).result == result
+    assert (await sources.check(node, NVIDIA, "8")).result == result
+
+
+@pytest.mark.parametrize(
+    ("node", "value"),
+    [
+        ({"labels": {"cloud.google.com/gke-accelerator": "nvidia-l4"}}, "preset=gke"),
+        ({"labels": {"nvidia.com/gpu.deploy.container-toolkit": "true"}}, "=gpu-operator-nri"),
+        ({"labels": {"node.openshift.io/os_id": "rhcos"}}, "preset=openshift"),
+        ({"provider": "aws:///eu-west-1a/i-1"}, "preset=eks"),
+        ({"version": "v1.33.4+k3s1"}, "preset=k3s"),
+        ({}, "nodeAgent.enabled"),
+    ],
+)
+async def test_doctor_names_the_preset(node, value):
+    class Empty:
+        async def list(self, *_):
+            return [], 1
+
+        async def get(self, *_):
+            raise KubeError("no such RuntimeClass", 404)
+
+    body = {
+        "metadata": {"name": "a", "labels": node.get("labels", {})},
+        "spec": {"providerID": node.get("provider")},
+        "status": {"nodeInfo": {"kubeletVersion": node.get("version")}},
+    }
+    sources = await GpuSources.find(Empty(), Installation(namespace="llmscaler"))
+    assert value in (await sources.check(body, NVIDIA, "8")).message

@@ -46,16 +46,15 @@ def test_every_field_has_a_description():
     assert list(undescribed(root, "")) == []
 
 
-def test_the_six_line_manifest_yields_a_pod_for_a_gpu_cluster():
+def test_the_minimal_manifest_yields_a_pod_for_a_gpu_cluster():
     text = (ROOT / "examples/minimal.yaml").read_text()
-    assert len([line for line in text.splitlines() if not line.startswith("#")]) == 6
     body, engine, sidecar = build(Spec.model_validate(yaml.safe_load(text)["spec"]))
     assert engine["image"] == "vllm/vllm-openai:v0.33.0"
     assert engine["command"][engine["command"].index("--") + 1 :] == [
         *("vllm", "serve", "Qwen/Qwen3-4B"),
         *("--host=127.0.0.1", "--port=8200", "--tensor-parallel-size=1"),
     ]
-    assert engine["resources"] == {"limits": {"nvidia.com/gpu": 1}}
+    assert engine["resources"]["limits"] == {"nvidia.com/gpu": 1}
     assert {"name": "shm", "mountPath": "/dev/shm"} in engine["volumeMounts"]
     assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in body["spec"]["volumes"]
     assert body["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"

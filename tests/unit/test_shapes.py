@@ -6,11 +6,11 @@ import pytest
 
 from llmscaler.api.sidecar import CONFIG_ENV
 from llmscaler.cli.render.objects import objects
-from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.engines import ENGINES
 from llmscaler.manifests.params import PodSettings
 from llmscaler.manifests.revision import makes_the_same_pod
-from tests.builders import spec
+from llmscaler.manifests.warnings import spec_warnings
+from tests.builders import SIZED, spec
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -121,9 +121,9 @@ def test_the_sidecar_reads_the_load_of_all_ranks():
     ],
 )
 def test_warnings(engine, words):
-    [warning] = spec_warnings(spec(engine=engine), {})
+    [warning] = spec_warnings(spec(engine=engine | SIZED), {})
     assert words in warning
 
 
 def test_a_stage_on_each_node_needs_no_rdma():
-    assert not list(spec_warnings(spec(engine={"pipelineParallel": 2, "nodes": 2}), {}))
+    assert not list(spec_warnings(spec(engine={"pipelineParallel": 2, "nodes": 2, **SIZED}), {}))

@@ -33,6 +33,17 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} cut open requests in the last 15 minutes."
           runbook_url: docs/runbook.md#requests-cut
 
+      - alert: LLMScalerUnavailable
+        # Only one that has served, or could be woken: a first start may take long.
+        expr: |
+          max by (namespace, llmdeployment) (llmscaler_condition{type="Available", reason="NoEngineServes"})
+          and max by (namespace, llmdeployment) (max_over_time(llmscaler_condition{type="Available", status="True"}[1d]))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.llmdeployment }} answers no request."
+          runbook_url: docs/runbook.md#unavailable
+
       - alert: LLMScalerStalled
         # Without the reason, which alternates for an engine that keeps failing.
         expr: max by (namespace, llmdeployment) (llmscaler_condition{type="Stalled", status="True"})

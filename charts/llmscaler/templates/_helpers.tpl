@@ -50,6 +50,18 @@ subjects:
 {{- end }}
 {{- end }}
 
+{{- define "llmscaler.hasNodeAgent" -}}
+{{ if or .Values.nodeAgent.enabled .Values.nodeAgent.preset }}true{{ end }}
+{{- end }}
+
+{{- define "llmscaler.priorityClass" -}}
+{{ .Values.priorityClassName | default (include "llmscaler.outsideName" .) | quote }}
+{{- end }}
+
+{{- define "llmscaler.metricsApiPort" -}}
+{{ .Values.metricsApi.port | default 10250 }}
+{{- end }}
+
 {{/* Takes (list $ COMPONENT). */}}
 {{- define "llmscaler.selector" -}}
 app.kubernetes.io/name: llmscaler
@@ -80,13 +92,14 @@ watchNamespace: {{ . | quote }}
 imageRegistry: {{ . | quote }}
 {{- end }}
 {{- if .Values.metricsApi.enabled }}
-metricsApiPort: 8443
+metricsApiPort: {{ include "llmscaler.metricsApiPort" . }}
 {{- end }}
 {{- with .Values.prometheus.url }}
 prometheus:
   url: {{ . | quote }}
   credentials: /etc/prometheus-credentials
 {{- end }}
+departureTaints: {{ .Values.departureTaints | default list | toJson }}
 gpuEvidence: {{ toJson .Values.gpuEvidence }}
 maxTaintedNodes: {{ ternary .Values.leakTaint.maxNodes 0 .Values.leakTaint.enabled }}
 pods:

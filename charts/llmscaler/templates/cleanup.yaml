@@ -9,6 +9,15 @@ helm.sh/hook-weight: {{ . | quote }}
 - apiGroups: [""]
   resources: [pods{{ if not .Values.watchNamespace }}, nodes{{ end }}]
   verbs: [list, patch]
+{{- if not .Values.watchNamespace }}{{ include "llmscaler.rules.deviceTaints" . }}{{ end }}
+{{- end }}
+
+{{- define "llmscaler.rules.awaitOperator" }}
+{{- include "llmscaler.rules.listPods" . }}
+- apiGroups: [apps]
+  resources: [deployments]
+  resourceNames: [{{ .Release.Name }}]
+  verbs: [get]
 {{- end }}
 
 {{- $name := print .Release.Name "-cleanup" }}
@@ -23,9 +32,7 @@ metadata:
 
 {{- $to := dict "root" . "account" $name "annotations" $first }}
 {{- include "llmscaler.grant" (merge (dict "name" (print (include "llmscaler.outsideName" .) "-cleanup") "namespace" .Values.watchNamespace "rules" (include "llmscaler.rules.cleanup" .)) $to) }}
-{{- if .Values.watchNamespace }}
-  {{- include "llmscaler.grant" (merge (dict "name" $name "namespace" .Release.Namespace "rules" (include "llmscaler.rules.listPods" .)) $to) }}
-{{- end }}
+{{- include "llmscaler.grant" (merge (dict "name" $name "namespace" .Release.Namespace "rules" (include "llmscaler.rules.awaitOperator" .)) $to) }}
 ---
 apiVersion: batch/v1
 kind: Job

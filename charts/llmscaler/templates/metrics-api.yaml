@@ -45,6 +45,7 @@ spec:
   versionPriority: 200
 {{- $rules := include "llmscaler.rules.apiService" $group }}
 {{- include "llmscaler.grant" (dict "root" . "account" .Release.Name "name" $name "rules" $rules) }}
+{{- if not .Values.metricsApi.skipRoleBinding }}
 ---
 # To read which certificate the API server's front proxy presents.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -59,4 +60,5 @@ roleRef:
   name: extension-apiserver-authentication-reader
 subjects:
   - {kind: ServiceAccount, name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- end }}

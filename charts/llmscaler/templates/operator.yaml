@@ -1,3 +1,14 @@
+{{- if not .Values.priorityClassName }}
+# While the operator is away, no deleted pod goes.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: {{ include "llmscaler.priorityClass" . }}
+  labels: {{- include "llmscaler.labels" (list . "operator") | nindent 4 }}
+value: 1000000
+description: The operator and the node agents of llmscaler.
+---
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -23,10 +34,13 @@ spec:
       labels: {{- include "llmscaler.labels" (list . "operator") | nindent 8 }}
       annotations:
         checksum/settings: {{ include "llmscaler.settings" . | sha256sum }}
+        # Its only volume is scratch space, which cluster-autoscaler would take for data.
+        cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
     spec:
       serviceAccountName: {{ .Release.Name }}
+      priorityClassName: {{ include "llmscaler.priorityClass" . }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
+      nodeSelector: {{ merge (dict) (.Values.operator.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toJson }}
       tolerations: {{ toJson .Values.operator.tolerations }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -44,7 +58,7 @@ spec:
           ports:
             - {name: health, containerPort: 8080}
             {{- if .Values.metricsApi.enabled }}
-            - {name: metrics-api, containerPort: 8443}
+            - {name: metrics-api, containerPort: {{ include "llmscaler.metricsApiPort" . }}}
           readinessProbe:
             tcpSocket: {port: metrics-api}
             periodSeconds: 2
@@ -75,3 +89,16 @@ spec:
         {{- end }}
         - name: settings
           configMap: {name: {{ .Release.Name }}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  # No LLMDeployment's budget can have a name with this ending.
+  name: {{ .Release.Name }}.operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "llmscaler.selector" (list . "operator") | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "llmscaler.selector" (list . "operator") | nindent 6 }}

@@ -3,7 +3,7 @@
   resources: [llmdeployments]
   verbs: [get, list, watch]
 - apiGroups: [llmscaler.dev]
-  resources: [llmdeployments/status]
+  resources: [llmdeployments/status, llmdeployments/finalizers]
   verbs: [update]
 - apiGroups: [llmscaler.dev]
   resources: [llmdeployments/scale]
@@ -14,7 +14,7 @@
 - apiGroups: [""]
   resources: [pods]
   verbs: [get, list, watch, create, patch, delete]
-# The last revision that served.
+# The revisions that have served.
 - apiGroups: [apps]
   resources: [controllerrevisions]
   verbs: [list, watch, create, patch, delete]
@@ -37,10 +37,26 @@
 - apiGroups: [scheduling.volcano.sh]
   resources: [podgroups]
   verbs: [create]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaimtemplates]
+  verbs: [get, create]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [get]
+# Why a pod does not start.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list]
 # Secrets: a Ray token for each elastic deployment, which is never read back.
 - apiGroups: [""]
   resources: [events, secrets]
   verbs: [create]
+{{- end }}
+
+{{- define "llmscaler.rules.deviceTaints" }}
+- apiGroups: [resource.k8s.io]
+  resources: [devicetaintrules]
+  verbs: [get, create, delete]
 {{- end }}
 
 {{- define "llmscaler.rules.cluster" }}
@@ -51,6 +67,10 @@
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list, watch{{ if .Values.leakTaint.enabled }}, patch{{ end }}]
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  verbs: [get]
+{{- if .Values.leakTaint.enabled }}{{ include "llmscaler.rules.deviceTaints" . }}{{ end }}
 {{- if not .Values.watchNamespace }}{{ include "llmscaler.rules.models" . }}{{ end }}
 {{- end }}
 
@@ -73,7 +93,7 @@
 # The node agents.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch{{ if .Values.nodeAgent.enabled }}, patch{{ end }}]
+  verbs: [list, watch{{ if include "llmscaler.hasNodeAgent" . }}, patch{{ end }}]
 {{- end }}
 
 {{- define "llmscaler.rules.listPods" }}

@@ -52,6 +52,8 @@ class Native:
 
     def start(self, nodes: int) -> None:
         concurrently(tools, buildah.pause_image)
+        # From here, where its processes can be seen.
+        cgroups.empty_the_root()
         for number in range(1, nodes + 1):
             Node(number).folder.mkdir(parents=True)
         boot = (sys.executable, "-m", "e2e.cluster.native.boot", buildah.pause_image(), _BOOTED)

@@ -5,7 +5,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from e2e.cluster import addresses
+import yaml
+
+from e2e.cluster import addresses, features
 from e2e.cluster.api_server import start_api_server
 from e2e.cluster.cache import KUBECONFIG, STATE
 from e2e.cluster.errors import ClusterError
@@ -20,6 +22,7 @@ def boot(pause_image: str) -> None:
     network.create_bridge()
     daemons = Daemons(STATE / "logs")
     _start_control_plane(daemons)
+    _start_dns(daemons)
     kubectl = (tools() / "kubectl", "--kubeconfig", KUBECONFIG)
     # Lets the API server fetch logs and exec.
     binding = {"clusterrole": "system:kubelet-api-admin", "user": "kube-apiserver-kubelet-client"}
@@ -31,9 +34,11 @@ def boot(pause_image: str) -> None:
 
 
 def _start_control_plane(daemons: Daemons) -> None:
-    options = {"kubelet-preferred-address-types": "InternalIP"}
+    gates = {"feature-gates": features.as_flag(features.GATES)}
+    apis = {"runtime-config": features.as_flag(features.APIS)}
+    options = {"kubelet-preferred-address-types": "InternalIP", **gates, **apis}
     start_api_server(STATE, daemons, str(addresses.CONTROL_PLANE), options)
-    common = flags({"kubeconfig": KUBECONFIG, "leader-elect": False, "secure-port": 0})
+    common = flags({"kubeconfig": KUBECONFIG, "leader-elect": False, "secure-port": 0, **gates})
     controllers = {
         "root-ca-file": STATE / "pki/ca.crt",
         "service-account-private-key-file": STATE / "pki/sa.key",
@@ -43,6 +48,20 @@ def _start_control_plane(daemons: Daemons) -> None:
     manager = tools() / "kube-controller-manager"
     daemons.start("kube-controller-manager", [manager, *common, *flags(controllers)])
     daemons.start("kube-scheduler", [tools() / "kube-scheduler", *common])
+
+
+def _start_dns(daemons: Daemons) -> None:
+    """For the cluster's own names alone."""
+    context = yaml.safe_load(KUBECONFIG.read_text())["current-context"]
+    (config := STATE / "Corefile").write_text(f"""\
+. {{
+  bind {addresses.CONTROL_PLANE}
+  kubernetes cluster.local in-addr.arpa {{
+    kubeconfig {KUBECONFIG} {context}
+  }}
+}}
+""")
+    daemons.start("coredns", [tools() / "coredns", "-conf", config])
 
 
 def _boot_node(node: Node, pause_image: str) -> None:

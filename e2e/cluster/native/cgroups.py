@@ -1,6 +1,7 @@
 """A cgroup for each node's pods. Cgroups are the one thing that our namespaces do not contain."""
 
 import errno
+from contextlib import suppress
 from pathlib import Path
 
 from e2e.cluster.cache import STATE, fingerprint
@@ -31,6 +32,15 @@ def create(node: str) -> str:
             for setting in ("cpuset.cpus", "cpuset.mems"):
                 (hierarchy / name / setting).write_text((hierarchy / setting).read_text())
     return f"/{name}"
+
+
+def empty_the_root() -> None:
+    """In a container it is not the true root, which alone may have both processes and children."""
+    if (MOUNT / "cgroup.type").exists():
+        (leaf := MOUNT / "init").mkdir(exist_ok=True)
+        for pid in (MOUNT / "cgroup.procs").read_text().split():
+            with suppress(ProcessLookupError):
+                (leaf / "cgroup.procs").write_text(pid)
 
 
 def remove_all() -> None:

@@ -1,5 +1,7 @@
 """The HTTP application: routes, API key, scaling gate and error shapes."""
 
+import os
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -55,6 +57,9 @@ class Api:
             if self._profile.can_resize:
                 app.router.add_post("/scale_elastic_ep", self.resizer.scale)
                 app.router.add_post("/is_scaling_elastic_ep", self.resizer.is_scaling)
+        if self._engine.flags.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+            app.router.add_post("/v1/load_lora_adapter", self._inference.adapters.load)
+            app.router.add_post("/v1/unload_lora_adapter", self._inference.adapters.unload)
         return app
 
     def _refusal(self, request: web.Request) -> web.Response | None:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from e2e.sim.engine import replies, vocabulary
 from e2e.sim.engine.core import Engine, Output
+from e2e.sim.engine.lora import Adapters
 from e2e.sim.engine.profile import Profile
 from e2e.sim.engine.replies import Body, ChatShape, Shape, TextShape
 from e2e.sim.engine.wire import ApiError, compact, json_reply, read_json
@@ -21,12 +22,17 @@ class Inference:
         self._engine = engine
         self._flags = engine.flags
         self._model: str = engine.flags.served_model_name[0]
+        self.adapters = Adapters(engine.flags.served_model_name, engine.settings.load_seconds)
         self._fingerprint = f"vllm-{profile.version}-sim"
 
     async def models(self, request: web.Request) -> web.Response:
         flags = self._flags
         names = flags.served_model_name
         cards = [replies.model_card(name, flags.model, flags.max_model_len) for name in names]
+        cards += [
+            replies.model_card(name, source, flags.max_model_len) | {"parent": self._model}
+            for name, source in self.adapters.sources.items()
+        ]
         return json_reply({"object": "list", "data": cards})
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
@@ -62,7 +68,8 @@ class Inference:
             raise ApiError(400, f"1 validation error:\n  {required}: Field required")
         if body.get("stream_options") and not body.get("stream"):
             raise ApiError(400, "stream_options needs stream=true", param="stream_options")
-        if (model := body.get("model")) and model not in self._flags.served_model_name:
+        known = (*self._flags.served_model_name, *self.adapters.sources)
+        if (model := body.get("model")) and model not in known:
             aliases = ", ".join(self._flags.served_model_name)
             message = f"The model `{model}` does not exist. Valid aliases: {aliases}."
             raise ApiError(404, message, "NotFoundError", "model")

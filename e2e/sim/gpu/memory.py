@@ -41,6 +41,13 @@ def create_devices(state: Path, node: str, count: int) -> list[str]:
     return devices
 
 
+def minor_number(device: str) -> int:
+    """As in nvml.c, it is not the index."""
+    return sorted((each.name for each in (state_dir() / "devices").iterdir()), reverse=True).index(
+        device
+    )
+
+
 def allocate(device: str, mib: int) -> None:
     """Hold memory until this process ends. Call it once per device.
 

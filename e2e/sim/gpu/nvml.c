@@ -155,6 +155,11 @@ Result nvmlDeviceGetUUID(Device *device, char *uuid, unsigned size) {
     return copy_text(device->uuid, uuid, size);
 }
 
+Result nvmlDeviceGetMinorNumber(Device *device, unsigned *minor) {
+    *minor = device_count - 1 - (device - devices);
+    return SUCCESS;
+}
+
 Result nvmlDeviceGetName(Device *device, char *name, unsigned size) {
     return copy_text("Simulated GPU 80GB", name, size);
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from e2e.sim.gpu import dra
 from e2e.sim.gpu.memory import DEFAULT_STATE_DIR, create_devices, state_dir
 
 SOCKET_NAME = "sim-gpu.sock"
@@ -92,15 +93,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--node", required=True, help="makes the device ids distinct")
     parser.add_argument("--count", type=int, required=True)
+    parser.add_argument("--claimable", type=int, default=0, help="further ones, for DRA")
     parser.add_argument("--library", type=Path, required=True)
     parser.add_argument("--kubelet-dir", type=Path, default="/var/lib/kubelet/device-plugins")
     args = parser.parse_args()
 
     logging.basicConfig(level=logging.INFO)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    devices = create_devices(state_dir(), args.node, args.count)
+    devices = create_devices(state_dir(), args.node, args.count + args.claimable)
     install_library(args.library)
-    asyncio.run(serve(DevicePlugin(devices), args.kubelet_dir))
+
+    async def serve_both() -> None:
+        by_claim = [dra.serve(args.node, devices[args.count :])] if args.claimable else []
+        await asyncio.gather(
+            serve(DevicePlugin(devices[: args.count]), args.kubelet_dir), *by_claim
+        )
+
+    asyncio.run(serve_both())
 
 
 if __name__ == "__main__":

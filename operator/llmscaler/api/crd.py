@@ -90,6 +90,7 @@ def _columns() -> list[Json]:
             "GPUs", "string", '.status.conditions[?(@.type=="GPUsReleased")].reason', priority=1
         ),
         column("URL", "string", ".status.url", priority=1),
+        column("Message", "string", '.status.conditions[?(@.type=="Ready")].message', priority=1),
         column("Age", "date", ".metadata.creationTimestamp"),
     ]
 
@@ -124,7 +125,8 @@ def _structural(schema: Json, definitions: Json) -> Json:
     """Rewrite JSON Schema in the subset that Kubernetes accepts: no references, no unions."""
     node = {key: value for key, value in schema.items() if key != "title" and value is not None}
     if choices := [each for each in node.pop("anyOf", []) if each.get("type") != "null"]:
-        single = choices[0] if len(choices) == 1 else {"x-kubernetes-int-or-string": True}
+        # Kubernetes has no type for a quantity that may be written 0.5.
+        single = choices[0] if len(choices) == 1 else {"x-kubernetes-preserve-unknown-fields": True}
         return _structural({**single, **node}, definitions)
     if reference := node.pop("$ref", None):
         return _structural({**definitions[reference.rpartition("/")[2]], **node}, definitions)

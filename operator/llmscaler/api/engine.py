@@ -2,15 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, StrictFloat, StrictInt
 
-from llmscaler.api import extra_paths, owned_flags
+from llmscaler.api import command_line, extra_paths, owned_flags
 from llmscaler.api.base import Fragment, Model, rules
 from llmscaler.api.extra_paths import ExtraPath
 
 EngineType = Literal["vllm", "sglang", "dynamo", "custom"]
 Word = Annotated[str, Field(max_length=4096)]
-Quantities = dict[str, int | str]
+Quantities = dict[str, StrictInt | StrictFloat | str]
 
 
 _RULES = rules(
@@ -19,6 +19,7 @@ _RULES = rules(
         "engine.image: a custom engine has no default image, so name yours",
     ),
     *(each.rule("self") for each in owned_flags.ALWAYS),
+    *command_line.RULES,
     extra_paths.RULE,
 )
 
@@ -43,7 +44,7 @@ class Resources(Model):
     requests: Quantities | None = None
     """As in a container."""
     limits: Quantities | None = None
-    """As in a container. The GPU limit is added from `gpu`."""
+    """As in a container. The GPU limit comes from `gpu` and the parallel sizes."""
 
 
 class Engine(Model):
@@ -85,4 +86,10 @@ class Engine(Model):
 
     @property
     def pipeline_stages(self) -> int:
-        return self.pipeline_parallel or owned_flags.pipeline_stages(self.args or [], self.type)
+        return self.pipeline_parallel or owned_flags.PIPELINE.size_in(self.args or [], self.type)
+
+    @property
+    def shards(self) -> int:
+        """How many GPUs a rank is split over."""
+        context = owned_flags.PREFILL_CONTEXT.size_in(self.args or [], self.type)
+        return self.tensor_parallel * self.pipeline_stages * context

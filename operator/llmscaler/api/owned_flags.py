@@ -22,6 +22,16 @@ class OwnedFlags:
         applies = engine_type in self.engine_types
         return applies and any(re.match(self.pattern, str(arg)) for arg in args)
 
+    def size_in(self, args: Sequence[str], engine_type: str) -> int:
+        """As a flag asks for it. The last one counts."""
+        size = 1
+        for arg, following in pairwise([*args, ""]):
+            _, equals, value = arg.partition("=")
+            value = value if equals else following
+            if self.is_among([arg], engine_type) and re.fullmatch("[1-9][0-9]?", value):
+                size = int(value)
+        return size
+
     def rule(self, engine: str, unless: str = "") -> tuple[str, str]:
         """In CEL, where `engine` leads to spec.engine."""
         exempt = (unless, f"!({engine}.type in {self.engine_types})", f"!has({engine}.args)")
@@ -72,6 +82,8 @@ PIPELINE = OwnedFlags(
     "-pp|--pp(.si?z?e?)?|--pipeline(.p[arle]*(.s?i?z?e?)?)?",
     "the pipeline stages: remove that flag, and use engine.pipelineParallel",
 )
+# It stays the user's, and only counts towards the GPUs.
+PREFILL_CONTEXT = OwnedFlags(["vllm", "dynamo"], "-pcp|--prefill.context[-_a-z]*", "")
 NODES = OwnedFlags(
     ["vllm", "sglang"],
     "-n|-r|-dpa|-dpb|--(nno[des]*|node.r[ank]*|master.a[dr]*|(dist|nccl).init[-_adr]*"
@@ -85,14 +97,3 @@ def first_among(
 ) -> OwnedFlags | None:
     given = (each for each in (*ALWAYS, *also) if each.is_among(args, engine_type))
     return next(given, None)
-
-
-def pipeline_stages(args: Sequence[str], engine_type: str) -> int:
-    """As a flag asks for them. The last one counts."""
-    stages = 1
-    for arg, following in pairwise([*args, ""]):
-        _, equals, value = arg.partition("=")
-        value = value if equals else following
-        if PIPELINE.is_among([arg], engine_type) and re.fullmatch("[1-9][0-9]?", value):
-            stages = int(value)
-    return stages

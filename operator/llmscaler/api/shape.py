@@ -12,6 +12,7 @@ _SHARDS = f"self.engine.tensorParallel * {_PIPELINE}"
 _HAS_GPUS_PER_RANK = "has(self.gpu.perRank) && self.gpu.perRank > 0"
 _PER_RANK = f"({_HAS_GPUS_PER_RANK} ? self.gpu.perRank : {_SHARDS})"
 _IS_PLAIN = f"{_DATA} * {_PIPELINE} * {_NODES} == 1"
+_MORE_GPUS = f"^({owned_flags.PIPELINE.flags}|{owned_flags.PREFILL_CONTEXT.flags})(=|$)"
 
 RULES = (
     (
@@ -44,6 +45,13 @@ RULES = (
         f"self.engine.type != 'dynamo' || {_DATA} * {_NODES} == 1",
         "a dynamo engine has one rank in one pod, unless it is elastic: remove "
         "engine.dataParallel and engine.nodes",
+    ),
+    (
+        f"!({_HAS_GPUS_PER_RANK}) || self.gpu.perRank >= 2 * self.engine.tensorParallel"
+        " || self.engine.type == 'custom' || !has(self.engine.args) || has(self.podTemplate)"
+        " || self.engine.args.exists(arg, arg.matches('(^|=)1$|[$]'))"
+        f" || self.engine.args.all(arg, !arg.matches('{_MORE_GPUS}'))",
+        "engine.args: a parallelism flag needs more GPUs than gpu.perRank: remove gpu.perRank",
     ),
     owned_flags.PIPELINE.rule(
         "self.engine", unless=f"(!has(self.engine.pipelineParallel) && {_NODES} == 1)"

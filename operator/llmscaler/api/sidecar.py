@@ -7,7 +7,8 @@ from pydantic import AwareDatetime, Field
 from llmscaler.api.base import Json, Model
 from llmscaler.api.engine import EngineType
 from llmscaler.api.gpus import MAX_AGE_SECONDS
-from llmscaler.api.spec import Drain, Elastic, Health, LiveSettings, Probe
+from llmscaler.api.spec import HOUR, Drain, Elastic, Health, LiveSettings, Probe
+from llmscaler.api.status import ApiKey
 from llmscaler.api.traffic import Arrivals, Effort, Target
 
 CONFIG_ENV = "LLMSCALER_CONFIG"
@@ -30,9 +31,9 @@ LINGER_SHARE = 0.75
 # The operator ends a hold when the release times out. The sidecar's own limit is a backstop.
 HOLD_MARGIN_SECONDS = MAX_AGE_SECONDS + 10
 # From 2, an intent may have `settings` and a `deadline`; from 3, `balancing`, `target` and
-# `behind_balancers`. A sidecar echoes only the fields that it knows, and the operator waits for an
-# equal echo.
-PROTOCOL = 3
+# `behind_balancers`; from 4, `keyring` and `adapters`. A sidecar echoes only the fields that it
+# knows, and the operator waits for an equal echo.
+PROTOCOL = 4
 
 SidecarRole = Literal["Engine", "ElasticLeader", "Follower", "Activator", "Balancer"]
 
@@ -68,8 +69,10 @@ class SidecarConfig(Model):
     extra_paths: list[str] | None = None
     # Set on a balancer or an activator: its own progress annotation, which holds its last intent.
     progress_path: str | None = None
-    # Set on a balancer whose engines take their key from a Secret. The file may be missing.
+    # Set where the API key comes from a Secret. The file may be missing.
     api_key_path: str | None = None
+    # The engine serves only once it has the intent's adapters.
+    has_adapters: bool | None = None
 
     def updated(self, settings: LiveSettings | None) -> "SidecarConfig":
         if settings is None:
@@ -103,6 +106,13 @@ class Balancing(Model):
     models: list[Json] = Field(default_factory=list)
 
 
+class Keyring(Model):
+    """The API keys that work beside the one in a pod's own copy of the Secret."""
+
+    keys: list[ApiKey] = Field(default_factory=list)
+    overlap_seconds: int = HOUR
+
+
 class Intent(Model):
     # Rises with each change. It exposes a late or replayed command, and tells a state that
     # answers this intent from one that answered an earlier, equal one.
@@ -125,6 +135,9 @@ class Intent(Model):
     target: Target | None = None
     # To the leader of an engine with several `nodes`: which pod it has lost, and how.
     lost_member: str | None = None
+    keyring: Keyring | None = None
+    # The source of each LoRA adapter, by name.
+    adapters: dict[str, str] | None = None
 
 
 class Load(Model):
@@ -189,6 +202,7 @@ class SidecarState(Model):
     serving: bool = False
     problem: str | None = None
     # The probe in use. A new one takes its place once it has passed; until then, why it fails.
+    # Likewise for the first, once the engine has gone on refusing it.
     probe: Probe | None = None
     probe_problem: str | None = None
     # Since when it has shown no progress, once that is long enough to be suspicious.
@@ -218,6 +232,12 @@ class SidecarState(Model):
     models: list[Json] | None = None
     # It is `behind_balancers`, yet something else has called it in the last ten minutes.
     called_directly: bool = False
+    serving_since: AwareDatetime | None = None
+    # The digest of the key in its copy of the Secret.
+    api_key: str | None = None
+    # Those of ours that the engine has, and why others would not load.
+    adapters: dict[str, str] | None = None
+    adapter_problems: dict[str, str] | None = None
 
     def differs_beyond_load(self, other: "SidecarState | None") -> bool:
         return other is None or vars(self) != vars(other) | {"load": self.load}

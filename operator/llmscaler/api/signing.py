@@ -44,10 +44,9 @@ class Signer:
             serialization.NoEncryption(),
         ).decode()
 
-    def derive(self, purpose: str) -> Ed25519PrivateKey:
-        """A key for another use, which every replica arrives at with nothing more stored."""
-        seed = hmac.digest(self._key.private_bytes_raw(), purpose.encode(), "sha256")
-        return Ed25519PrivateKey.from_private_bytes(seed)
+    def derive(self, purpose: str) -> bytes:
+        """A secret for another use, which every replica arrives at with nothing more stored."""
+        return hmac.digest(self._key.private_bytes_raw(), purpose.encode(), "sha256")
 
     def headers(self, pod_uid: str, claims: Json | None = None) -> dict[str, str]:
         payload = {**(claims or {}), "aud": pod_uid, "exp": int(time.time()) + LIFETIME_SECONDS}

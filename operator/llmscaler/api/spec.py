@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
-from llmscaler.api import names, owned_flags, shape
+from llmscaler.api import names, owned_flags, shape, templates
 from llmscaler.api.base import Fragment, Json, Model, rules
 from llmscaler.api.engine import Engine
 from llmscaler.api.router import Router
@@ -23,7 +23,8 @@ OnLeak = Literal["Report", "Taint"]
 
 class Cache(Model):
     claim_name: str = Field(min_length=1)
-    """A PersistentVolumeClaim that keeps downloaded weights and compiled code between pods."""
+    """A PersistentVolumeClaim that keeps downloaded weights and compiled code between pods. It
+    must be ReadWriteMany or ReadOnlyMany, unless all pods run on one node."""
 
 
 class Release(Model):
@@ -35,7 +36,11 @@ class Release(Model):
 
 class Gpu(Model):
     resource: str = Field("nvidia.com/gpu", min_length=1)
-    """The extended resource to ask for."""
+    """The extended resource to ask for. With a claim, it only says which taint to tolerate and
+    whose exporter to read."""
+    device_class_name: str | None = Field(None, min_length=1, max_length=253)
+    """Asks for the GPUs by a DRA claim of this class, such as gpu.nvidia.com. Needs Kubernetes
+    1.34."""
     per_rank: int | None = Field(None, ge=0, le=64)
     """GPUs for each rank; 0 runs on CPU. Defaults to `engine.tensorParallel` times
     `engine.pipelineParallel`."""
@@ -72,6 +77,29 @@ class Elastic(Model):
     backend: Literal["ray", "mp"] | None = None
     """What runs the ranks. Unset: `ray`, which must be in the image. `mp` works on the stock image
     of vLLM 0.33 or later."""
+
+
+class Adapter(Model):
+    name: str = Field(min_length=1, max_length=128, pattern=r"^\S+$")
+    """What clients give as `model`."""
+    source: str = Field(min_length=1, max_length=512)
+    """A Hugging Face name, or a folder in the engine's container. Give new weights a new one."""
+
+
+class Lora(Model):
+    adapters: list[Adapter] | None = Field(
+        None,
+        max_length=64,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    )
+    """They are loaded and unloaded in the engines that run."""
+
+    @field_validator("adapters")
+    @classmethod
+    def _has_no_name_twice(cls, adapters: list[Adapter] | None) -> list[Adapter] | None:
+        if len({each.name for each in adapters or []}) < len(adapters or []):
+            raise PydanticCustomError("repeated_name", "has one name twice")
+        return adapters
 
 
 class Drain(Model):
@@ -210,6 +238,15 @@ class Autoscaling(Model):
     """With `minReplicas: 0`, how long without a request before the size goes to 0."""
     wake_timeout_seconds: int = Field(600, ge=1, le=DAY)
     """How long a request is held while the model wakes, before it is answered with 503."""
+    activator_pod_template: Fragment | None = None
+    """A pod's `metadata` and `spec`, merged over the activator's. Its container is `activator`.
+    Unset: the labels, pull secrets, tolerations and priority class of `podTemplate`."""
+
+    @field_validator("activator_pod_template")
+    @classmethod
+    def _is_no_engines(cls, template: Json | None) -> Json | None:
+        others = names.ENGINE_CONTAINER, names.BALANCER_CONTAINER
+        return _naming_no_container(template, others, names.ACTIVATOR_CONTAINER)
 
 
 class Service(Model):
@@ -232,12 +269,8 @@ class Balancer(Model):
     @field_validator("pod_template")
     @classmethod
     def _is_no_engines(cls, template: Json | None) -> Json | None:
-        """Our pods are told apart by the names of their containers."""
-        for name in (names.ENGINE_CONTAINER, names.ACTIVATOR_CONTAINER):
-            if _containers(template, name):
-                message = "has a container named {name}: the balancer's is named balancer"
-                raise PydanticCustomError("wrong_container", message, {"name": name})
-        return template
+        others = names.ENGINE_CONTAINER, names.ACTIVATOR_CONTAINER
+        return _naming_no_container(template, others, names.BALANCER_CONTAINER)
 
 
 class NetworkPolicy(Model):
@@ -269,6 +302,8 @@ class Revision(Model):
     elastic: Elastic | None = None
     """Makes ranks members of one engine that is resized in place. Needs a mixture-of-experts
     model."""
+    lora: Lora | None = None
+    """LoRA adapters, for vLLM. Turning it on (`{}` is enough) or off replaces the pods."""
     drain: Drain = Field(default_factory=Drain)
     """How a pod finishes its requests and stops."""
     health: Health = Field(default_factory=Health)
@@ -286,7 +321,7 @@ class Revision(Model):
     def gpus_per_rank(self) -> int:
         if self.gpu.per_rank is not None:
             return self.gpu.per_rank
-        return self.engine.tensor_parallel * self.engine.pipeline_stages
+        return self.engine.shards
 
     @property
     def ranks_per_replica(self) -> int:
@@ -341,6 +376,10 @@ class Spec(Revision):
                 " || self.engine.type == 'vllm'",
                 "only vllm can be resized without Ray: remove elastic.backend",
             ),
+            (
+                "!has(self.lora) || self.engine.type == 'vllm' && !has(self.elastic)",
+                "only a vllm engine that is not elastic can load adapters: remove lora",
+            ),
             owned_flags.IF_ELASTIC.rule("self.engine", unless="!has(self.elastic)"),
             *shape.RULES,
         )
@@ -362,6 +401,8 @@ class Spec(Revision):
     """Routers that are told of each pod once it serves, and again before it drains."""
     network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
     """A NetworkPolicy over the pods."""
+    api_key_overlap_seconds: int | None = Field(None, ge=0, le=30 * DAY)
+    """How long an API key goes on working after its Secret has got another. Unset: an hour."""
     paused: bool = False
     """Stops scaling and rollouts. Pods that are lost are still replaced."""
 
@@ -383,9 +424,10 @@ class Spec(Revision):
     @cached_property
     def revision(self) -> Revision:
         fields = {name: getattr(self, name) for name in Revision.model_fields}
-        # onLeak shapes no pod, so changing it must not replace any.
+        # onLeak and the adapters shape no pod, so changing them must not replace any.
         release = Release(timeout_seconds=self.gpu.release.timeout_seconds)
-        return Revision(**fields | {"gpu": self.gpu.model_copy(update={"release": release})})
+        fields["gpu"] = self.gpu.model_copy(update={"release": release})
+        return Revision(**fields | {"lora": self.lora and Lora()})
 
     @cached_property
     def activator_revision(self) -> Revision | None:
@@ -397,14 +439,19 @@ class Spec(Revision):
         return Revision(
             model=self.model,
             engine=Engine(
-                type=self.engine.type, args=self.engine.args, extra_paths=self.engine.extra_paths
+                type=self.engine.type,
+                args=self.engine.args,
+                extra_paths=self.engine.extra_paths,
+                api_key_secret_ref=self.engine.api_key_secret_ref,
             ),
             gpu=Gpu(per_rank=0),
             drain=Drain(
                 timeout_seconds=timeout, deregistration_seconds=self.drain.deregistration_seconds
             ),
             health=Health(startup_timeout_seconds=self.autoscaling.wake_timeout_seconds),
-            pod_template=self.pod_template,
+            pod_template=self.autoscaling.activator_pod_template
+            or templates.inherited(self.pod_template)
+            or None,
         )
 
     def balancer_revision(self, image: str) -> Revision | None:
@@ -430,13 +477,15 @@ class Spec(Revision):
         )
 
 
-def _containers(template: Json | None, name: str) -> list[Json]:
-    try:
-        return [each for each in (template or {})["spec"]["containers"] if each.get("name") == name]
-    except (LookupError, TypeError, AttributeError):
-        return []
+def _naming_no_container(template: Json | None, others: tuple[str, ...], own: str) -> Json | None:
+    """Our pods are told apart by the names of their containers."""
+    for name in others:
+        if templates.container(template, name):
+            message = "has a container named {name}: the {own}'s is named {own}"
+            raise PydanticCustomError("wrong_container", message, {"name": name, "own": own})
+    return template
 
 
 def _engine_args(template: Json | None) -> list[object]:
-    given = (each.get("args") for each in _containers(template, names.ENGINE_CONTAINER))
-    return [arg for args in given if isinstance(args, list) for arg in args]
+    args = templates.container(template, names.ENGINE_CONTAINER).get("args")
+    return args if isinstance(args, list) else []

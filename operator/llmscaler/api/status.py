@@ -6,6 +6,7 @@ from pydantic import AwareDatetime, Field
 
 from llmscaler.api.base import Json, Model
 from llmscaler.api.explanation import Explanation, Phase
+from llmscaler.api.gpus import DraDevice
 from llmscaler.api.router import Router
 from llmscaler.api.traffic import Costs
 
@@ -15,7 +16,7 @@ Outcome = Literal["Released", "Leaked", "Unverified", "NodeGone"]
 
 class Condition(Model):
     type: str
-    """Ready, Reconciling, Stalled, GPUsReleased or Autoscaling."""
+    """Ready, Reconciling, Stalled, Available, GPUsReleased or Autoscaling."""
     status: Truth
     """Whether it holds."""
     reason: str
@@ -41,6 +42,8 @@ class Leak(Model):
     """Their ids, if the source tells."""
     pod_uid: str
     """The pod that left it behind."""
+    claimed_as: DraDevice | None = None
+    """Set if the pod had it by a claim."""
 
 
 class Verdict(Model):
@@ -206,6 +209,22 @@ class AutoscalingStatus(Model):
     """The latest changes of size, newest last."""
 
 
+class ApiKey(Model):
+    digest: str
+    """Its scrypt hash."""
+    retired_at: AwareDatetime | None = None
+    """Since when no pod has had it from the Secret."""
+
+
+class UnfinishedStart(Model):
+    revision: str
+    """A digest of the spec that was to start."""
+    reason: str
+    """The last reason of `Stalled`, or StartUnfinished."""
+    message: str
+    """What went with it."""
+
+
 class Status(Model):
     """The observed state."""
 
@@ -250,6 +269,12 @@ class Status(Model):
     tried again."""
     failed_placements: list[FailedPlacement] | None = None
     """For each revision, the last engine with several `nodes` that gave its room back."""
+    unfinished_start: UnfinishedStart | None = None
+    """Set while no engine has served since the last was wanted. It outlasts a sleep."""
+    api_keys: list[ApiKey] | None = None
+    """The API keys that work, so that a new pod knows the one before its own."""
+    warnings: list[str] | None = None
+    """What in the spec is accepted, but unlikely to do what was meant."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},

@@ -10,8 +10,9 @@ import typer
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.cli.runner import CommandError
+from llmscaler.kube import device_taints
 from llmscaler.kube.client import STRATEGIC, Kube, KubeError
-from llmscaler.kube.kinds import ANY_PODS, NODES, PODS
+from llmscaler.kube.kinds import ANY_PODS, DEPLOYMENTS, NODES, PODS
 from llmscaler.kube.objects import has_ended
 from llmscaler.state import leak_annotation
 from llmscaler.state.parse import progress_of
@@ -26,12 +27,24 @@ async def cleanup(
     """Does all that it can before it reports what it could not."""
     namespace = None if everywhere else kube.namespace
     problems = []
+    if after_operator and release and await _is_installed(kube, after_operator, release):
+        typer.echo(f"release {release} is still installed, so there is nothing to clean up")
+        return
     if after_operator:
         problems += await _await_operator(kube, after_operator, release, seconds)
     problems += await _free_pods(kube, namespace)
     problems += await _free_nodes(kube, namespace)
     if problems:
         raise CommandError("\n".join(problems))
+
+
+async def _is_installed(kube: Kube, namespace: str, release: str) -> bool:
+    """`helm template | kubectl apply` runs the hook for an uninstall at the install."""
+    try:
+        operator = await kube.get(DEPLOYMENTS, namespace, release)
+    except KubeError:
+        return False
+    return "deletionTimestamp" not in operator["metadata"] and operator["spec"]["replicas"] > 0
 
 
 async def _await_operator(
@@ -118,5 +131,8 @@ async def _free_node(kube: Kube, node: Json, namespace: str | None) -> str | Non
     marked = annotated or leak_annotation.is_tainted(node)
     if not marked or (namespace and kept == entries):
         return None
+    for each in entries:
+        if each.rule and each not in kept:
+            await device_taints.remove(kube, each.rule)
     await kube.patch(NODES, node, leak_annotation.patch(node, kept))
     return "taint kept for leaks of other namespaces" if kept else "taint removed"

@@ -149,6 +149,72 @@ def restart(
 
 
 @app.command()
+def history(
+    name: Name,
+    revision: Annotated[int | None, typer.Option(min=1, help="Print this one's spec.")] = None,
+    namespace: Namespace = None,
+    output: Output = Format.TEXT,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """List the revisions that have served."""
+    from llmscaler.cli.history import history
+
+    on_cluster(kubeconfig, context, namespace, lambda kube: history(kube, name, revision, output))
+
+
+@app.command()
+def undo(
+    name: Name,
+    to_revision: Annotated[
+        int, typer.Option(min=0, help="Defaults to the last other one that has served.")
+    ] = 0,
+    wait: Wait = False,
+    timeout: Timeout = WAIT_SECONDS,
+    namespace: Namespace = None,
+    output: Output = Format.TEXT,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Go back to an earlier revision. The size stays as it is."""
+    from llmscaler.cli.scale import SpecChange
+
+    seconds = timeout if wait else None
+    on_cluster(
+        kubeconfig,
+        context,
+        namespace,
+        lambda kube: SpecChange(kube, name, seconds, output).undo(to_revision),
+    )
+
+
+@app.command()
+def logs(
+    name: Name,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Also pods to come.")] = False,
+    previous: Annotated[
+        bool, typer.Option("--previous", "-p", help="Only the runs that have ended.")
+    ] = False,
+    tail: Annotated[int, typer.Option(min=-1, help="Lines of each run; -1 is all.")] = -1,
+    container: Annotated[
+        str, typer.Option("--container", "-c", help="Or sidecar, balancer or activator.")
+    ] = "engine",
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Print the logs of all engines, with the last run of any that has crashed."""
+    from llmscaler.cli.logs import Logs
+
+    on_cluster(
+        kubeconfig,
+        context,
+        namespace,
+        lambda kube: Logs(kube, container, tail, previous).show(name, follow=follow),
+    )
+
+
+@app.command()
 def render(
     files: Annotated[list[str], typer.Argument(help="YAML or JSON; - is standard input.")],
     namespace: Annotated[

@@ -76,8 +76,9 @@ def node_agent(
     kubelet_socket: Annotated[
         str, typer.Option(help="The kubelet's pod-resources socket.")
     ] = "/var/lib/kubelet/pod-resources/kubelet.sock",
+    idle_mib: Annotated[int, typer.Option(min=0, help="The most that an idle GPU reads.")] = 256,
 ) -> None:
     """Report which GPUs each pod on this node has, and what is on them."""
     from llmscaler.node_agent.main import main
 
-    as_service(lambda: main(pod_uid, public_key, kubelet_socket))
+    as_service(lambda: main(pod_uid, public_key, kubelet_socket, idle_mib))

@@ -1,4 +1,4 @@
-"""`llmscaler scale` and `llmscaler restart`: change the spec, and follow what comes of it."""
+"""`llmscaler scale`, `restart` and `undo`: change the spec, and follow what comes of it."""
 
 import asyncio
 import time
@@ -12,6 +12,7 @@ import typer
 from llmscaler.api import names
 from llmscaler.api.base import Json
 from llmscaler.cli import lookup, output
+from llmscaler.cli.history import History
 from llmscaler.cli.options import Format
 from llmscaler.cli.runner import CommandError
 from llmscaler.cli.status.fetch import current_condition
@@ -22,6 +23,7 @@ from llmscaler.kube.store import key_of
 from llmscaler.state.parse import stored_status
 
 POLL_SECONDS = 0.5
+ATTEMPTS = 5
 # Any other stall may pass by itself, as when a node is added.
 FINAL_STALLS = ("Paused", "InvalidSpec", "HostAccessRefused")
 
@@ -54,6 +56,23 @@ class SpecChange:
             LLM_DEPLOYMENTS, body, {"spec": {"podTemplate": template}}, lock=False
         )
         self._print(f"{_title(body)} is restarting")
+        await self._follow(None)
+
+    async def undo(self, number: int | None) -> None:
+        for attempts_left in reversed(range(ATTEMPTS)):
+            found = await History.fetch(self.kube, self.name)
+            body, entry = found.deployment, found.numbered(number) if number else found.previous()
+            if body["spec"].get("paused"):
+                raise CommandError(f"{_title(body)} is paused: unset spec.paused first")
+            try:
+                await self.kube.replace(LLM_DEPLOYMENTS, body | {"spec": found.spec_at(entry)})
+                break
+            except KubeError as error:
+                # The operator may have written the status meanwhile.
+                if not (error.stale and attempts_left):
+                    raise
+        done = "is already at" if entry == found.current else "is going back to"
+        self._print(f"{_title(body)} {done} revision {entry.number}")
         await self._follow(None)
 
     async def _follow(self, replicas: int | None) -> None:

@@ -58,6 +58,7 @@ class Applier:
                 deps.cache.deployments.put(
                     await deps.kube.replace(kinds.LLM_DEPLOYMENTS, body, "status")
                 )
+                await self._warn(status.warnings or [])
             case do.Scale():
                 await self._scale(action)
             case do.Record():
@@ -108,6 +109,13 @@ class Applier:
     @cached_property
     def _creator(self) -> Creator:
         return Creator(self.deps, self.snapshot, self._owner, self.now)
+
+    async def _warn(self, warnings: list[str]) -> None:
+        deployment = self.snapshot.world.deployment
+        before = (deployment and deployment.status.warnings) or []
+        for warning in (each for each in warnings if each not in before):
+            event = do.Event("SpecWarning", warning, warning=True)
+            await events.publish(self.deps.kube, self._owner, event)
 
     async def _remove_finalizer(self, action: do.RemoveFinalizer) -> None:
         pod = action.pod

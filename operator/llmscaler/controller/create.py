@@ -1,8 +1,9 @@
 """Makes the objects that a deployment owns, and remembers what the API server refuses."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from http import HTTPStatus
 
@@ -12,20 +13,21 @@ from llmscaler.api.redaction import redacted
 from llmscaler.api.sidecar import SidecarConfig
 from llmscaler.api.spec import Revision
 from llmscaler.controller import events
+from llmscaler.controller.claims import claims_gpus
 from llmscaler.controller.dependencies import Dependencies
 from llmscaler.controller.observe import Snapshot
 from llmscaler.controller.rejections import Subject
 from llmscaler.engines import runtime_of
-from llmscaler.engines.runtimes.base import Runtime
 from llmscaler.kube import kinds
 from llmscaler.kube.client import KubeError
 from llmscaler.kube.kinds import Kind
-from llmscaler.manifests import balancer, group, pdb, pod, runtime_token, service
+from llmscaler.manifests import balancer, claims, group, pdb, pod, runtime_token, service
 from llmscaler.manifests.host_access import refusal
 from llmscaler.manifests.network_policy import network_policy
 from llmscaler.manifests.params import Owner, PodParams, PodSettings
 from llmscaler.manifests.revision import controller_revision
 from llmscaler.plan import actions as do
+from llmscaler.state.parse import revision_of
 from llmscaler.state.world import Problem, Rejection, digest
 
 Creation = (
@@ -42,6 +44,9 @@ Creation = (
     | do.SetBalancersBudget
 )
 
+Build = Callable[[PodParams, PodSettings], Json]
+
+KEPT_REVISIONS = 10
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 
 
@@ -56,7 +61,6 @@ class Creator:
         self._failed: set[str] = set()
 
     async def act(self, action: Creation) -> None:  # noqa: C901 (one flat case per action)
-        settings = self._deps.settings
         match action:
             case do.ApplyService(port):
                 await self._apply(kinds.SERVICES, service.service(self._owner, port))
@@ -82,17 +86,17 @@ class Creator:
                 await self._store_revision(revision)
             case do.CreateLeader(revision):
                 params = self._leader(revision)
-                if body := await self._create(params, pod.pod(params, settings)):
+                if body := await self._create(params, pod.pod):
                     for node_rank in range(1, revision.nodes):
                         await self._follow(body, revision, node_rank)
             case do.CreateFollower(leader, node_rank):
                 await self._follow(self._snapshot.pods[leader.name], leader.revision, node_rank)
             case do.CreateActivator(revision):
                 params = self._leader(revision, "-activator")
-                await self._create(params, balancer.activator_pod(params, settings))
+                await self._create(params, balancer.activator_pod)
             case do.CreateBalancer(revision):
                 params = self._leader(revision, "-balancer")
-                await self._create(params, balancer.pod(params, settings))
+                await self._create(params, balancer.pod)
 
     def _leader(self, revision: Revision, suffix: str = "") -> PodParams:
         settings, key = self._deps.settings, self._deps.signer.public_pem
@@ -101,13 +105,9 @@ class Creator:
     async def _follow(self, leader: Json, revision: Revision, node_rank: int) -> None:
         key = self._deps.signer.public_pem
         params = new_follower(self._owner, leader, revision, node_rank, key)
-        manifest = pod.pod(params, self._deps.settings)
-        pod_group = node_rank and group.pod_group(manifest, params, leader["metadata"]["uid"])
-        await self._create(params, manifest, pod_group or None)
+        await self._create(params, pod.pod, leader["metadata"]["uid"])
 
-    async def _create(
-        self, params: PodParams, manifest: Json, pod_group: Json | None = None
-    ) -> Json | None:
+    async def _create(self, params: PodParams, build: Build, leader_uid: str = "") -> Json | None:
         kube, batch = self._deps.kube, digest(params.revision)
         # The rest of a batch would fail in the same way.
         if batch in self._failed:
@@ -118,10 +118,11 @@ class Creator:
             self._reject(batch, "HostAccessRefused", message)
             return None
         with self._recording_rejection(batch, "Pod", params.name):
-            if params.leads and (runtime := runtime_of(params.revision)):
-                await self._ensure_token(runtime)
-            if pod_group:
-                await self._ensure_pod_group(pod_group)
+            manifest = build(params, self._deps.settings)
+            if await claims_gpus(kube, manifest):
+                params = replace(params, template_claims_gpus=True)
+                manifest = build(params, self._deps.settings)
+            await self._ensure_needs(params, manifest, leader_uid)
             try:
                 self._deps.cache.pods.put(body := await kube.create(kinds.PODS, manifest))
             except KubeError as error:
@@ -133,43 +134,38 @@ class Creator:
         return body
 
     async def _store_revision(self, revision: Revision) -> None:
-        kube, store, outdated = (
-            self._deps.kube,
-            self._deps.cache.revisions,
-            self._snapshot.revisions,
-        )
+        kube, store, stored = self._deps.kube, self._deps.cache.revisions, self._snapshot.revisions
         with self._recording_rejection(kinds.REVISIONS, "ControllerRevision"):
-            if self._snapshot.world.revisions[-1:] == (revision,):
-                outdated = outdated[:-1]
-            else:
-                number = 1 + max((each["revision"] for each in outdated), default=0)
-                name = fresh_name(self._owner.name)
-                body = controller_revision(self._owner, name, revision, number)
-                store.put(await kube.create(kinds.REVISIONS, body))
-            for body in outdated:
+            number = 1 + max((each["revision"] for each in stored), default=0)
+            body = controller_revision(self._owner, fresh_name(self._owner.name), revision, number)
+            store.put(await kube.create(kinds.REVISIONS, body))
+            # One that serves again gets a new number, as in a Deployment.
+            others = [each for each in stored if revision_of(each) != revision]
+            kept = others[-(KEPT_REVISIONS - 1) :]
+            for body in (each for each in stored if each not in kept):
                 await kube.delete(kinds.REVISIONS, body)
                 store.remove(body)
 
-    async def _ensure_token(self, runtime: Runtime) -> None:
+    async def _ensure_needs(self, params: PodParams, manifest: Json, leader_uid: str) -> None:
         """Created blind: the operator may not read Secrets outside its own namespace."""
-        secret = runtime_token.secret(self._owner, runtime, secrets.token_hex())
-        await self._ensure(kinds.SECRETS, secret)
-
-    async def _ensure_pod_group(self, body: Json) -> None:
-        try:
-            await self._ensure(kinds.POD_GROUPS, body)
-        except KubeError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            message = (
+        if params.leads and (runtime := runtime_of(params.revision)):
+            secret = runtime_token.secret(self._owner, runtime, secrets.token_hex())
+            await self._ensure(kinds.SECRETS, secret)
+        if template := claims.template(self._owner, params.revision):
+            absent = "gpu.deviceClassName needs the DRA API of Kubernetes 1.34 or later"
+            await self._ensure(kinds.CLAIM_TEMPLATES, template, absent)
+        if params.node_rank and (pod_group := group.pod_group(manifest, params, leader_uid)):
+            absent = (
                 "schedulerName is volcano, but the cluster has no PodGroup API: install Volcano"
             )
-            raise KubeError(message, HTTPStatus.UNPROCESSABLE_ENTITY) from error
+            await self._ensure(kinds.POD_GROUPS, pod_group, absent)
 
-    async def _ensure(self, kind: Kind, body: Json) -> None:
+    async def _ensure(self, kind: Kind, body: Json, if_the_api_is_absent: str = "") -> None:
         try:
             await self._deps.kube.create(kind, body)
         except KubeError as error:
+            if error.status == HTTPStatus.NOT_FOUND and if_the_api_is_absent:
+                raise KubeError(if_the_api_is_absent, HTTPStatus.UNPROCESSABLE_ENTITY) from error
             if error.status != HTTPStatus.CONFLICT:
                 raise
 

@@ -10,6 +10,7 @@ from llmscaler.controller.gpu.readers import GpuReaders
 from llmscaler.controller.gpu.taints import LeakTaints
 from llmscaler.controller.rejections import Rejections
 from llmscaler.controller.sources.demands import Demands
+from llmscaler.controller.sources.pod_events import PodEvents
 from llmscaler.controller.sources.promql_poller import PromQLPoller
 from llmscaler.controller.sources.routers import Routers
 from llmscaler.controller.sources.sidecars import Sidecars
@@ -30,5 +31,6 @@ class Dependencies:
     taints: LeakTaints
     signer: Signer
     settings: PodSettings
+    pod_events: PodEvents
     rejections: Rejections = field(default_factory=Rejections)
     demands: Demands = field(default_factory=Demands)

@@ -20,6 +20,7 @@ from llmscaler.manifests.params import Owner
 from llmscaler.manifests.pod import engine_image
 from llmscaler.manifests.revision import makes_the_same_pod
 from llmscaler.manifests.service import working_port
+from llmscaler.manifests.warnings import spec_warnings
 from llmscaler.plan.routers import routers_of
 from llmscaler.state import parse
 from llmscaler.state.world import LLMDeployment, Node, Pod, PolicyState, Problem, World
@@ -123,7 +124,8 @@ class Observer:
         state = None if has_ended(body) else self.deps.sidecars.state(key, uid)
         pod = parse.pod(body, owner_uid, self.deps.signer.public_pem, state, self.deps.nodes.view)
         revision = self._as_known(pod.revision, parse.engine_image(body), known)
-        return replace(pod, revision=revision, unreachable=self.deps.sidecars.problem(key, uid))
+        unreachable, event = self.deps.sidecars.problem(key, uid), self.deps.pod_events.latest(uid)
+        return replace(pod, revision=revision, unreachable=unreachable, event=event)
 
     def _as_known(self, revision: Revision, image: str | None, known: list[Revision]) -> Revision:
         """So that the planner can compare revisions by equality."""
@@ -137,7 +139,10 @@ class Observer:
         template = deployment.spec.pod_template if deployment.spec else None
         if message := refusal(template, self.deps.settings):
             problem = Problem("HostAccessRefused", message)
-        return replace(deployment, spec=None, invalid=problem) if problem else deployment
+        if problem or deployment.spec is None:
+            return replace(deployment, spec=None, invalid=problem or deployment.invalid)
+        warnings = spec_warnings(deployment.spec, self.deps.settings.template)
+        return replace(deployment, warnings=tuple(warnings))
 
     def _leak_nodes(self, deployment: LLMDeployment | None) -> dict[tuple[str, str], Node]:
         return {

@@ -20,6 +20,7 @@ from llmscaler.controller.gpu.taints import LeakTaints
 from llmscaler.controller.observe import Observer, Snapshot
 from llmscaler.controller.ownership import OwnerRefManager
 from llmscaler.controller.queue import WorkQueue
+from llmscaler.controller.sources.pod_events import PodEvents
 from llmscaler.controller.sources.promql_poller import PromQLPoller
 from llmscaler.controller.sources.routers import Routers
 from llmscaler.controller.sources.sidecars import Sidecars
@@ -46,7 +47,7 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
     ):
         prometheus = Prometheus(settings.prometheus) if settings.prometheus else None
         readers = GpuReaders(settings.gpu_evidence, cache, client, prometheus, signer, tasks)
-        nodes = Nodes(cache, readers, settings.max_tainted_nodes)
+        nodes = Nodes(cache, readers, settings.max_tainted_nodes, settings.departure_taints)
         deps = Dependencies(
             kube=kube,
             cache=cache,
@@ -59,6 +60,7 @@ async def reconcile_forever(kube: Kube, cache: Cache, signer: Signer, settings: 
             taints=LeakTaints(kube, cache, readers, nodes),
             signer=signer,
             settings=settings.pods,
+            pod_events=PodEvents(kube, tasks, on_change=queue.add),
         )
         # Before any pod is judged, or its GPUs would be Unverified for want of a source.
         await readers.discover(kube)
@@ -80,7 +82,7 @@ async def reconcile(key: Key, deps: Dependencies, now: datetime) -> float | None
     snapshot = Observer(deps).observe(key)
     uid = snapshot.deployment["metadata"]["uid"] if snapshot.deployment else None
     snapshot = replace(snapshot, world=deps.demands.with_latency(key, uid, snapshot.world, now))
-    _follow(key, snapshot, deps)
+    _follow(key, snapshot, deps, now)
     if problem := await deps.crd.problem_with(key, snapshot.deployment):
         snapshot = snapshot.without_spec(problem)
     plan = decide(snapshot.world, now)
@@ -90,7 +92,7 @@ async def reconcile(key: Key, deps: Dependencies, now: datetime) -> float | None
     return min(delays, default=None)
 
 
-def _follow(key: Key, snapshot: Snapshot, deps: Dependencies) -> None:
+def _follow(key: Key, snapshot: Snapshot, deps: Dependencies, now: datetime) -> None:
     """Starts and stops what runs beside the loop, so that it tracks what the snapshot names."""
     world = snapshot.world
     spec = world.deployment.spec if world.deployment else None
@@ -99,4 +101,5 @@ def _follow(key: Key, snapshot: Snapshot, deps: Dependencies) -> None:
     deps.rejections.follow(key, snapshot.deployment)
     deps.promql.follow(key, world.answers.keys())
     deps.routers.follow(key, world.routers.keys())
+    deps.pod_events.follow(key, world.pods + world.proxies, now)
     deps.sidecars.follow(key, ips, digest)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile, islice, pairwise, takewhile
 from statistics import fmean
-from typing import Protocol, Self, runtime_checkable
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import httpx
 
@@ -131,6 +131,14 @@ class Gauges:
         )
 
 
+class PoolGauges(NamedTuple):
+    """The names of the gauges by which an InferencePool picks a pod."""
+
+    waiting: str
+    running: str
+    kv_cache: str
+
+
 class Engine(Protocol):
     default_image: str
     api_key_env: str
@@ -138,6 +146,7 @@ class Engine(Protocol):
     fs_group: int | None
     # Whether `gauges` can make anything of its /metrics page.
     has_gauges: bool
+    pool_gauges: PoolGauges | None
     # Paths that clients may reach. Everything else, admin routes above all, is hidden.
     inference_paths: re.Pattern[str]
     # Also reachable, but neither demand nor a reason to delay a drain.
@@ -180,6 +189,19 @@ class HasFrontend(Protocol):
 
     def lacks_worker(self, health: bytes) -> bool:
         """By its /health page: the frontend calls itself healthy even so."""
+
+
+@runtime_checkable
+class HasAdapters(Protocol):
+    """An engine that loads LoRA adapters while it runs."""
+
+    async def adapters(self, client: httpx.AsyncClient) -> dict[str, str]:
+        """The source of each that it has, by name."""
+
+    async def load_adapter(self, client: httpx.AsyncClient, name: str, source: str) -> None:
+        """In the place of any that has the name."""
+
+    async def unload_adapter(self, client: httpx.AsyncClient, name: str) -> None: ...
 
 
 class ElasticEngine(Engine, Protocol):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llmscaler.api import names
 from llmscaler.api.spec import Revision
-from llmscaler.engines.base import NO_PATHS, PROXY_KEY_ENV, Gauges
+from llmscaler.engines.base import NO_PATHS, PROXY_KEY_ENV, Gauges, PoolGauges
 
 
 class Custom:
@@ -14,6 +14,7 @@ class Custom:
     api_key_env = PROXY_KEY_ENV
     fs_group: int | None = None
     has_gauges = False
+    pool_gauges: PoolGauges | None = None
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/[\w-]+(/cancel)?)?|audio/(speech|transcriptions|translations)"

@@ -16,6 +16,7 @@ from llmscaler.engines.base import (
     PROXY_KEY_ENV,
     EngineError,
     Gauges,
+    PoolGauges,
     ResizeBusyError,
     ResizeCapabilities,
     ResizeRefusedError,
@@ -65,6 +66,7 @@ class Dynamo:
     api_key_env = PROXY_KEY_ENV
     fs_group: int | None = 1000
     has_gauges = True
+    pool_gauges: PoolGauges | None = None
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/input_tokens)?|rerank|classify|pooling"

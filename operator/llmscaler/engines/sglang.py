@@ -12,6 +12,7 @@ from llmscaler.engines.base import (
     NO_PATHS,
     PROXY_KEY_ENV,
     Gauges,
+    PoolGauges,
     any_of,
     flag_value,
 )
@@ -25,6 +26,9 @@ class Sglang:
     api_key_env = PROXY_KEY_ENV
     fs_group: int | None = None
     has_gauges = True
+    pool_gauges: PoolGauges | None = PoolGauges(
+        "sglang:num_queue_reqs", "sglang:num_running_reqs", "sglang:token_usage"
+    )
     inference_paths = re.compile(
         r"/v1/(completions|chat/completions|embeddings|messages(/count_tokens)?"
         r"|responses(/[\w-]+(/cancel)?)?|audio/transcriptions|rerank|score)"

@@ -8,6 +8,7 @@ import httpx
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
+from llmscaler.api.engine import Engine
 from llmscaler.api.spec import DAY, Elastic, Revision
 from llmscaler.common.prometheus_text import samples
 from llmscaler.engines.base import (
@@ -16,6 +17,7 @@ from llmscaler.engines.base import (
     RANK_HEADER,
     EngineError,
     Gauges,
+    PoolGauges,
     RankRouting,
     ResizeBusyError,
     ResizeCapabilities,
@@ -39,6 +41,9 @@ class Vllm:
     api_key_env = "VLLM_API_KEY"
     fs_group: int | None = None
     has_gauges = True
+    pool_gauges: PoolGauges | None = PoolGauges(
+        "vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:kv_cache_usage_perc"
+    )
     # Left out on purpose: /invocations, which only repeats these, and the routes under /v1 that
     # change the engine.
     inference_paths = re.compile(
@@ -68,12 +73,13 @@ class Vllm:
         engine = revision.engine
         return [
             *(engine.command or ["vllm", "serve"]),
-            revision.model,
+            f"--model={revision.model}" if _needs_the_flag(engine) else revision.model,
             "--host=127.0.0.1",
             f"--port={names.ENGINE_PORT}",
             f"--tensor-parallel-size={engine.tensor_parallel}",
             *(_elastic_flags(revision.elastic) if revision.elastic else []),
             *_shape_flags(revision, node_rank),
+            *["--enable-lora"] * (revision.lora is not None),
             *(engine.args or []),
         ]
 
@@ -83,6 +89,8 @@ class Vllm:
         if any(re.match(r"--kv[-_]tr", arg) for arg in revision.engine.args or []):
             # Other pods are told to call this address, which defaults to localhost.
             values["VLLM_NIXL_SIDE_CHANNEL_HOST"] = POD_IP
+        if revision.lora is not None:
+            values["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         return values
 
     def served_models(self, revision: Revision) -> list[str]:
@@ -116,6 +124,21 @@ class Vllm:
         )
         counters = by_rank("vllm:prompt_tokens_total") + generated
         return Gauges.over_ranks(waiting, kv_cache, counters, running, [n for _, n in generated])
+
+    async def adapters(self, client: httpx.AsyncClient) -> dict[str, str]:
+        cards = (await client.get("/v1/models")).raise_for_status().json()["data"]
+        return {card["id"]: card["root"] for card in cards if card.get("parent")}
+
+    async def load_adapter(self, client: httpx.AsyncClient, name: str, source: str) -> None:
+        body = {"lora_name": name, "lora_path": source, "load_inplace": True}
+        response = await client.post("/v1/load_lora_adapter", json=body, timeout=None)
+        if not response.is_success:
+            raise EngineError(f"the engine answered {response.status_code}: {response.text[:300]}")
+
+    async def unload_adapter(self, client: httpx.AsyncClient, name: str) -> None:
+        response = await client.post("/v1/unload_lora_adapter", json={"lora_name": name})
+        if response.status_code != httpx.codes.NOT_FOUND:
+            response.raise_for_status()
 
     def resize_settings(self, args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
         found = {name: env.get(name) for name in (_OWN_DRAIN_ENV, _V2_RUNNER_ENV)}
@@ -170,6 +193,13 @@ class Vllm:
 
     def turned_away_by_resize(self, body: bytes) -> bool:
         return b"The model is currently scaling" in body
+
+
+def _needs_the_flag(engine: Engine) -> bool:
+    """As a Python module it ignores a bare model, and serves a default one."""
+    command = " ".join(engine.command or [])
+    has_flag = re.search(r"--model(=|\s|$)", " ".join([command, *(engine.args or [])]))
+    return bool(re.search(r"vllm[./]entrypoints[./]\S*api_server", command)) and not has_flag
 
 
 def _capabilities(release: tuple[int, int], settings: Mapping[str, str]) -> ResizeCapabilities:

@@ -12,6 +12,7 @@ ListPods = Callable[[str | None, str], Awaitable[tuple[list[Json], object]]]
 
 @dataclass(frozen=True)
 class RunningPod:
+    namespace: str
     name: str
     ip: str
 
@@ -33,7 +34,9 @@ async def find_exporters(
 ) -> ExporterPods:
     # Confined to one namespace, the operator may look elsewhere only where the settings point.
     return {
-        (name, pod["spec"]["nodeName"]): RunningPod(pod["metadata"]["name"], pod["status"]["podIP"])
+        (name, pod["spec"]["nodeName"]): RunningPod(
+            pod["metadata"]["namespace"], pod["metadata"]["name"], pod["status"]["podIP"]
+        )
         for name, exporter in settings.exporters.items()
         for selector in exporter.selectors
         for pod in (await list_pods(exporter.namespace or watched_namespace, selector))[0]

@@ -9,7 +9,6 @@ from llmscaler.api import gpus, names
 from llmscaler.api.gpus import GpuReport
 from llmscaler.api.signing import Signer
 
-RESOURCES = "nvidia.com/"
 TIMEOUT = httpx.Timeout(20, connect=3)
 
 

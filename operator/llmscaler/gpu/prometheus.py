@@ -25,7 +25,13 @@ class ExporterInPrometheus:
             found = await self.prometheus.query(self._query())
         except QueryError as error:
             return series.report(self.exporter, [], max_age, str(error))
-        return series.report(self.exporter, [(each.labels, each.value) for each in found], max_age)
+        targets = {_target(e.labels): e.labels for e in found if e.labels.get("__name__") == "up"}
+        pairs = [
+            (_without_own_pod(each.labels, targets.get(_target(each.labels))), each.value)
+            for each in found
+            if each.labels.get("__name__") != "up"
+        ]
+        return series.report(self.exporter, pairs, max_age)
 
     def _query(self) -> str:
         selectors = (
@@ -33,7 +39,20 @@ class ExporterInPrometheus:
             for metric in self.exporter.metrics
             for label in self.exporter.node_labels
         )
-        return " or ".join(
+        fresh = " or ".join(
             f"({each} and time() - timestamp({each}) <= {MAX_SAMPLE_AGE_SECONDS})"
             for each in selectors
         )
+        return f"{fresh} or (up and on(job, instance) ({fresh}))"
+
+
+def _target(labels: series.Labels) -> tuple[str | None, str | None]:
+    return labels.get("job"), labels.get("instance")
+
+
+def _without_own_pod(labels: series.Labels, target: series.Labels | None) -> series.Labels:
+    """Prometheus adds the name of the pod that it has scraped, which owns no GPU."""
+    # With no `up` series, any pod may be that one.
+    own = target if target is not None else {"pod": labels.get("pod", "")}
+    names_of_pods = ("pod", "pod_name")
+    return {k: v for k, v in labels.items() if k not in names_of_pods or v != own.get(k)}

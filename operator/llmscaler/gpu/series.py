@@ -19,10 +19,12 @@ def report(
 ) -> GpuReport:
     used: dict[str, int] = {}
     shared: set[str] = set()
+    aliases: dict[str, list[str]] = {}
     allocations = {}
     for labels, value in series:
         if not (device := _device_id(exporter, labels)):
             continue
+        aliases[device] = _aliases(exporter, labels)
         if pod := _first(labels, exporter.pod_labels):
             namespace = _first(labels, exporter.namespace_labels)
             allocations[namespace, pod, device] = Allocation(
@@ -37,7 +39,8 @@ def report(
             )
     return GpuReport(
         devices=[
-            Device(id=name, used_mib=mib, shared=name in shared) for name, mib in used.items()
+            Device(id=name, aliases=aliases[name], used_mib=mib, shared=name in shared)
+            for name, mib in used.items()
         ],
         allocations=list(allocations.values()),
         max_age_seconds=max_age_seconds,
@@ -52,6 +55,11 @@ def _device_id(exporter: Exporter, labels: Labels) -> str:
     device = _first(labels, exporter.id_labels)
     partition = labels.get(exporter.partition_label or "")
     return f"{device}/{partition}" if device and partition else device
+
+
+def _aliases(exporter: Exporter, labels: Labels) -> list[str]:
+    ending = f"/gi{part}" if (part := labels.get(exporter.partition_label or "")) else ""
+    return [labels[name] + ending for name in exporter.alias_labels if labels.get(name)]
 
 
 def _first(labels: Labels, names: Sequence[str]) -> str:

@@ -5,17 +5,22 @@ from typing import Any
 from pydantic import ConfigDict, Field, field_validator
 
 from llmscaler.api.base import Json, Model
+from llmscaler.api.gpus import IDLE_MIB
 
 MIB = 2**20
 
 PRESETS: dict[str, Json] = {
     "dcgm": {
         "resourcePrefix": "nvidia.com/",
-        # Under gpu-operator, and from the exporter's own chart.
-        "selectors": ["app=nvidia-dcgm-exporter", "app.kubernetes.io/name=dcgm-exporter"],
+        # Under gpu-operator; from the exporter's own chart, and on GKE.
+        "selectors": [
+            "app=nvidia-dcgm-exporter",
+            "app.kubernetes.io/name in (dcgm-exporter,gke-managed-dcgm-exporter)",
+        ],
         "port": 9400,
         "metrics": ["DCGM_FI_DEV_FB_USED"],
         "idLabels": ["UUID", "uuid"],
+        "aliasLabels": ["gpu", "device"],
         "partitionLabel": "GPU_I_ID",
         "sharerLabel": "vgpu",
     },
@@ -57,6 +62,8 @@ class Exporter(Model):
     metrics: list[str] = Field(min_length=1)
     bytes_per_unit: int = MIB
     id_labels: list[str] = Field(min_length=1)
+    # Each of these holds another name for the device.
+    alias_labels: tuple[str, ...] = ()
     partition_label: str | None = None
     # Marks a series that gives one pod's part of a shared device, beside the device's total.
     sharer_label: str | None = None
@@ -65,7 +72,7 @@ class Exporter(Model):
     namespace_labels: tuple[str, ...] = ("exported_namespace", "pod_namespace", "namespace")
     node_labels: tuple[str, ...] = ("hostname", "Hostname", "node")
     refresh_seconds: int = Field(30, ge=0)
-    idle_mib: int = Field(256, ge=0)
+    idle_mib: int = Field(IDLE_MIB, ge=0)
 
 
 class EvidenceSettings(Model):

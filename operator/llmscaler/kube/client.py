@@ -1,27 +1,25 @@
 """Requests to the API server. The client library's models cost five times as much as dicts."""
 
-import asyncio
 import json
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 import aiohttp
-import yaml
-from kubernetes.aio import client, config
+from kubernetes.aio import client
 from pydantic_core import from_json
 
 from llmscaler.api.base import Json
 from llmscaler.kube.kinds import Kind
 from llmscaler.kube.kubeconfig import Access
+from llmscaler.kube.login import LoginError, log_in
 
 TIMEOUT_SECONDS = 10
+LIST_TIMEOUT_SECONDS = 60
 # A page of pods takes a tenth of a MiB for each while it is parsed, and holds up the loop.
 PAGE_SIZE = 100
-OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
@@ -33,9 +31,10 @@ _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSA
 class KubeError(Exception):
     """A request failed. With no `status` it got no answer, and may have been carried out."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: int = 0) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
 
     @property
     def stale(self) -> bool:
@@ -60,6 +59,8 @@ class Kube:
     @asynccontextmanager
     async def connect(cls, access: Access | None = None) -> AsyncIterator["Kube"]:
         access, settings = access or Access(), client.Configuration()
+        # From Python 3.13 on, it would refuse the CA of an older EKS cluster, as kubectl does not.
+        settings.disable_strict_ssl_verification = True
         namespace = await _log_in(access, settings)
         async with client.ApiClient(settings) as api:
             yield cls(api, access, access.namespace or namespace)
@@ -80,6 +81,34 @@ class Kube:
             "token": token.strip() or None,
         }
 
+    @property
+    def tls_server_name(self) -> str | None:
+        name: str | None = self._api.configuration.tls_server_name
+        return name
+
+    async def lines(self, path: str, query: Json | None = None) -> AsyncIterator[bytes]:
+        """Of a log or a page of metrics, for as long as they come."""
+        _, url, headers, _, _ = await self._api.param_serialize(
+            "GET", path, query_params=list((query or {}).items()), auth_settings=["BearerToken"]
+        )
+        timeout = aiohttp.ClientTimeout(connect=TIMEOUT_SECONDS)
+        try:
+            answer = await self._api.call_api("GET", url, headers, _request_timeout=timeout)
+            async with answer.response as response:
+                if not response.ok:
+                    is_ours = response.content_type == "application/json"
+                    message = (await response.json()).get("message") if is_ours else None
+                    raise KubeError(message or f"{path}: {response.reason}", response.status)
+                rest = b""
+                async for piece in response.content.iter_any():
+                    *whole, rest = (rest + piece).split(b"\n")
+                    for line in whole:
+                        yield line
+                if rest:
+                    yield rest
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise KubeError(f"GET {path} got no answer: {error}") from error
+
     async def read(self, path: str) -> Json:
         """For what is not an object: the version, or a pod's page through the proxy."""
         return await self._request("GET", path)
@@ -93,20 +122,28 @@ class Kube:
         namespace: str | None = None,
         selector: str | None = None,
         compact: Callable[[Json], Json] = lambda body: body,
+        *,
+        fields: str = "",
+        from_cache: bool = False,
     ) -> tuple[list[Json], int]:
-        """Every object, and the resource version at which that was so."""
+        """Every object, and the resource version at which that was so.
+
+        The API server's cache spares etcd a scan, but may lag, and gives all in one page.
+        """
         labels = ",".join(filter(None, (kind.selector, selector)))
-        query: Json = {"limit": PAGE_SIZE, "labelSelector": labels}
+        query: Json = {"limit": PAGE_SIZE, "labelSelector": labels, "fieldSelector": fields}
+        query |= {"resourceVersion": "0"} if from_cache else {}
         items: list[Json] = []
         while True:
             page = await self._request("GET", kind.path(namespace), query=query)
             items += map(compact, page.pop("items"))
             if not (token := page["metadata"].get("continue")):
                 return items, int(page["metadata"]["resourceVersion"])
+            query.pop("resourceVersion", None)
             query["continue"] = token
 
     async def create(self, kind: Kind, body: Json) -> Json:
-        path = kind.path(body["metadata"]["namespace"])
+        path = kind.path(body["metadata"].get("namespace"))
         return await self._request("POST", path, body, query=_STRICT)
 
     async def replace(self, kind: Kind, body: Json, subresource: str = "") -> Json:
@@ -163,22 +200,23 @@ class Kube:
             header_params={"Accept": "application/json", "Content-Type": content_type},
             auth_settings=["BearerToken"],
         )
+        seconds = LIST_TIMEOUT_SECONDS if "limit" in (query or {}) else TIMEOUT_SECONDS
         try:
             response = await self._api.call_api(
-                method, url, headers, body, _request_timeout=TIMEOUT_SECONDS
+                method, url, headers, body, _request_timeout=seconds
             )
             content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error) or f"none within {TIMEOUT_SECONDS} s"
+            cause = str(error) or f"none within {seconds} s"
             raise KubeError(f"{method} {path} got no answer: {cause}") from error
+        asked = response.response.headers.get("Retry-After", "")
+        failure = partial(KubeError, status=response.status, retry_after=_whole(asked))
         try:
             answer: Json = _parsed(content)
         except (ValueError, RecursionError):
-            raise KubeError(
-                f"{method} {path} answered {response.status}", response.status
-            ) from None
+            raise failure(f"{method} {path} answered {response.status}") from None
         if response.status >= HTTPStatus.BAD_REQUEST:
-            raise KubeError(answer.get("message", response.reason), response.status)
+            raise failure(answer.get("message", response.reason))
         return answer
 
 
@@ -192,6 +230,10 @@ async def or_none(request: Awaitable[Json]) -> Json | None:
         raise
 
 
+def _whole(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
+
+
 def _parsed(content: bytes) -> Any:
     try:
         return from_json(content)
@@ -201,24 +243,10 @@ def _parsed(content: bytes) -> Any:
 
 
 async def _log_in(access: Access, settings: client.Configuration) -> str:
-    """Fills in the settings, and returns the default namespace."""
     try:
-        if access.in_cluster:
-            config.load_incluster_config(settings)
-            return (await asyncio.to_thread(OWN_NAMESPACE.read_text)).strip()
-        if not (files := access.files()):
-            raise KubeError(f"there is no kubeconfig at {access.paths}")
-        if not (context := access.context_name()):
-            raise KubeError(f"{access.paths} has no current context: name one with --context")
-        loader = await config.load_kube_config(
-            os.pathsep.join(map(str, files)), context, settings, persist_config=False
-        )
-    except (yaml.YAMLError, AttributeError, LookupError, TypeError) as error:
-        # Their text could quote a credential.
-        raise KubeError(f"{access.paths} is not a kubeconfig") from error
-    except (config.ConfigException, OSError) as error:
-        raise KubeError(f"cannot log in: {error}") from error
-    return str(loader.current_context["context"].get("namespace") or "default")
+        return await log_in(access, settings)
+    except LoginError as error:
+        raise KubeError(str(error)) from error
 
 
 def _path_of(kind: Kind, body: Json, subresource: str = "") -> str:

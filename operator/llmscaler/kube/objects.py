@@ -13,6 +13,13 @@ def is_ready(pod: Json) -> bool:
     return ready and "deletionTimestamp" not in pod["metadata"]
 
 
+def unready_since(pod: Json) -> datetime:
+    metadata, conditions = pod["metadata"], pod.get("status", {}).get("conditions", [])
+    times = (each.get("lastTransitionTime") for each in conditions if each["type"] == "Ready")
+    since = metadata.get("deletionTimestamp") or next(times, None) or metadata["creationTimestamp"]
+    return datetime.fromisoformat(since)
+
+
 def has_ended(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 

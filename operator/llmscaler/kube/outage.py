@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from http import HTTPStatus
 
 from llmscaler.kube.client import Kube, KubeError
 
@@ -26,7 +27,11 @@ class OutageMonitor:
             try:
                 await kube.read("/version")
                 last_answer = time.monotonic()
-            except KubeError:
+            except KubeError as error:
+                if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                    last_answer = time.monotonic()
+                    await asyncio.sleep(max(error.retry_after, POLL_SECONDS))
+                    continue
                 away = time.monotonic() - last_answer
                 grace = min(MIN_GRACE_SECONDS + 3 * away, MAX_GRACE_SECONDS)
                 self._over_at = max(self._over_at, time.monotonic() + grace)

@@ -47,8 +47,11 @@ class Store:
         held = self._objects.get(key_of(body))
         if held and version_of(held) == version_of(body):
             return held
-        # A third of a pod's size, and of no use to us.
-        body["metadata"].pop("managedFields", None)
+        # A third of a pod's size. Only who has scaled an object is of use to us.
+        if managers := body["metadata"].pop("managedFields", None):
+            body["metadata"]["managedFields"] = [
+                e for e in managers if e.get("subresource") == "scale"
+            ]
         self._trim(body)
         return body
 

@@ -2,14 +2,15 @@
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.api.sidecar import SidecarConfig
+from llmscaler.api.sidecar import SidecarConfig, SidecarRole
+from llmscaler.api.templates import inherited
 from llmscaler.engines import ENGINES
-from llmscaler.manifests import sidecar_container
+from llmscaler.manifests import env, platforms, sidecar_container
 from llmscaler.manifests.merge import merge
 from llmscaler.manifests.params import PodParams, PodSettings
 from llmscaler.manifests.pod import GRACE_MARGIN_SECONDS
 
-PROGRESS_FOLDER, API_KEY_FOLDER = "/etc/llmscaler-progress", "/etc/llmscaler-api-key"
+PROGRESS_FOLDER = "/etc/llmscaler-progress"
 # With any of these, it would be taken for an engine or be sent requests too soon.
 _ENGINE_LABELS = (names.DEPLOYMENT_LABEL, names.ENGINE_LABEL, names.ROLE_LABEL, names.SERVICE_LABEL)
 # A balancer takes its open replies with it, so it keeps off these nodes where there are others.
@@ -27,7 +28,8 @@ def pod(params: PodParams, settings: PodSettings) -> Json:
     labels = {names.BALANCER_LABEL: params.owner.name}
     spread = {
         "topologyKey": "kubernetes.io/hostname",
-        "maxSkew": 1,
+        # With 1, the scheduler would weigh this as much as keeping off spot nodes.
+        "maxSkew": 3,
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": labels},
     }
@@ -39,41 +41,30 @@ def pod(params: PodParams, settings: PodSettings) -> Json:
             "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
         },
     }
-    body = merge(_defaults(name, settings), {"spec": placement})
-    body = merge(merge(body, _inherited(settings.template)), revision.pod_template or {})
-    config = sidecar_container.config(params, "Balancer")
-    if key := revision.engine.api_key_secret_ref:
-        # If it is missing, the engines' pods say so.
-        secret = {
-            "secretName": key.name,
-            "items": [{"key": key.key, "path": "key"}],
-            "optional": True,
-        }
-        body = merge(body, _mounting(name, API_KEY_FOLDER, {"secret": secret}))
-        config = config.model_copy(update={"api_key_path": f"{API_KEY_FOLDER}/key"})
-    return _with_essentials(body, params, name, labels, config)
+    body = merge(_defaults(name, params, settings), {"spec": placement})
+    body = merge(merge(body, inherited(settings.template)), revision.pod_template or {})
+    return _with_essentials(body, params, name, labels, _config(params, "Balancer"))
 
 
 def activator_pod(params: PodParams, settings: PodSettings) -> Json:
     name, revision = names.ACTIVATOR_CONTAINER, params.revision
-    inherited = _inherited(merge(settings.template, revision.pod_template or {}))
+    body = merge(_defaults(name, params, settings), inherited(settings.template))
+    body = merge(body, revision.pod_template or {})
     served_model = ENGINES[revision.engine.type].served_models(revision)[0]
-    config = sidecar_container.config(params, "Activator")
-    config = config.model_copy(update={"served_model": served_model})
+    config = _config(params, "Activator").model_copy(update={"served_model": served_model})
     labels = {names.ACTIVATOR_LABEL: params.owner.name}
-    return _with_essentials(
-        merge(_defaults(name, settings), inherited), params, name, labels, config
-    )
+    return _with_essentials(body, params, name, labels, config)
 
 
-def _defaults(name: str, settings: PodSettings) -> Json:
+def _defaults(name: str, params: PodParams, settings: PodSettings) -> Json:
     return {
+        **platforms.defaults(params),
         "spec": {
             "containers": [sidecar_container.defaults(settings, name)],
             "imagePullSecrets": settings.image_pull_secrets,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-        }
+        },
     }
 
 
@@ -108,24 +99,18 @@ def _with_essentials(
     progress = {"fieldPath": f"metadata.annotations['{names.PROGRESS_ANNOTATION}']"}
     source = {"downwardAPI": {"items": [{"path": "progress.json", "fieldRef": progress}]}}
     body = merge(body, {"metadata": {"labels": dict.fromkeys(_ENGINE_LABELS)}})
-    return merge(merge(body, ours), _mounting(name, PROGRESS_FOLDER, source))
+    body = merge(body, ours)
+    key = sidecar_container.api_key_source(params, _key_env(params))
+    for folder, each in {PROGRESS_FOLDER: source, sidecar_container.API_KEY_FOLDER: key}.items():
+        if each:
+            body = merge(body, sidecar_container.mounting("containers", name, folder, each))
+    return platforms.adapted(body)
 
 
-def _mounting(container: str, folder: str, source: Json) -> Json:
-    name = folder.removeprefix("/etc/")
-    mount = {"name": name, "mountPath": folder, "readOnly": True}
-    containers = [{"name": container, "volumeMounts": [mount]}]
-    return {"spec": {"containers": containers, "volumes": [{"name": name, **source}]}}
+def _config(params: PodParams, role: SidecarRole) -> SidecarConfig:
+    return sidecar_container.config(params, role, _key_env(params))
 
 
-def _inherited(template: Json) -> Json:
-    """What policies, registries and taints go by. The rest would tie it to a GPU node."""
-    sections = {
-        "metadata": ("labels",),
-        "spec": ("imagePullSecrets", "tolerations", "priorityClassName"),
-    }
-    return {
-        name: {field: section[field] for field in fields if field in section}
-        for name, fields in sections.items()
-        if isinstance(section := template.get(name), dict)
-    }
+def _key_env(params: PodParams) -> list[Json]:
+    engine = params.revision.engine
+    return env.from_secret(ENGINES[engine.type].api_key_env, engine.api_key_secret_ref)

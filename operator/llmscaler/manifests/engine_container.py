@@ -20,8 +20,11 @@ def defaults(params: PodParams) -> Json:
     """What a podTemplate may change."""
     revision = params.revision
     resources = revision.engine.resources.to_dict() if revision.engine.resources else {}
-    if revision.gpus_per_pod:
-        resources = merge(resources, {"limits": {revision.gpu.resource: revision.gpus_per_pod}})
+    if params.has_gpus:
+        # Kubernetes takes the request from the limit, and refuses any other.
+        ours = {"limits": params.gpu_limit or None, "requests": None}
+        resources = merge(resources, {k: {revision.gpu.resource: v} for k, v in ours.items()})
+        resources = {kind: amounts for kind, amounts in resources.items() if amounts}
     mounts = [
         {"name": "shm", "mountPath": "/dev/shm"},
         {"name": POD_CACHE, "mountPath": POD_CACHE_PATH},
@@ -97,7 +100,7 @@ def _env(params: PodParams) -> list[Json]:
     ]
     if revision.cache:
         values["HF_HOME"] = CACHE_PATH
-    if not revision.gpus_per_pod:
+    if not params.has_gpus:
         # CUDA images ask for every GPU of the node unless told otherwise.
         values["NVIDIA_VISIBLE_DEVICES"] = "void"
     if runtime := runtime_of(revision):

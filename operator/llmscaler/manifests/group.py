@@ -49,7 +49,7 @@ def pod_group(pod: Json, params: PodParams, leader_uid: str) -> Json | None:
     owner = {"apiVersion": "v1", "kind": "Pod", "name": params.engine, "uid": leader_uid}
     spec = {
         "minMember": revision.nodes,
-        "minResources": {revision.gpu.resource: revision.gpus_per_pod * revision.nodes or None},
+        "minResources": {revision.gpu.resource: params.gpu_limit * revision.nodes or None},
         "queue": pod["metadata"]["annotations"].get(_VOLCANO_QUEUE),
         "priorityClassName": pod["spec"].get("priorityClassName"),
     }

@@ -12,12 +12,14 @@ _MERGE_KEYS = {
     "env": "name",
     "volumes": "name",
     "imagePullSecrets": "name",
+    "resourceClaims": "name",
+    "claims": "name",
     "volumeMounts": "mountPath",
     "ports": "containerPort",
     "readinessGates": "conditionType",
 }
 # Items that hold one of several sources, so that half of each would be invalid.
-_REPLACED_ITEMS = {"env", "volumes", "volumeMounts"}
+_REPLACED_ITEMS = {"env", "volumes", "volumeMounts", "resourceClaims"}
 _APPENDED_LISTS = {"tolerations", "finalizers"}
 _REPLACED_FIELDS = {"preStop", "startupProbe", "readinessProbe"}
 _REFERENCE = re.compile(r"\$\(([^()]+)\)")

@@ -28,7 +28,7 @@ class Owner:
 
     @property
     def controller(self) -> Json:
-        return {**self.reference, "controller": True}
+        return {**self.reference, "controller": True, "blockOwnerDeletion": True}
 
     def metadata(self, name: str, labels: dict[str, str] | None = None) -> Json:
         return {
@@ -66,6 +66,17 @@ class PodParams:
     # Set on a follower: the first in an elastic engine, the second in one with several nodes.
     leader_ip: str | None = None
     node_rank: int = 0
+    # A claim in its podTemplate is for GPUs.
+    template_claims_gpus: bool = False
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.revision.gpus_per_pod > 0 or self.template_claims_gpus
+
+    @property
+    def gpu_limit(self) -> int:
+        is_by_claim = self.template_claims_gpus or self.revision.gpu.device_class_name
+        return 0 if is_by_claim else self.revision.gpus_per_pod
 
     @property
     def leads(self) -> bool:

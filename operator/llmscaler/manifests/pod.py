@@ -5,7 +5,7 @@ from llmscaler.api.base import Json
 from llmscaler.api.sidecar import HOLD_MARGIN_SECONDS
 from llmscaler.api.spec import LiveSettings, Revision
 from llmscaler.engines import ENGINES
-from llmscaler.manifests import engine_container, group, sidecar_container
+from llmscaler.manifests import claims, engine_container, group, platforms, sidecar_container
 from llmscaler.manifests.merge import merge
 from llmscaler.manifests.params import PodParams, PodSettings
 
@@ -13,9 +13,14 @@ GRACE_MARGIN_SECONDS = HOLD_MARGIN_SECONDS + 5
 
 
 def pod(params: PodParams, settings: PodSettings) -> Json:
-    defaults = merge(_defaults(params, settings), settings.template)
-    customised = merge(defaults, params.revision.pod_template or {})
-    return group.as_member(merge(customised, _essentials(params, _engine_env(customised))), params)
+    defaults = merge(_defaults(params, settings), platforms.defaults(params))
+    customised = merge(merge(defaults, settings.template), params.revision.pod_template or {})
+    whole = merge(customised, _essentials(params, _engine_env(customised)))
+    if key := sidecar_container.api_key_source(params, _engine_env(customised)):
+        where = "initContainers", names.SIDECAR_CONTAINER, sidecar_container.API_KEY_FOLDER
+        whole = merge(whole, sidecar_container.mounting(*where, key))
+    whole = claims.with_our_claim(whole, params.owner, params.revision)
+    return platforms.adapted(group.as_member(whole, params))
 
 
 def engine_image(revision: Revision, settings: PodSettings) -> str:
@@ -53,7 +58,7 @@ def _defaults(params: PodParams, settings: PodSettings) -> Json:
             "volumes": volumes,
             "securityContext": security,
             "imagePullSecrets": settings.image_pull_secrets,
-            "tolerations": [toleration] if revision.gpus_per_pod else [],
+            "tolerations": [toleration] if params.has_gpus else [],
             "automountServiceAccountToken": False,
             # A Service named "vllm" would otherwise set VLLM_PORT, which vLLM reads.
             "enableServiceLinks": False,
@@ -82,7 +87,7 @@ def _essentials(params: PodParams, engine_env: list[Json]) -> Json:
         "metadata": {
             **params.metadata(labels),
             # It cannot be added once a deletion has begun.
-            "finalizers": [names.FINALIZER] if revision.gpus_per_pod else [],
+            "finalizers": [names.FINALIZER] if params.has_gpus else [],
         },
         "spec": {
             "initContainers": [sidecar_container.essentials(params, engine_env)],

@@ -14,11 +14,12 @@ LAUNCHER_PATH = f"{names.SHARED_PATH}/launcher.py"
 KEY_MOUNT = {"name": "llmscaler-key", "mountPath": "/etc/llmscaler", "readOnly": True}
 PUBLIC_KEY_PATH = "/etc/llmscaler/public.pem"
 LEADER_IP_PATH = "/etc/llmscaler/leader-ip"
+API_KEY_FOLDER = "/etc/llmscaler-api-key"
 
 START_SECONDS = 300
 AWAIT_START = ["python", "-m", "llmscaler.sidecar.await_start"]
 
-SHARED_VOLUME = {"name": SHARED_MOUNT["name"], "emptyDir": {}}
+SHARED_VOLUME = {"name": SHARED_MOUNT["name"], "emptyDir": {"medium": "Memory"}}
 
 
 def key_volume(params: PodParams) -> Json:
@@ -27,6 +28,25 @@ def key_volume(params: PodParams) -> Json:
     fields |= {"leader-ip": group.LEADER_IP_FIELD} if params.revision.nodes > 1 else {}
     items = [{"path": path, "fieldRef": {"fieldPath": field}} for path, field in fields.items()]
     return {"name": KEY_MOUNT["name"], "downwardAPI": {"items": items}}
+
+
+def api_key_source(params: PodParams, engine_env: list[Json]) -> Json | None:
+    """A volume of the Secret that the engine has its key from. Unlike a variable, it is renewed."""
+    name = ENGINES[params.revision.engine.type].api_key_env
+    sources = (each.get("valueFrom") for each in engine_env if each.get("name") == name)
+    reference = next((each.get("secretKeyRef") for each in sources if isinstance(each, dict)), None)
+    if not (params.leads and isinstance(reference, dict)):
+        return None
+    items = [{"key": reference.get("key"), "path": "key"}]
+    # If it is missing, the engine's container says so.
+    return {"secret": {"secretName": reference.get("name"), "items": items, "optional": True}}
+
+
+def mounting(kind: str, container: str, folder: str, source: Json) -> Json:
+    name = folder.removeprefix("/etc/")
+    mount = {"name": name, "mountPath": folder, "readOnly": True}
+    containers = [{"name": container, "volumeMounts": [mount]}]
+    return {"spec": {kind: containers, "volumes": [{"name": name, **source}]}}
 
 
 def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json:
@@ -40,8 +60,6 @@ def defaults(settings: PodSettings, name: str = names.SIDECAR_CONTAINER) -> Json
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "runAsNonRoot": True,
-            # Or a pod that runs its engine as root would stop the sidecar from starting.
-            "runAsUser": 65532,
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},
@@ -96,7 +114,7 @@ def pre_stop_hook(params: PodParams) -> Json:
     }
 
 
-def config(params: PodParams, role: SidecarRole) -> SidecarConfig:
+def config(params: PodParams, role: SidecarRole, engine_env: list[Json]) -> SidecarConfig:
     revision = params.revision
     return SidecarConfig(
         role=role,
@@ -105,7 +123,7 @@ def config(params: PodParams, role: SidecarRole) -> SidecarConfig:
         drain=revision.drain,
         health=revision.health,
         hold_seconds=revision.gpu.release.timeout_seconds + HOLD_MARGIN_SECONDS,
-        on_gpu=revision.gpus_per_pod > 0,
+        on_gpu=params.has_gpus,
         hook_token=params.hook_token,
         launcher_path=LAUNCHER_PATH,
         public_key_path=PUBLIC_KEY_PATH,
@@ -113,17 +131,19 @@ def config(params: PodParams, role: SidecarRole) -> SidecarConfig:
         leader_ip_path=LEADER_IP_PATH if revision.nodes > 1 else None,
         data_parallel=revision.ranks_per_replica if revision.ranks_per_replica > 1 else None,
         extra_paths=revision.engine.extra_paths,
+        api_key_path=f"{API_KEY_FOLDER}/key" if api_key_source(params, engine_env) else None,
+        has_adapters=revision.lora is not None or None,
     )
 
 
 def _own_config(params: PodParams, engine_env: list[Json]) -> SidecarConfig:
     revision = params.revision
     if not (revision.elastic and params.leads):
-        return config(params, "Engine" if params.leads else "Follower")
+        return config(params, "Engine" if params.leads else "Follower", engine_env)
     # A value that comes from a Secret or a ConfigMap is unknown here.
     values = {str(each.get("name")): str(each.get("value", "")) for each in engine_env}
     engine = ELASTIC_ENGINES[revision.engine.type]
-    return config(params, "ElasticLeader").model_copy(
+    return config(params, "ElasticLeader", engine_env).model_copy(
         update={
             "gpus_per_elastic_rank": revision.gpus_per_rank,
             "elastic": revision.elastic,

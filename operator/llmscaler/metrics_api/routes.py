@@ -100,10 +100,11 @@ class Routes:
             raise MissingError("none of these pods reports it")
         return _reply(request, "v1", "Pod", found)
 
-    async def _queued(self, request: web.Request, deployment: str) -> int:
+    async def _queued(self, request: web.Request, deployment: str) -> int | None:
         namespace = request.match_info["namespace"]
         pods, _ = await self._kube.list(PODS, namespace, f"{names.BALANCER_LABEL}={deployment}")
-        return values.queued(_metric(request), await asyncio.gather(*map(self._ask, pods)))
+        balancers = await asyncio.gather(*map(self._ask, pods))
+        return values.queued(_metric(request), balancers) if balancers else None
 
     async def _queued_per_rank(self, request: web.Request, deployment: str) -> float:
         if not (queued := await self._queued(request, deployment)):

@@ -8,7 +8,6 @@ from http import HTTPStatus
 import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from llmscaler.common.http_server import listening
 from llmscaler.kube import kinds
@@ -21,7 +20,8 @@ REFRESH_SECONDS = 30
 RETRY_SECONDS = 1
 
 
-async def serve(kube: Kube, key: Ed25519PrivateKey, host: str, port: int) -> None:
+async def serve(kube: Kube, seed: bytes, host: str, port: int) -> None:
+    key = tls.key_from(seed)
     certificate = tls.certificate(key, host)
     front_proxy = tls.FrontProxy(key, certificate)
 

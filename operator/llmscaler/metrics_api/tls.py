@@ -7,13 +7,19 @@ from datetime import UTC, datetime
 from typing import Any
 
 from cryptography import x509
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from llmscaler.api.base import Json
 
 
-def certificate(key: Ed25519PrivateKey, host: str) -> bytes:
+def key_from(seed: bytes) -> ec.EllipticCurvePrivateKey:
+    """P-256, which an API server in FIPS mode accepts too."""
+    # One bit less keeps it below the curve's order.
+    return ec.derive_private_key(1 + (int.from_bytes(seed) >> 1), ec.SECP256R1())
+
+
+def certificate(key: ec.EllipticCurvePrivateKey, host: str) -> bytes:
     """Self-signed, and the same from every replica: nothing in it is random or read off a clock."""
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "llmscaler")])
     return (
@@ -25,7 +31,7 @@ def certificate(key: Ed25519PrivateKey, host: str) -> bytes:
         .not_valid_before(datetime(2020, 1, 1, tzinfo=UTC))
         .not_valid_after(datetime(2120, 1, 1, tzinfo=UTC))
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), critical=False)
-        .sign(key, algorithm=None)
+        .sign(key, hashes.SHA256(), ecdsa_deterministic=True)
         .public_bytes(serialization.Encoding.PEM)
     )
 
@@ -33,7 +39,7 @@ def certificate(key: Ed25519PrivateKey, host: str) -> bytes:
 class FrontProxy:
     """Admits the API server's front proxy alone, which has authorised the user by then."""
 
-    def __init__(self, key: Ed25519PrivateKey, certificate_pem: bytes) -> None:
+    def __init__(self, key: ec.EllipticCurvePrivateKey, certificate_pem: bytes) -> None:
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.context.verify_mode = ssl.CERT_REQUIRED
         self._allowed_names: list[str] = []

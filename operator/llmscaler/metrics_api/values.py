@@ -58,7 +58,10 @@ def serving_ranks(engine: SidecarState | None, pod_ip: str | None = None) -> int
     return sum(pod_ip in (None, ip) for ip in engine.placement.rank_ips) if engine.placement else 1
 
 
-def of_deployment(metric: Metric, leaders: Sequence[Leader], in_balancers: int = 0) -> float:
+def of_deployment(
+    metric: Metric, leaders: Sequence[Leader], in_balancers: int | None = None
+) -> float:
+    """`in_balancers` is None if it has none."""
     readings: list[tuple[float, int]] = []
     for leader in leaders:
         state = leader.state
@@ -69,10 +72,12 @@ def of_deployment(metric: Metric, leaders: Sequence[Leader], in_balancers: int =
         if (value := metric.read(state.load)) is None:
             raise MissingError(f"the engine of {leader.name} does not report this metric")
         readings.append((value, state.placement.size if state.placement else 1))
-    if not (readings or in_balancers):
+    # At zero an HPA needs an answer, or it would never learn of the first request.
+    is_at_zero = not leaders and in_balancers is not None
+    if not (readings or in_balancers or is_at_zero):
         raise MissingError("no engine serves")
     if metric.is_count:
-        return in_balancers + sum(value for value, _ in readings)
+        return (in_balancers or 0) + sum(value for value, _ in readings)
     return sum(value * ranks for value, ranks in readings) / max(sum(r for _, r in readings), 1)
 
 

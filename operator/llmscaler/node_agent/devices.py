@@ -41,6 +41,15 @@ async def read_devices() -> list[Device]:
     ]
 
 
+def has_nvidia_hardware() -> bool:
+    """A display or 3D controller of that vendor."""
+    return any(
+        (each / "vendor").read_text().strip() == "0x10de"
+        and (each / "class").read_text().startswith("0x03")
+        for each in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
 def pod_uid_in(cgroups: str) -> str | None:
     match = _POD_UID.search(cgroups)
     return match[1].replace("_", "-") if match else None

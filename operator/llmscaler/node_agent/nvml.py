@@ -11,6 +11,8 @@ from typing import Any
 import pynvml
 
 MIB = 2**20
+UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED,)
+ABSENT = (*UNSUPPORTED, pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def read_devices() -> list[dict[str, Any]]:
@@ -23,29 +25,55 @@ def read_devices() -> list[dict[str, Any]]:
 
 def _gpu(index: int) -> list[dict[str, Any]]:
     try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        return [_device(each) for each in _mig_instances(handle) or [handle]]
+        gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, minor = pynvml.nvmlDeviceGetUUID(gpu), _if_there(pynvml.nvmlDeviceGetMinorNumber, gpu)
+        if not (instances := _mig_instances(gpu)):
+            # As NVIDIA's device plugin may name it, as GKE's does, and as NVIDIA's DRA driver does.
+            return [_device(gpu, uuid, [str(index), f"nvidia{minor}", f"gpu-{minor}"])]
+        numbers = [pynvml.nvmlDeviceGetGpuInstanceId(each) for each in instances.values()]
+        devices = []
+        for (slot, handle), number in zip(instances.items(), numbers, strict=True):
+            own = pynvml.nvmlDeviceGetUUID(handle)
+            aliases = [own, f"{index}:{slot}", f"nvidia{minor}/gi{number}"]
+            aliases += [f"gpu-{minor}-mig-{each}" for each in _placement(gpu, number)]
+            # Compute instances that share a GPU instance can be told apart only by their own names.
+            name = f"{uuid}/{number}" if numbers.count(number) == 1 else own
+            devices.append(_device(handle, name, aliases))
     except pynvml.NVMLError as error:
         # One lost GPU must not hide the others.
         return [{"id": f"index-{index}", "error": str(error)}]
+    return devices
 
 
-def _mig_instances(gpu: Any) -> list[Any]:
+def _mig_instances(gpu: Any) -> dict[int, Any]:
     if (_if_there(pynvml.nvmlDeviceGetMigMode, gpu) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-        return []
+        return {}
     slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu))
-    handles = (_if_there(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, slot) for slot in slots)
-    return [handle for handle in handles if handle is not None]
+    handles = {n: _if_there(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, n) for n in slots}
+    return {slot: handle for slot, handle in handles.items() if handle is not None}
 
 
-def _device(handle: Any) -> dict[str, Any]:
-    device: dict[str, Any] = {"id": pynvml.nvmlDeviceGetUUID(handle)}
+def _placement(gpu: Any, number: int) -> list[str]:
+    """Its profile and its first slice, which only a privileged process is told."""
+    try:
+        info = pynvml.nvmlGpuInstanceGetInfo(pynvml.nvmlDeviceGetGpuInstanceById(gpu, number))
+    except pynvml.NVMLError:
+        return []
+    return [f"{info.profileId}-{info.placement.start}"]
+
+
+def _device(handle: Any, name: str, aliases: list[str]) -> dict[str, Any]:
+    device: dict[str, Any] = {"id": name, "aliases": aliases}
     try:
         # Version 1 counts the driver's own reservation as used.
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-        return {**device, "usedMib": memory.used // MIB, "processes": _processes(handle)}
+        memory = _if_there(
+            pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2, absent=UNSUPPORTED
+        )
+        processes = _processes(handle)
     except pynvml.NVMLError as error:
         return {**device, "error": str(error)}
+    used = memory.used // MIB if memory else sum(each["usedMib"] or 0 for each in processes)
+    return {**device, "usedMib": used, "processes": processes, "isUnmetered": not memory}
 
 
 def _processes(handle: Any) -> list[dict[str, int | None]]:
@@ -58,12 +86,7 @@ def _processes(handle: Any) -> list[dict[str, int | None]]:
     return [{"pid": pid, "usedMib": size and size // MIB} for pid, size in used.items()]
 
 
-def _if_there(call: Any, *arguments: Any) -> Any:
-    absent = (
-        pynvml.NVML_ERROR_NOT_SUPPORTED,
-        pynvml.NVML_ERROR_NOT_FOUND,
-        pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    )
+def _if_there(call: Any, *arguments: Any, absent: tuple[int, ...] = ABSENT) -> Any:
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:

@@ -1,63 +1,67 @@
 """Asks the kubelet which devices each pod has."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from llmscaler.api.gpus import Allocation
+from llmscaler.api.gpus import Allocation, DraDevice
 
 DEADLINE_SECONDS = 5
 
-_Field = descriptor_pb2.FieldDescriptorProto
-# The fields that we read of the kubelet's v1 API, as (number, name, type); "*" is repeated.
-_MESSAGES = {
-    "Devices": [(1, "resource_name", "string"), (2, "device_ids", "*string")],
-    "Container": [(2, "devices", "*Devices")],
-    "Pod": [(1, "name", "string"), (2, "namespace", "string"), (3, "containers", "*Container")],
-    "Reply": [(1, "pods", "*Pod")],
-}
+# Compiled on import, from a path relative to sys.path.
+messages: Any
+services: Any
+messages, services = grpc.protos_and_services("llmscaler/node_agent/pod_resources.proto")
 
 
 class KubeletError(Exception):
     """The pod-resources API could not be read."""
 
 
-def _reply_class() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="pod_resources.proto", syntax="proto3")
-    for message_name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=message_name)
-        for number, name, kind in fields:
-            label = _Field.LABEL_REPEATED if kind.startswith("*") else _Field.LABEL_OPTIONAL
-            field = message.field.add(name=name, number=number, label=label)
-            if kind.endswith("string"):
-                field.type = _Field.TYPE_STRING
-            else:
-                field.type, field.type_name = _Field.TYPE_MESSAGE, kind.lstrip("*")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Reply"))
+@dataclass(frozen=True)
+class Claim:
+    namespace: str
+    pod: str
+    device: DraDevice
 
 
-_Reply = _reply_class()
+@dataclass(frozen=True)
+class PodResources:
+    # The extended resources of the node's device plugins.
+    offered: set[str]
+    allocations: list[Allocation]
+    claims: list[Claim]
 
 
-def read_allocations(socket_path: str) -> list[Allocation]:
+def read(socket_path: str) -> PodResources:
     """Blocks. A new channel each time, as a restarted kubelet makes a new socket."""
     try:
         with grpc.insecure_channel(f"unix:{socket_path}") as channel:
-            call: Any = channel.unary_unary("/v1.PodResourcesLister/List")
-            reply = _Reply.FromString(call(b"", timeout=DEADLINE_SECONDS))
+            kubelet, empty = services.PodResourcesListerStub(channel), messages.Empty()
+            pods = kubelet.List(empty, timeout=DEADLINE_SECONDS).pods
+            offered = kubelet.GetAllocatableResources(empty, timeout=DEADLINE_SECONDS).devices
     except grpc.RpcError as error:
         raise KubeletError(f"the kubelet's pod-resources API failed: {error.details()}") from error
-    return [
+    containers = [(pod, container) for pod in pods for container in pod.containers]
+    allocations = [
         Allocation(
             namespace=pod.namespace,
             pod=pod.name,
             resource=devices.resource_name,
             devices=list(devices.device_ids),
         )
-        for pod in reply.pods
-        for container in pod.containers
+        for pod, container in containers
         for devices in container.devices
     ]
+    claims = [
+        Claim(
+            pod.namespace,
+            pod.name,
+            DraDevice(driver=each.driver_name, pool=each.pool_name, device=each.device_name),
+        )
+        for pod, container in containers
+        for claim in container.claims
+        for each in claim.devices
+    ]
+    return PodResources({each.resource_name for each in offered}, allocations, claims)

@@ -46,7 +46,7 @@ class CreateBalancer:
 
 @dataclass(frozen=True)
 class KeepRevision:
-    """Make this the only ControllerRevision."""
+    """Make this the newest ControllerRevision."""
 
     revision: Revision
 

@@ -31,7 +31,7 @@ def sync_children(
         if budget != world.min_available and _may_retry(world.budget_rejection, now):
             actions.append(do.ApplyBudget(budget))
     served = plan.served and with_proven_probe(plan.served, world)
-    if served and world.revisions != (served,) and _may_retry(world.revision_rejection, now):
+    if served and world.revisions[-1:] != (served,) and _may_retry(world.revision_rejection, now):
         actions.append(do.KeepRevision(served))
     if (activator := decisions.activator.create) and _may_create(world, plan, activator, now):
         actions.append(do.CreateActivator(activator))

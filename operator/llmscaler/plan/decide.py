@@ -6,7 +6,7 @@ from datetime import datetime
 
 from llmscaler.plan import disruption, routers
 from llmscaler.plan.actions import Action, Plan, Record, SendIntent, Wait, WriteStatus
-from llmscaler.plan.autoscaling.autoscaler import autoscale
+from llmscaler.plan.autoscaling import autoscaler
 from llmscaler.plan.children import sync_children
 from llmscaler.plan.gpu import leaks, rank_release
 from llmscaler.plan.groups import gangs, health
@@ -16,6 +16,7 @@ from llmscaler.plan.pods import sync, termination
 from llmscaler.plan.pods.activator import plan_activator
 from llmscaler.plan.pods.balancers import balancer_pods, plan_balancers
 from llmscaler.plan.pods.desired import DesiredPod, Keep, Remove, plan_pods
+from llmscaler.plan.pods.keys import expiries, keyring_of
 from llmscaler.plan.pods.routing import Routing
 from llmscaler.plan.status.build import Decisions, status_of
 from llmscaler.state.group import Group, groups_of
@@ -23,7 +24,7 @@ from llmscaler.state.world import Pod, World
 
 
 def decide(world: World, now: datetime) -> Plan:
-    world = _annotated(world, now)
+    world, reset_to = autoscaler.with_size_kept(_annotated(world, now))
     deployment = world.deployment
     spec = deployment.spec if deployment else None
     status = deployment.status if deployment else None
@@ -32,7 +33,7 @@ def decide(world: World, now: datetime) -> Plan:
     plan = plan_replicas(world, engines, now)
     balancers = plan_balancers(world, plan, now)
     activator = plan_activator(world, plan, now, balancers.state)
-    routing = Routing(world, plan, has_balancer=balancers.state == "There")
+    routing = Routing(world, plan, balancers.state == "There", keyring_of(world, now))
     activator.pods = _flag_stale_routes(activator.pods, world)
     fronts = _flag_stale_routes(balancer_pods(balancers, plan, activator, now), world)
     ours = _flag_stale_routes(
@@ -72,7 +73,7 @@ def decide(world: World, now: datetime) -> Plan:
     if deployment is None:
         return Plan(tuple(actions), waiting, min(deadlines, default=None))
 
-    scaling = autoscale(world, spec, deployment.status, now) if spec else None
+    scaling = autoscaler.autoscale(world, spec, deployment.status, now) if spec else None
     removed = [each for each in (*ours, *fronts) if isinstance(each, Remove)]
     leaving = [termination.explanation(each, waits[each.pod.name]) for each in removed]
     leaving.sort(key=lambda each: each.pod)
@@ -80,6 +81,8 @@ def decide(world: World, now: datetime) -> Plan:
     new_status = status_of(world, deployment, decisions, now)
     if scaling and scaling.action:
         actions.insert(0, scaling.action)
+    elif spec and reset_to:
+        actions.insert(0, autoscaler.restore(spec, reset_to, new_status, now))
     if new_status != status:
         actions.insert(0, WriteStatus(new_status))
     actions += sync_children(world, spec, decisions, ours, now)
@@ -87,6 +90,7 @@ def decide(world: World, now: datetime) -> Plan:
     for engine in plan.kept:
         actions += rank_release.readings_due(engine, plan.staying.get(engine, 0), now)
     ready = any(c.type == "Ready" and c.status == "True" for c in new_status.conditions)
+    deadlines += expiries(routing.keyring)
     waiting |= not ready or bool(world.leak_nodes) or bool(scaling and scaling.lacks_data)
     deadlines += [scaling.due] if scaling and scaling.due else []
     return Plan(tuple(_unless_withdrawn(actions)), waiting, min(deadlines, default=None))

@@ -111,8 +111,17 @@ class Control:
 
     async def _get_state(self, client: Downstream, _: Request) -> None:
         # The engine's own words can quote its configuration, and anyone may ask here.
-        public = merged(self.state(), SidecarState(problem=None, probe_problem=None, models=None))
-        public = merged(public, SidecarState(intent=merged(public.intent, Intent(balancing=None))))
+        state = self.state()
+        hidden = SidecarState(
+            intent=merged(state.intent, Intent(balancing=None, keyring=None, adapters=None)),
+            problem=None,
+            probe_problem=None,
+            models=None,
+            api_key=None,
+            adapters=None,
+            adapter_problems=None,
+        )
+        public = merged(state, hidden)
         client.answer(HTTPStatus.OK, public.to_json().encode())
 
     async def _metrics(self, client: Downstream, _: Request) -> None:

@@ -1,12 +1,14 @@
 """A sidecar's life: place the launcher, play its role, outlive the engine."""
 
 import asyncio
+import fcntl
 import gc
 import logging
 import os
 import resource
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
@@ -25,6 +27,8 @@ from llmscaler.sidecar.roles.engine import EngineRole
 from llmscaler.sidecar.roles.follower import FollowerRole
 
 log = logging.getLogger(__name__)
+
+SIGNAL_IS_DUE_SECONDS = 5
 
 ROLES: dict[SidecarRole, Callable[[SidecarConfig, PodEnv, OperatorConnection], Role]] = {
     "Engine": EngineRole,
@@ -67,7 +71,7 @@ async def run(config: SidecarConfig, pod: PodEnv, sigterm: asyncio.Event) -> Non
     control = Control(role, operator, verifier, config)
     async with role.running(), control.listening(pod.listen_on):
         # The kubelet signals a native sidecar after the engine's container has exited.
-        await sigterm.wait()
+        await _until_the_engine_ends(Path(config.launcher_path), role, sigterm)
         await role.engine_exit()
         control.engine_stopped = True
         log.info("the engine has stopped")
@@ -77,6 +81,27 @@ async def run(config: SidecarConfig, pod: PodEnv, sigterm: asyncio.Event) -> Non
             config.updated(role.state().intent.settings).hold_seconds,
         )
         log.info("letting the pod go")
+        await sigterm.wait()
+
+
+async def _until_the_engine_ends(launcher: Path, role: Role, sigterm: asyncio.Event) -> None:
+    """The signal waits for every container, and an injected one may outstay the grace period."""
+    has_run, ended_for = False, 0
+    while ended_for < SIGNAL_IS_DUE_SECONDS and not sigterm.is_set():
+        runs = _is_locked(launcher)
+        has_run |= runs
+        ended_for = ended_for + 1 if has_run and not runs and role.state().terminating else 0
+        with suppress(TimeoutError):
+            await asyncio.wait_for(sigterm.wait(), 1)
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def role_of(config: SidecarConfig) -> SidecarRole:

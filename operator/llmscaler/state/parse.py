@@ -16,15 +16,8 @@ from llmscaler.api.spec import LiveSettings, Revision, Spec
 from llmscaler.api.status import Status
 from llmscaler.kube.objects import has_ended
 from llmscaler.state.pod_errors import engine_exit, problem_of
+from llmscaler.state.stage import stage_of
 from llmscaler.state.world import LLMDeployment, Node, Pod, Problem
-
-# With one of these, a pod is scheduled onto a node that is going away. None tolerates every key.
-_TOLERATIONS_THAT_STAY = (
-    None,
-    "node.kubernetes.io/unschedulable",
-    "ToBeDeletedByClusterAutoscaler",
-    "karpenter.sh/disrupted",
-)
 
 
 def stored_status(body: Json) -> Status:
@@ -37,11 +30,14 @@ def stored_status(body: Json) -> Status:
 def deployment(body: Json) -> LLMDeployment:
     generation, status = body["metadata"]["generation"], stored_status(body)
     try:
-        return LLMDeployment(generation, Spec.model_validate(body.get("spec")), status)
+        spec = Spec.model_validate(body.get("spec"))
     except ValidationError as error:
         return LLMDeployment(
             generation, None, status, invalid=Problem("InvalidSpec", explain(error))
         )
+    # The cache keeps the entries of /scale alone, which go when anyone else changes the size.
+    from_manifest = body["metadata"].get("managedFields") == []
+    return LLMDeployment(generation, spec, status, size_is_from_manifest=from_manifest)
 
 
 def pod(
@@ -49,7 +45,7 @@ def pod(
     owner_uid: str | None,
     public_key: str,
     state: SidecarState | None,
-    view_node: Callable[[str, str, bool], Node],
+    view_node: Callable[[str, str, list[Json] | None], Node],
 ) -> Pod:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
     annotations = metadata.get("annotations", {})
@@ -67,7 +63,7 @@ def pod(
         initial_settings=_settings(annotations.get(names.REVISION_ANNOTATION, "")),
         owned=owned_by(body, owner_uid),
         trusts_our_key=annotations.get(names.PUBLIC_KEY_ANNOTATION) == public_key,
-        node=view_node(node, revision.gpu.resource, _can_move(spec, revision)) if node else None,
+        node=view_node(node, revision.gpu.resource, _tolerations(spec, revision)) if node else None,
         admitted=_time(status.get("startTime")),
         ip=status.get("podIP"),
         leader_ip=annotations.get(names.LEADER_IP_ANNOTATION),
@@ -86,6 +82,7 @@ def pod(
         last_exit=engine_exit(status, spec) if revision.nodes > 1 else None,
         # A container keeps its restart count and its last exit long after it has recovered.
         problem=None if holds.get(names.GATE) and holds.get("Ready") else problem_of(status, spec),
+        stage=None if holds.get("Ready") else stage_of(body),
         deadline=_time(metadata.get("deletionTimestamp")),
         grace=timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0)),
         ended=has_ended(body),
@@ -160,13 +157,11 @@ def _explanation(annotation: str) -> Explanation | None:
         return None
 
 
-def _can_move(pod_spec: Json, revision: Revision) -> bool:
-    """Whether a replacement would land elsewhere. If not, we would replace pods without end."""
+def _tolerations(pod_spec: Json, revision: Revision) -> list[Json] | None:
+    """None if it names its node, and so passes every taint."""
     template = (revision.pod_template or {}).get("spec")
-    pinned = isinstance(template, dict) and template.get("nodeName")
-    tolerations = pod_spec.get("tolerations", [])
-    stays = any(each.get("key") in _TOLERATIONS_THAT_STAY for each in tolerations)
-    return not pinned and not stays
+    is_pinned = isinstance(template, dict) and template.get("nodeName")
+    return None if is_pinned else pod_spec.get("tolerations", [])
 
 
 def _engine_started(status: Json) -> bool:

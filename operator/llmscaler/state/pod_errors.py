@@ -14,6 +14,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|Free memory on device", re.IGNORECAS
 # The kubelet fills these in.
 _VARIABLE = re.compile(r"\$\(([^()]+)\)")
 
+_UNSCHEDULED = ("Unschedulable", "SchedulerError")
 _WAITING_REASONS = {
     "ErrImagePull": "ImagePull",
     "ImagePullBackOff": "ImagePull",
@@ -26,7 +27,7 @@ _WAITING_REASONS = {
 
 def problem_of(status: Json, spec: Json | None = None) -> Problem | None:
     for condition in status.get("conditions", []):
-        if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
+        if condition["type"] == "PodScheduled" and condition.get("reason") in _UNSCHEDULED:
             return Problem("Unschedulable", condition.get("message", ""))
     all_gates = (each["name"] for each in (spec or {}).get("schedulingGates", []))
     if gates := [name for name in all_gates if name != names.SCHEDULING_GATE]:

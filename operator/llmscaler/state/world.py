@@ -33,6 +33,21 @@ class Problem:
         return over_quota or self.reason in ("Unschedulable", "SchedulingGated")
 
 
+class Stage(NamedTuple):
+    """How far Kubernetes has come with a pod that is not ready."""
+
+    name: Literal["Scheduling", "Admission", "Setup", "Init", "Running"]
+    since: datetime
+    # The scheduler, the node or the init container; once it runs, what else is not ready.
+    detail: str = ""
+
+
+class PodEvent(NamedTuple):
+    reason: str
+    message: str
+    is_warning: bool
+
+
 class Exit(NamedTuple):
     # In UTC, as the API server writes it.
     time: str
@@ -56,11 +71,15 @@ class Node:
     not_ready: bool = False
     # Whether anything there can tell what is on this pod's GPUs.
     has_evidence: bool = False
+    # Why its node agent does not count.
+    agent_problem: str | None = None
     reading: GpuSample | None = None
     # Its GPUs are time-sliced or under MPS.
     shares_gpus: bool = False
     # The leaked devices that it is tainted for.
     tainted_for: frozenset[str] = frozenset()
+    # Whether it has the taint itself, and not only on those devices.
+    is_tainted: bool = False
     # Why it may not be tainted, if so.
     taint_refusal: str | None = None
 
@@ -97,6 +116,9 @@ class Pod:
     # How the engine's container last exited, in an engine with several nodes.
     last_exit: Exit | None = None
     problem: Problem | None = None
+    stage: Stage | None = None
+    # The kubelet's last, while it takes long over the pod.
+    event: PodEvent | None = None
     # Set once the pod is deleted: the end of its grace period, and its length.
     deadline: datetime | None = None
     grace: timedelta = timedelta()
@@ -202,6 +224,9 @@ class LLMDeployment:
     spec: Spec | None
     status: Status
     invalid: Problem | None = None
+    # Whoever last set `spec.replicas` did not use /scale, as autoscalers and `kubectl scale` do.
+    size_is_from_manifest: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import h11
 from aiohttp import web
 
 from llmscaler.engines import ENGINES
+from llmscaler.sidecar.api_keys import ApiKeys
 from llmscaler.sidecar.proxy.intake import Intake
 from llmscaler.sidecar.proxy.proxy import Proxy, ProxyOptions
 from llmscaler.sidecar.proxy.queue import RequestQueue
@@ -100,6 +101,7 @@ class Wire(AsyncExitStack):
             await web.TCPSite(runner, self.ip, 8200).start()
         else:
             self.callback((await asyncio.start_server(self._serve, self.ip, 8200)).close)
+        options["keys"] = ApiKeys("llm", None, options.pop("api_key", None))
         proxy = Proxy(
             engine, self.tracker, self.queue, Intake("uid", self.queue), ProxyOptions(**options)
         )

@@ -17,9 +17,9 @@ from llmscaler.cli.doctor import gpus
 from llmscaler.cli.doctor.base import CheckResult, Installation
 from llmscaler.cli.options import Format
 from llmscaler.cli.runner import CommandError
-from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.kube import kinds, leader_election
 from llmscaler.kube.client import Kube, KubeError, or_none
+from llmscaler.manifests.warnings import spec_warnings
 
 # Native sidecars are on by default from here.
 OLDEST_KUBERNETES = (1, 29)
@@ -52,6 +52,7 @@ class Doctor:
 
     async def run(self) -> list[CheckResult]:
         checks: dict[str, Callable[[], AsyncIterator[CheckResult]]] = {
+            "kubelets": self._kubelets,
             "CRD": self._crd,
             "operator": self._operator,
             "GPU evidence": lambda: gpus.check_sources(self.kube, self.installations),
@@ -67,6 +68,13 @@ class Doctor:
             except KubeError as error:
                 results.append(CheckResult("unknown", name, str(error)))
         return results
+
+    async def _kubelets(self) -> AsyncIterator[CheckResult]:
+        """They may be three releases behind the control plane."""
+        for node in (await self.kube.list(kinds.NODES))[0]:
+            version = node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion")
+            if version and (found := _kubernetes({"gitVersion": version})).result != "ok":
+                yield CheckResult("fail", f"node {node['metadata']['name']}", found.message)
 
     async def _crd(self) -> AsyncIterator[CheckResult]:
         ours = crd.definition()

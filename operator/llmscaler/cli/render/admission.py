@@ -123,9 +123,7 @@ def _compiled(rule: str) -> Runner:
 
 def _wrong_type(value: object, schema: Json) -> str | None:
     actual = "number" if isinstance(value, float) else _TYPES.get(type(value))
-    if schema.get("x-kubernetes-int-or-string"):
-        allowed = ["string", "integer"]
-    elif "type" in schema:
+    if "type" in schema:
         allowed = [schema["type"], *["integer"] * (schema["type"] == "number")]
     else:
         return None if actual or value is None else "has no counterpart in JSON"

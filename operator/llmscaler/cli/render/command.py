@@ -18,14 +18,18 @@ from llmscaler.cli.render.admission import Admission
 from llmscaler.cli.render.documents import Document, Location
 from llmscaler.cli.render.objects import objects
 from llmscaler.cli.runner import CommandError
-from llmscaler.cli.spec_warnings import spec_warnings
 from llmscaler.manifests.host_access import host_access
 from llmscaler.manifests.params import PodSettings
+from llmscaler.manifests.warnings import spec_warnings
 
 HOST_ACCESS = "the chart's allowHostAccess: pass that installation's settings as --config"
 LEFT_TO_THE_CLUSTER = (
     "only a cluster checks the fields inside podTemplate, valueFrom and networkPolicy.clients, "
     "quantities, quotas and admission policies"
+)
+CLAIMS_ARE_LOOKED_UP = (
+    "a claim in podTemplate takes the place of the GPU limit if its class is a GPU's, which is "
+    "seen here only if its template is among these files"
 )
 
 
@@ -34,6 +38,8 @@ class Manifest:
     document: Document
     metadata: Json
     spec: Spec
+    # The objects of other kinds that were read with it.
+    beside: list[Json]
 
 
 def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: bool) -> None:
@@ -42,13 +48,19 @@ def render(files: list[str], namespace: str, settings: PodSettings, *, as_json: 
         body
         for each in manifests
         for body in objects(
-            each.metadata.get("namespace") or namespace, each.metadata["name"], each.spec, settings
+            each.metadata.get("namespace") or namespace,
+            each.metadata["name"],
+            each.spec,
+            settings,
+            each.beside,
         )
     ]
     typer.echo(_dump(rendered, as_json), nl=False)
     for each in manifests:
         for warning in spec_warnings(each.spec, settings.template):
             typer.echo(f"warning: {_located(each.document, ('spec',), warning)}", err=True)
+    if any(each["spec"].get("resourceClaims") for each in rendered if "spec" in each):
+        notes.append(CLAIMS_ARE_LOOKED_UP)
     for note in dict.fromkeys([LEFT_TO_THE_CLUSTER, *notes]):
         typer.echo(f"note: {note}", err=True)
 
@@ -61,6 +73,7 @@ def read_manifests(
     ours = [each for each in found if _is_ours(each)]
     if not ours:
         raise CommandError(f"there is no {names.KIND} in {', '.join(files)}")
+    beside = [each.body for each in found if each.body["kind"] != names.KIND]
     manifests, errors, notes = [], [], []
     for document in ours:
         admission = Admission()
@@ -78,10 +91,10 @@ def read_manifests(
         if is_checked and (paths := list(host_access(spec.pod_template))):
             message = f"{', '.join(paths)} reaches into the node, which takes {HOST_ACCESS}"
             errors.append(_located(document, ("spec", "podTemplate"), message))
-        manifests.append(Manifest(document, body["metadata"], spec))
+        manifests.append(Manifest(document, body["metadata"], spec, beside))
     if errors:
         raise CommandError("\n".join(errors))
-    if others := sorted({each.body["kind"] for each in found} - {names.KIND}):
+    if others := sorted({each["kind"] for each in beside}):
         notes.append(f"other kinds were passed over: {', '.join(others)}")
     return manifests, notes
 

@@ -118,7 +118,7 @@ def pod_view(pod: Json, status: Status, state: SidecarState | None) -> PodView:
     )
 
 
-def _unseen_node(name: str, resource: str, can_move: bool) -> Node:
+def _unseen_node(name: str, resource: str, tolerations: list[Json] | None) -> Node:
     return Node(name)
 
 

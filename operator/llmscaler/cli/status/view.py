@@ -50,8 +50,9 @@ def _sections(view: DeploymentView) -> Iterator[RenderableType]:
     elif view.model:
         yield Text("The operator has not seen this spec yet.", "yellow")
     for each in view.status.conditions:
-        if each.type in ("GPUsReleased", "Autoscaling") and each.status == "False":
+        if each.type in ("Available", "GPUsReleased", "Autoscaling") and each.status == "False":
             yield Text(f"{each.type} is False ({each.reason}): {each.message}", "yellow")
+    yield from (Text(f"Warning: {each}", "yellow") for each in view.status.warnings or [])
     if latency := view.status.autoscaling and view.status.autoscaling.latency:
         yield Text(f"Latency: {latency.message}")
     if view.status.start_seconds is not None:

@@ -17,7 +17,9 @@ from llmscaler.state import leak_annotation
 log = logging.getLogger(__name__)
 
 RELIST_SECONDS = 30
-RETRY_SECONDS = 2
+FIRST_RETRY_SECONDS = 1
+# Parsing this many pods at once takes about 50 MiB.
+MOST_IN_ONE_PAGE = 500
 # With many resources this stretches the period, which bounds the cost of lists and of idle plans.
 WAKE_STEP_SECONDS = 0.1
 
@@ -39,7 +41,7 @@ class Cache:
         self.services = Store()
         self.pdbs = Store(_parent_key)
         self.network_policies = Store()
-        self.nodes = Store(leak_annotation.is_tainted, _trim_node)
+        self.nodes = Store(leak_annotation.has_leaks, _trim_node)
         self.hpas = Store(target_of)
         self.stores = {
             kinds.LLM_DEPLOYMENTS: self.deployments,
@@ -104,23 +106,29 @@ class Cache:
         return [(kind, watched)]
 
     async def keep_relisting(self, kube: Kube) -> None:
+        await self.relist(kube)
         while True:
-            await self.relist(kube)
             await asyncio.gather(self._resync(), asyncio.sleep(RELIST_SECONDS))
+            await self.relist(kube, may_lag=True)
 
-    async def relist(self, kube: Kube) -> None:
+    async def relist(self, kube: Kube, *, may_lag: bool = False) -> None:
         """Returns once the cache is complete."""
-        await asyncio.gather(*(self._relist(kube, kind) for kind in self.stores))
+        await asyncio.gather(*(self._relist(kube, kind, may_lag) for kind in self.stores))
 
-    async def _relist(self, kube: Kube, kind: Kind) -> None:
-        store = self.stores[kind]
+    async def _relist(self, kube: Kube, kind: Kind, may_lag: bool) -> None:
+        store, pause = self.stores[kind], FIRST_RETRY_SECONDS
+        from_cache = may_lag and len(store.all()) <= MOST_IN_ONE_PAGE
         while True:
             try:
-                lists = [await kube.list(*s, compact=store.compact) for s in self.sources(kind)]
+                lists = [
+                    await kube.list(*source, compact=store.compact, from_cache=from_cache)
+                    for source in self.sources(kind)
+                ]
                 break
             except KubeError as error:
                 log.warning("cannot list %s: %s", kind.plural, error)
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(max(pause, error.retry_after))
+                pause = min(2 * pause, RELIST_SECONDS)
         items = [item for listed, _ in lists for item in listed]
         store.correct(items, min(version for _, version in lists))
 
@@ -168,7 +176,10 @@ class Cache:
                 self.on_change(key)
 
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
-        if old and (new is None or new["spec"] != old["spec"]):
+        def essence(node: Json) -> object:
+            return node["spec"], node["metadata"].get("annotations", {}).get(names.LEAKS_ANNOTATION)
+
+        if old and (new is None or essence(new) != essence(old)):
             self.wake_node(old["metadata"]["name"])
 
 

@@ -7,9 +7,11 @@ objects, timers add a finalizer, and peering is not a lock.
 import asyncio
 import itertools
 import logging
+import ssl
 from collections.abc import Callable
 from typing import Any, cast
 
+import aiohttp
 import kopf
 from kopf._cogs.structs.references import Insights
 
@@ -88,8 +90,8 @@ async def _start_kopf(
     settings.process.ultimate_exiting_timeout = None
 
     @kopf.on.login(registry=registry)
-    async def log_in(**_: Any) -> kopf.ConnectionInfo:
-        return kopf.ConnectionInfo(**await kube.credentials())
+    async def log_in(**_: Any) -> kopf.AiohttpSession:
+        return _session(kopf.ConnectionInfo(**await kube.credentials()), kube.tls_server_name)
 
     _feed(registry, kind, store)
     if kind.selector:
@@ -105,6 +107,26 @@ async def _start_kopf(
         identity=cast(Any, "llmscaler"),
     )
     return list(tasks)
+
+
+def _session(info: kopf.ConnectionInfo, server_name: str | None) -> kopf.AiohttpSession:
+    """It trusts what our own client does."""
+
+    async def naming_the_server(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        request.server_hostname = server_name
+        return await send(request)
+
+    context = info.as_ssl_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=context),
+        headers=info.as_http_headers(),
+        proxy=info.proxy_url,
+        middlewares=[naming_the_server],
+    )
+    return kopf.AiohttpSession(server=info.server, aiohttp_session=session)
 
 
 def _feed(registry: kopf.OperatorRegistry, kind: Kind, store: Store) -> None:

@@ -1,4 +1,4 @@
-"""Taints a node for a leak, and lifts the taint on a clean reading.
+"""Taints a node or one device for a leak, and lifts the taint on a clean reading.
 
 It goes by the node alone, since the deployment that leaked may be long gone.
 """
@@ -13,6 +13,7 @@ from llmscaler.api.status import Leak
 from llmscaler.controller.cluster.cache import Cache
 from llmscaler.controller.gpu.nodes import Nodes
 from llmscaler.controller.gpu.readers import GpuReaders
+from llmscaler.kube import device_taints
 from llmscaler.kube.client import Kube, KubeError
 from llmscaler.kube.kinds import NODES
 from llmscaler.kube.store import Key
@@ -48,7 +49,14 @@ class LeakTaints:
                 return
             now = datetime.now(UTC)
             added = [
-                Entry(leak=each, namespace=owner[0], deployment=owner[1], pod=leaker, since=now)
+                Entry(
+                    leak=each,
+                    namespace=owner[0],
+                    deployment=owner[1],
+                    pod=leaker,
+                    since=now,
+                    rule=await self._taint_device(node, each),
+                )
                 for each in leaks
             ]
             by_device = {each.leak.device: each for each in [*leak_annotation.read(node), *added]}
@@ -63,6 +71,10 @@ class LeakTaints:
                 except KubeError as error:
                     log.warning("cannot lift the taint of %s: %s", node["metadata"]["name"], error)
 
+    async def _taint_device(self, node: Json, leak: Leak) -> str | None:
+        device = leak.claimed_as
+        return await device_taints.add(self._kube, node, device) if device else None
+
     async def _lift_cleared(self, node: Json) -> None:
         name, entries = node["metadata"]["name"], leak_annotation.read(node)
         remaining = [
@@ -73,6 +85,9 @@ class LeakTaints:
         for each in remaining:
             self._readers.refresh(name, each.leak.resource)
         if remaining != entries:
+            for each in entries:
+                if each.rule and each not in remaining:
+                    await device_taints.remove(self._kube, each.rule)
             await self._write(node, remaining)
             log.info(
                 "%s: %d of its leaked GPUs are free or taken", name, len(entries) - len(remaining)

@@ -10,11 +10,13 @@ from llmscaler.plan.actions import Scale
 from llmscaler.plan.autoscaling import schedules, signals, targets
 from llmscaler.plan.autoscaling.demand import TICK_SECONDS
 from llmscaler.plan.autoscaling.stabilization import Recommendation, choose, deadlines
+from llmscaler.plan.groups import sizing
 from llmscaler.plan.status.conditions import ConditionUpdate
 from llmscaler.state.world import World
 
 CONDITION = "Autoscaling"
 KEPT_DECISIONS = 10
+DEFAULT_REPLICAS: int = Spec.model_fields["replicas"].default
 # A restarted operator hears nothing for a moment, which must not restart the window. After a
 # longer silence, nobody knows how high the need was.
 TOLERATED_SILENCE = timedelta(seconds=15)
@@ -33,6 +35,31 @@ class Scaling:
     @property
     def lacks_data(self) -> bool:
         return self.condition.status == "Unknown"
+
+
+def with_size_kept(world: World) -> tuple[World, int | None]:
+    """Taking `replicas` out of a manifest resets it to its default, which nobody has asked for.
+
+    Returns the world with the size that it had, and what it was reset to.
+    """
+    deployment = world.deployment
+    spec = deployment.spec if deployment else None
+    if not (deployment and spec and (spec.autoscaling or world.hpa)):
+        return world, None
+    before = deployment.status.desired_replicas
+    is_reset = spec.replicas == DEFAULT_REPLICAS and deployment.size_is_from_manifest
+    if not is_reset or before <= sizing.reachable(spec, DEFAULT_REPLICAS):
+        return world, None
+    spec = spec.model_copy(update={"replicas": before})
+    return replace(world, deployment=replace(deployment, spec=spec)), DEFAULT_REPLICAS
+
+
+def restore(spec: Spec, reset_to: int, status: Status, now: datetime) -> Scale:
+    reason = "the manifest has reset spec.replicas, which is autoscaled"
+    decision = Decision(time=now, from_replicas=reset_to, to_replicas=spec.replicas, reason=reason)
+    memory = status.autoscaling or AutoscalingStatus()
+    decisions = [*memory.decisions, decision][-KEPT_DECISIONS:]
+    return Scale(decision, merged(memory, AutoscalingStatus(decisions=decisions)))
 
 
 def autoscale(world: World, spec: Spec, status: Status, now: datetime) -> Scaling | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from llmscaler.api.gpus import split_share
 from llmscaler.api.progress import Progress
 from llmscaler.api.status import Outcome, Verdict
 from llmscaler.plan.actions import Event, ReadGpus, Record, record
@@ -165,15 +166,15 @@ def _count(pod: Pod, ranks: int) -> GpuCheck:
     assert pod.node
     assert pod.node.reading
     report, ours = pod.node.reading.report, pod.progress.devices or []
-    devices = [each for each in report.devices if each.id in ours and each.used_mib is not None]
-    if pod.node.shares_gpus or any("::" in each for each in ours):
+    devices = [each for each in map(report.device, ours) if each and each.used_mib is not None]
+    if pod.node.shares_gpus or any(split_share(each)[1] for each in ours):
         return GpuCheck(pod, "Unverified", "its GPUs are shared")
     if len(devices) < len(ours):
         outcome: Outcome | None = None if is_unconfirmed(pod) else "Unverified"
         return GpuCheck(
             pod, outcome, f"its GPUs cannot be read: {report.error or 'some are missing'}"
         )
-    busy = [each for each in devices if (each.used_mib or 0) > report.idle_mib]
+    busy = [each for each in devices if not report.is_idle(each)]
     needed = ranks * pod.revision.gpus_per_rank
     if len(busy) <= needed:
         free = ", ".join(each.id for each in devices if each not in busy)

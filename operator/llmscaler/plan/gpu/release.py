@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from llmscaler.api import names
-from llmscaler.api.gpus import MAX_AGE_SECONDS, Device, GpuProcess, GpuReport
+from llmscaler.api.gpus import MAX_AGE_SECONDS, Device, GpuProcess, GpuReport, split_share
 from llmscaler.api.status import Leak, Outcome, Verdict
 from llmscaler.state.world import Node, Pod
 
@@ -22,7 +22,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Share:
-    """A device as a pod was given it. A time-sliced GPU is handed out as "<id>::<n>"."""
+    """A device, or a time slice of one, by the name under which a pod was given it."""
 
     device: str
     resource: str
@@ -56,10 +56,10 @@ def is_freed(leak: Leak, node: Node, since: datetime) -> bool:
 def is_covered(leak: Leak, leaker: str, node: Node) -> bool:
     """Whether another pod has the device now, and none of the leak's holders is seen on it."""
     report = node.reading.report if node.reading else GpuReport()
-    device = next((each for each in report.devices if each.id == leak.device), None)
+    device = report.device(leak.device)
     if device is None or device.used_mib is None:
         return False
-    taken = any(leak.device in each.devices and each.pod != leaker for each in report.allocations)
+    taken = bool(report.pods_with(leak.device) - {leaker})
     return taken and not any(each.pid in leak.pids for each in device.processes)
 
 
@@ -85,7 +85,8 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
     if pod.skips_hold:
         return [Finding("Unverified", f"{names.SKIP_HOLD_ANNOTATION} ended the hold")]
     if not node.has_evidence:
-        return [Finding("Unverified", "nothing on the node reports its GPUs")]
+        cause = f": {node.agent_problem}" if node.agent_problem else ""
+        return [Finding("Unverified", f"nothing on the node reports its GPUs{cause}")]
     if reading is None or reading.asked_at < stopped_at:
         return []
     report = reading.report
@@ -107,14 +108,14 @@ def _findings(pod: Pod, node: Node) -> list[Finding]:
 def _examine(share: Share, node: Node) -> Finding:
     assert node.reading
     report = node.reading.report
-    device_id, sliced, _ = share.device.partition("::")
-    device = next((each for each in report.devices if each.id == device_id), None)
+    device_id, sliced = split_share(report.canonical(share.device))
+    device = report.device(device_id)
     if device is None or device.used_mib is None:
         cause = (device.error if device else report.error) or "it is missing from the report"
         return Finding("Unverified", f"{device_id} cannot be read: {cause}")
     if ours := [each for each in device.processes if each.pod_uid == share.pod_uid]:
         return _leak(share, device, ours, report)
-    if device.used_mib <= report.idle_mib:
+    if report.is_idle(device):
         return Finding("Released", f"{device_id} is free ({device.used_mib} MiB in use)", True)
     if sliced and report.lists_processes:
         if device.processes and all(each.pod_uid for each in device.processes):
@@ -134,7 +135,7 @@ def _unless_handed_on(finding: Finding, pod: Pod, report: GpuReport) -> Finding:
     own_pids = {p.pid for each in report.devices for p in each.processes if p.pod_uid == pod.uid}
     if leak is None or own_pids.intersection(leak.pids):
         return finding
-    owners = {each.pod for each in report.allocations if leak.device in each.devices}
+    owners = report.pods_with(leak.device)
     # An exporter that fails to look an owner up says nothing, so its silence proves nothing.
     unknown_owner = pod.ended and not owners and not report.lists_processes
     if unknown_owner or (owners and pod.name not in owners):
@@ -163,6 +164,7 @@ def _leak(share: Share, device: Device, users: list[GpuProcess], report: GpuRepo
         holder=holder,
         pids=[each.pid for each in users],
         pod_uid=share.pod_uid,
+        claimed_as=device.claimed_as,
     )
     message = f"{device.id} still has {device.used_mib} MiB in use, held by {holder}"
     return Finding("Leaked", message, leak=leak)

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from llmscaler.api.sidecar import Balancing
+from llmscaler.api.sidecar import Balancing, Keyring
 from llmscaler.api.spec import Balancer, Revision, Spec
 from llmscaler.api.status import ServedModels
 from llmscaler.api.traffic import Target
 from llmscaler.plan.autoscaling.targets import target_of
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
+from llmscaler.plan.pods import adapters
 from llmscaler.protocol.drain import move_after
 from llmscaler.state.world import Pod, World, digest
 
-FIRST_PROTOCOL_WITH_BALANCING = 3
+FIRST_PROTOCOL_WITH_BALANCING, FIRST_PROTOCOL_WITH_KEYRING = 3, 4
 
 
 class Route(NamedTuple):
@@ -23,6 +24,8 @@ class Route(NamedTuple):
     balancing: Balancing | None = None
     behind_balancers: bool | None = None
     target: Target | None = None
+    keyring: Keyring | None = None
+    adapters: dict[str, str] | None = None
 
 
 def has_older_sidecar(pod: Pod) -> bool:
@@ -35,6 +38,7 @@ class Routing:
     plan: ReplicaPlan
     # A balancer that the deployment keeps is in the Service.
     has_balancer: bool
+    keyring: Keyring | None = None
 
     def is_behind_balancers(self, engine: Pod) -> bool:
         if engine.leaving and engine.gate is False:
@@ -50,7 +54,13 @@ class Routing:
         peers = [ip for ip in self._upstreams if ip != pod.ip] if fails_over else []
         behind = pod.progress.behind_balancers and not pod.progress.routers
         is_behind = (behind and _knows_balancing(pod)) or None
-        return Route(peers or None, behind_balancers=is_behind, target=self._target(pod))
+        return Route(
+            peers or None,
+            behind_balancers=is_behind,
+            target=self._target(pod),
+            keyring=self._keyring(pod),
+            adapters=adapters.wanted_by(pod, self.world),
+        )
 
     def of_activator(self, pod: Pod) -> Route:
         limits = Balancer(queue_timeout_seconds=pod.settings.health.startup_timeout_seconds)
@@ -69,7 +79,8 @@ class Routing:
         keys = {uid: self.world.model_keys.get(uid, "") for uid in balancing.members.values()}
         seconds = move_after(drain) if drain else before and before.move_after_seconds
         moving = {"move_after_seconds": seconds, "model_keys": keys}
-        return Route(balancing=balancing.model_copy(update=moving), target=self._target(pod))
+        balancing = balancing.model_copy(update=moving)
+        return Route(balancing=balancing, target=self._target(pod), keyring=self._keyring(pod))
 
     @cached_property
     def models(self) -> ServedModels | None:
@@ -93,6 +104,12 @@ class Routing:
     @cached_property
     def _upstreams(self) -> list[str]:
         return sorted(e.leader.ip for e in self.plan.routable if e.leader and e.leader.ip)
+
+    def _keyring(self, pod: Pod) -> Keyring | None:
+        if not (pod.state and pod.owned and self.world.deployment):
+            return pod.progress.intent.keyring
+        takes_one = pod.leads and pod.state.protocol >= FIRST_PROTOCOL_WITH_KEYRING
+        return self.keyring if takes_one else None
 
     def _target(self, pod: Pod) -> Target | None:
         deployment = self.world.deployment

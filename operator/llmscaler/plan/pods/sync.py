@@ -53,7 +53,7 @@ def sync_metadata(pod: Pod, world: World, route: Route) -> Action | None:
     if pod.owned and pod.revision.gpus_per_pod and not (pod.finalizer or pod.deleted or pod.ended):
         return AddFinalizer(pod)
     intent, hold = pod.progress.intent, _can_be_checked(pod)
-    told = Route(intent.upstreams, intent.balancing, intent.behind_balancers, intent.target)
+    told = Route(*(getattr(intent, name) for name in Route._fields))
     if (intent.hold, told) != (hold, route) and not pod.ended:
         return record_intent(pod, Intent(hold=hold, **route._asdict()))
     if changes := settings.changes(pod, world):

@@ -287,7 +287,9 @@ def _remove_finalizer(desired: Remove, status: Status | None, now: datetime) -> 
     message = f"{pod.name} on {found.node}: {found.message}"
     if found.leaks and pod.node and pod.progress.on_leak == "Taint":
         refusal = pod.node.taint_refusal or "the API server did not take the taint in time"
-        message += "; the node is tainted" if _is_tainted(pod) else f"; not tainted: {refusal}"
+        by_device = all(each.claimed_as for each in found.leaks) and not pod.node.is_tainted
+        done = f"; the {'GPU' if by_device else 'node'} is tainted"
+        message += done if _is_tainted(pod) else f"; not tainted: {refusal}"
     event = Event(VERDICT_REASONS[found.outcome], message, warning=found.outcome != "Released")
     needs_event = now - found.time < VERDICT_IS_PUBLISHED
     return _releasing(pod).doing(RemoveFinalizer(pod, event, needs_event))

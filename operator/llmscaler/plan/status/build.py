@@ -14,16 +14,17 @@ from llmscaler.plan.gpu import leaks, rank_release
 from llmscaler.plan.groups import sizing
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
 from llmscaler.plan.groups.replicas import paused_size
-from llmscaler.plan.pods import settings
+from llmscaler.plan.pods import adapters, settings
 from llmscaler.plan.pods.activator import ActivatorPlan
 from llmscaler.plan.pods.balancers import BalancerPlan
 from llmscaler.plan.pods.routing import Routing
-from llmscaler.plan.status import conditions
+from llmscaler.plan.status import availability, conditions, starting
+from llmscaler.plan.status.advice import advised
 from llmscaler.plan.status.conditions import ConditionUpdate
 from llmscaler.plan.status.stalled import stalls
 from llmscaler.state.group import Group
 from llmscaler.state.phase import phase_of
-from llmscaler.state.world import LLMDeployment, World
+from llmscaler.state.world import LLMDeployment, Problem, World
 
 MOST_EXPLAINED = 32
 
@@ -45,13 +46,24 @@ def status_of(
 ) -> Status:
     plan, scaling, spec = decisions.plan, decisions.scaling, deployment.spec
     verdicts = leaks.verdicts(world, deployment.status)
+    start, keyring = deployment.status.unfinished_start, decisions.routing.keyring
     if spec:
-        updates = _main_conditions(world, spec, decisions, now)
+        of_proxies = decisions.activator.problem or decisions.balancers.problem
+        problem = next(stalls(world, spec, plan, now), of_proxies)
+        start = availability.unfinished_start(world, spec, plan, problem, deployment.status)
+        if start and spec.replicas == 0 and not problem:
+            problem = Problem(start.reason, f"it is asleep, and did not serve: {start.message}")
+        updates = (
+            conditions.main_conditions("Stalled", problem.reason, advised(problem))
+            if problem
+            else _main_conditions(world, spec, decisions, now)
+        )
     else:
         assert deployment.invalid
         updates = conditions.main_conditions(
             "Stalled", deployment.invalid.reason, deployment.invalid.message
         )
+    updates.append(availability.available(world, spec, start, deployment.status))
     updates.append(conditions.gpus_released(verdicts, world.pods))
     updates += [scaling.condition] if scaling else []
     always = Status(
@@ -67,6 +79,9 @@ def status_of(
         recent_failures=list(plan.failures) or None,
         failed_resizes=list(plan.failed_resizes) or None,
         failed_placements=list(plan.failed_placements) or None,
+        unfinished_start=start,
+        api_keys=keyring.keys if keyring else None,
+        warnings=list(deployment.warnings) or None,
         autoscaling=scaling.memory if scaling else None,
         conditions=conditions.with_timestamps(updates, deployment, now),
     )
@@ -108,9 +123,6 @@ def _main_conditions(
     world: World, spec: Spec, decisions: Decisions, now: datetime
 ) -> list[ConditionUpdate]:
     plan, waits, balancers = decisions.plan, decisions.leaving, decisions.balancers
-    of_proxies = decisions.activator.problem or balancers.problem
-    if problem := next(stalls(world, spec, plan, now), of_proxies):
-        return conditions.main_conditions("Stalled", problem.reason, problem.message)
     desired = sizing.reachable(spec, spec.replicas)
     kept = plan.kept
     ready = sum(engine.size for engine in kept if engine.routable)
@@ -131,9 +143,10 @@ def _main_conditions(
         and (world.network_policy == "Current" or not spec.network_policy.enabled)
     )
     unresponsive = [engine for engine in kept if engine.unresponsive]
-    if ready == desired and at_rest and in_place and not (outdated or waits or unresponsive):
-        can_wake = spec.activator_revision and not world.hpa
-        asleep = "Sleeping" if can_wake else "ScaledToZero"
+    changing = sorted({n for e in kept for n in adapters.changing(e.pods[0], world) if e.works})
+    is_settled = at_rest and in_place and not (outdated or waits or unresponsive)
+    if ready == desired and is_settled and not changing:
+        asleep = "Sleeping" if availability.can_wake(world, spec) else "ScaledToZero"
         summary += _stale_settings(world)
         return conditions.main_conditions("Ready", "Serving" if desired else asleep, summary)
     if spec.paused:
@@ -142,6 +155,7 @@ def _main_conditions(
     if balancers.ready < balancers.replicas:
         details.append(f"{balancers.ready} of {balancers.replicas} balancers serve")
     details += [f"{e.name}: {e.state.problem}" for e in kept if e.state and e.state.problem]
+    details += [f"the adapters {', '.join(changing)} are changing"] * bool(changing)
     details += [
         f"{e.name} is not in every router yet" for e in kept if e.works and e.pods[0].unlisted
     ]
@@ -152,9 +166,13 @@ def _main_conditions(
         and (check := rank_release.blocking_check(engine, now))
         and check.outcome
     ]
+    loading = (pod for engine in plan.staying if not engine.unresponsive for pod in engine.pods)
+    details += filter(None, (starting.activity(pod, now) for pod in loading))
     reason = "RollingOut" if outdated else "Scaling" if ready or waits else "Starting"
     if unresponsive and not (outdated or waits):
         reason = "EngineUnresponsive"
+    if ready == desired and is_settled:
+        reason = "ChangingAdapters"
     return conditions.main_conditions("Reconciling", reason, "; ".join([summary, *details[:3]]))
 
 

@@ -8,6 +8,8 @@ from llmscaler.plan.gpu import rank_release
 from llmscaler.plan.groups import gangs, health
 from llmscaler.plan.groups.repair import finds_no_room
 from llmscaler.plan.groups.replica_plan import ReplicaPlan
+from llmscaler.plan.pods import adapters
+from llmscaler.plan.status import starting
 from llmscaler.protocol.resize import ResizePhase
 from llmscaler.state.group import Group
 from llmscaler.state.world import Pod, Problem, World
@@ -29,6 +31,8 @@ def stalls(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) -> Iterat
         )
         yield Problem("EnginesUnresponsive", message)
     yield from _pod_problems(world, spec, plan, now)
+    staying = (pod for engine in plan.staying for pod in engine.pods)
+    yield from filter(None, (starting.obstacle(pod, now) for pod in (*staying, *world.proxies)))
     yield from map(gangs.problem, plan.failed_placements)
     yield from _unreachable_sidecars(world, now)
     for engine, target in plan.staying.items():
@@ -36,6 +40,7 @@ def stalls(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) -> Iterat
         yield from _engine_stalls(engine, now)
         if target > engine.size:
             yield from _dirty_gpus(engine, now)
+    yield from adapters.problems(world)
     for router in spec.routers or []:
         if problem := world.routers[router].problem:
             yield Problem("RouterUnavailable", f"router {router.service}: {problem}")
@@ -115,7 +120,7 @@ def _engine_stalls(engine: Group, now: datetime) -> Iterator[Problem]:
     state = engine.state
     if engine.resize and engine.resize_phase is ResizePhase.REFUSED:
         yield Problem("ResizeRefused", f"{engine.name}: {engine.resize.message}")
-    if state and state.probe_problem:
+    if state and state.probe_problem and state.serving:
         message = f"{engine.name} keeps its {state.probe} probe: {state.probe_problem}"
         yield Problem("ProbeFailed", message)
     if state and state.placement_problem:
@@ -129,7 +134,12 @@ def _engine_stalls(engine: Group, now: datetime) -> Iterator[Problem]:
         waited = now - (pod.gate_changed or pod.created)
         if not pod.gate and not pod.leaving and waited > timedelta(seconds=timeout):
             cause = problem or ("its port is not open" if pod.leads else "it has no rank")
+            if pod.stage and pod.stage.name != "Running":
+                cause = f"it is still {starting.doing(pod, pod.stage)}"
             yield Problem("StartupTimeout", f"{pod.name} is not serving after {timeout} s: {cause}")
+    if state and state.probe_problem:
+        message = f"{engine.name} has started, but fails its probe: {state.probe_problem}"
+        yield Problem("ProbeFailed", message)
 
 
 def _dirty_gpus(engine: Group, now: datetime) -> Iterator[Problem]:

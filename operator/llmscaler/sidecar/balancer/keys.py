@@ -1,19 +1,17 @@
 """Checks an API key before its request takes a place.
 
-Each engine read the key when it started, so only the engines can say that one is wrong.
+An engine may have its key from elsewhere, so only the engines can say that one is wrong.
 """
 
 import asyncio
 import hashlib
-import hmac
 import time
-from contextlib import suppress
 from http import HTTPStatus
-from pathlib import Path
 
 import httpx
 
 from llmscaler.api.load import KEY_CHECK
+from llmscaler.sidecar.api_keys import ApiKeys
 from llmscaler.sidecar.balancer.members import Member, Members
 from llmscaler.sidecar.proxy.bodies import QueueLimitError
 from llmscaler.sidecar.proxy.marks import Mark
@@ -26,31 +24,22 @@ ANSWER_SECONDS, TURN_SECONDS = 2, 10
 
 
 class KeyCheck:
-    def __init__(self, members: Members, client: httpx.AsyncClient, path: str | None) -> None:
+    def __init__(self, members: Members, client: httpx.AsyncClient, keys: ApiKeys) -> None:
         self._members = members
         self._client = client
-        self._path = Path(path) if path else None
-        self._stored, self._read_at = b"", float("-inf")
+        self._keys = keys
         # By the header's digest: whether it passes, and until when.
         self._results: dict[bytes, tuple[bool, float]] = {}
         self._turns = asyncio.Semaphore(CHECKS_AT_ONCE)
 
     async def passes(self, authorization: bytes) -> bool:
-        stored = self._stored_key()
-        if stored and hmac.compare_digest(authorization.partition(b" ")[2], stored):
+        if await self._keys.accepts(authorization.partition(b" ")[2]):
             return True
         if not self._members.serving:
             # The engines that are to come will read what is stored.
-            return not stored or bool(self._remembered(authorization))
+            return not self._keys.current or bool(self._remembered(authorization))
         # Where no key is needed, every client may send another.
         return await self._is_accepted(b"") or await self._is_accepted(authorization)
-
-    def _stored_key(self) -> bytes:
-        if self._path and time.monotonic() - self._read_at >= OTHERWISE_SECONDS:
-            self._stored, self._read_at = b"", time.monotonic()
-            with suppress(FileNotFoundError):
-                self._stored = self._path.read_bytes().strip()
-        return self._stored
 
     def _remembered(self, authorization: bytes) -> bool | None:
         passes, until = self._results.get(hashlib.sha256(authorization).digest(), (None, 0))

@@ -25,6 +25,7 @@ from llmscaler.sidecar.balancer.reply import Reply
 from llmscaler.sidecar.http.downstream import Downstream
 from llmscaler.sidecar.http.limits import PROXY_LIMITS
 from llmscaler.sidecar.http.messages import HttpError, Request
+from llmscaler.sidecar.proxy import metrics_page
 from llmscaler.sidecar.proxy.base import BaseProxy, PathKind, wrong_key
 from llmscaler.sidecar.proxy.bodies import Body
 from llmscaler.sidecar.proxy.tracker import RequestTracker
@@ -95,6 +96,10 @@ class BalancerProxy(BaseProxy):
                     return
             finally:
                 self._pool.give_back(upstream)
+        if request.path == "/metrics" and (gauges := self._engine.pool_gauges):
+            page = metrics_page.without_an_engine(gauges, self._tracker.load.queued)
+            body.client.answer(HTTPStatus.OK, page, metrics_page.CONTENT_TYPE)
+            return
         if models := self._parts.stand_in(request.path):
             await self._check_key(request)
         body.client.answer(HTTPStatus.OK, models)

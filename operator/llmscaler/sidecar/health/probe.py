@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 import httpx
@@ -18,6 +21,10 @@ CONNECT_RETRY_SECONDS = 0.25
 PROBE_RETRY_SECONDS = 2.0
 WATCH_SECONDS = 0.5
 NEW_PROBE_ATTEMPTS = 3
+# How long an engine that has started may refuse the probe before that counts as lasting.
+REFUSAL_SECONDS = 20
+# With these, a server says that it is still loading.
+_NOT_YET = (408, 425, 429, 502, 503, 504)
 
 
 class ProbeTimeoutError(EngineError):
@@ -38,6 +45,10 @@ class EngineHealth:
         # How long the first successful probe took: a measure of how slow this engine is.
         self.first_probe_seconds = 0.0
         self.new_probe_problem: str | None = None
+        self.serving_since: datetime | None = None
+        # What else an engine needs once its probe has passed, for as long as it runs.
+        self.prepared: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        self.on_wrong_key: Callable[[], None] = lambda: None
         self._engine = engine
         self._client = client
         self._wanted = kind
@@ -46,10 +57,12 @@ class EngineHealth:
     async def run(self) -> None:
         while True:
             await self._until_it_works()
-            log.info("the engine serves")
-            self.serving, self.problem = True, None
-            while await self.listens():
-                await asyncio.sleep(WATCH_SECONDS)
+            self.problem = self.new_probe_problem = None
+            async with self.prepared():
+                log.info("the engine serves")
+                self.serving, self.serving_since = True, datetime.now(UTC)
+                while await self.listens():
+                    await asyncio.sleep(WATCH_SECONDS)
             log.info("the engine has closed its port")
             self.serving, self.problem = False, "the engine has closed its port"
 
@@ -84,14 +97,22 @@ class EngineHealth:
             raise EngineError(f"the {kind} probe got no answer: {error!r}") from error
 
     async def _until_it_works(self) -> None:
+        refused_since = None
         while True:
             while not await self.listens():
+                refused_since = self.new_probe_problem = None
                 await asyncio.sleep(CONNECT_RETRY_SECONDS)
             began = time.monotonic()
             try:
                 await self.check()
             except EngineError as error:
                 self.problem = str(error)
+                status = error.status if isinstance(error, ProbeRefusedError) else None
+                if status == HTTPStatus.UNAUTHORIZED:
+                    self.on_wrong_key()
+                refused_since = None if status in (None, *_NOT_YET) else refused_since or began
+                if refused_since and began - refused_since >= REFUSAL_SECONDS:
+                    self.new_probe_problem = str(error)
                 await asyncio.sleep(PROBE_RETRY_SECONDS)
             else:
                 self.first_probe_seconds = time.monotonic() - began

@@ -74,6 +74,10 @@ class Request(Head):
         return 3 * text + HEADER_OVERHEAD_BYTES * len(self.headers)
 
     @property
+    def bearer(self) -> bytes:
+        return self.values.get(b"authorization", b"").partition(b" ")[2]
+
+    @property
     def is_preflight(self) -> bool:
         """A browser's CORS check, which never carries a key.
 

@@ -1,16 +1,16 @@
 """The proxy before an engine: who may pass, how requests are counted, and when one is resent."""
 
 import asyncio
-import hmac
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from llmscaler.api.load import DECODE, DECODE_PATH, KEY_CHECK
 from llmscaler.engines.base import Engine
 from llmscaler.protocol.admission import Ticket
+from llmscaler.sidecar.api_keys import ApiKeys, EngineKey
 from llmscaler.sidecar.http.connection import Deliver
 from llmscaler.sidecar.http.downstream import Downstream
 from llmscaler.sidecar.http.limits import PROXY_LIMITS, Limits
@@ -19,12 +19,14 @@ from llmscaler.sidecar.proxy import marks
 from llmscaler.sidecar.proxy.base import BaseProxy, PathKind, wrong_key
 from llmscaler.sidecar.proxy.bodies import Body
 from llmscaler.sidecar.proxy.intake import Intake
+from llmscaler.sidecar.proxy.metrics_page import CONTENT_TYPE, MetricsPage
 from llmscaler.sidecar.proxy.queue import FAILOVER_KEY, RequestQueue, Route
 from llmscaler.sidecar.proxy.tracker import OPENING_CHUNKS, RequestTracker
 from llmscaler.sidecar.proxy.upstream import UnreachableError, Upstream
 
 RESEND_SECONDS = 0.1
 HEALTH_PATHS = ("/health", "/ping", "/live")
+METRICS = b"GET", "/metrics"
 # A key that passes here passes everywhere.
 GUARDED_PATH = "/v1/completions"
 # Its stream opens before the engine has seen the request.
@@ -34,7 +36,9 @@ EAGER_PATH = "/v1/responses"
 @dataclass(frozen=True)
 class ProxyOptions:
     # Engines that guard only some routes with their API key leave the others to us.
-    api_key: str | None = None
+    keys: ApiKeys = field(default_factory=lambda: ApiKeys("", None))
+    engine_key: EngineKey | None = None
+    metrics_page: MetricsPage | None = None
     is_serving: Callable[[], bool] = lambda: True
     on_turned_away: Callable[[], None] = lambda: None
     extra_paths: Sequence[str] = ()
@@ -64,11 +68,11 @@ class Proxy(BaseProxy):
         if (kind := self._kind_of(request)) is PathKind.ROOT:
             self._answer_health(client)
             return
+        if (page := self._options.metrics_page) and (request.method, request.path) == METRICS:
+            self._answer_metrics(client, await page.read())
+            return
         path = GUARDED_PATH if mark and mark.flag == KEY_CHECK else request.path
-        unguarded = self._engine.unguarded_paths
-        is_ours_to_guard = unguarded.fullmatch(path) or unguarded.fullmatch(request.path)
-        if (kind is PathKind.EXTRA or is_ours_to_guard) and not self._may_pass(request):
-            raise wrong_key()
+        await self._check_key(request, path, kind)
         body = Body(client, request)
         if kind is PathKind.PASSIVE or (mark and (mark.flag, path) == (DECODE, DECODE_PATH)):
             with body.answering(request):
@@ -87,11 +91,17 @@ class Proxy(BaseProxy):
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "the engine does not serve")
         client.answer(HTTPStatus.OK)
 
-    def _may_pass(self, request: Request) -> bool:
-        if not self._options.api_key or request.is_preflight:
-            return True
-        offered = request.values.get(b"authorization", b"").partition(b" ")[2]
-        return hmac.compare_digest(offered, self._options.api_key.encode())
+    def _answer_metrics(self, client: Downstream, page: bytes) -> None:
+        headers = [(b"Content-Type", CONTENT_TYPE.encode())]
+        client.begin(HTTPStatus.OK, headers, len(page), last=self._tracker.moving_clients)
+        client.send(page)
+
+    async def _check_key(self, request: Request, path: str, kind: PathKind) -> None:
+        keys, unguarded = self._options.keys, self._engine.unguarded_paths
+        if not keys.current or request.is_preflight or await keys.accepts(request.bearer):
+            return
+        if kind is PathKind.EXTRA or unguarded.fullmatch(path) or unguarded.fullmatch(request.path):
+            raise wrong_key()
 
     async def _count(self, request: Request, body: Body, *, may_refuse: bool) -> bool:
         """Whether the client has been answered."""
@@ -193,7 +203,10 @@ class Proxy(BaseProxy):
     ) -> bool:
         """Whether the client has its response. If not, a resize has turned the request away."""
         client = body.client
-        upstream = await self._pool.ask(route.origin, request, route.headers, body)
+        headers, key = route.headers, self._options.engine_key
+        if key and not route.is_failover:
+            headers = {**headers, **key.in_place_of(request.bearer)}
+        upstream = await self._pool.ask(route.origin, request, headers, body)
         try:
             if may_retry and await self._is_turned_away(upstream, client):
                 return False

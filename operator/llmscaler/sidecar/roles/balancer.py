@@ -12,12 +12,13 @@ from pydantic import ValidationError
 
 from llmscaler.api import names
 from llmscaler.api.progress import Progress
-from llmscaler.api.sidecar import Balancing, Intent, SidecarConfig, SidecarState
+from llmscaler.api.sidecar import Balancing, Intent, Keyring, SidecarConfig, SidecarState
 from llmscaler.api.spec import Balancer
 from llmscaler.common.http_client import PlainTransport
 from llmscaler.common.models import merged
 from llmscaler.common.tasks import in_background
 from llmscaler.engines import ENGINES
+from llmscaler.sidecar.api_keys import ApiKeys
 from llmscaler.sidecar.balancer.keys import KeyCheck
 from llmscaler.sidecar.balancer.members import Members
 from llmscaler.sidecar.balancer.metrics import BalancerMetrics
@@ -49,13 +50,14 @@ class BalancerRole(ServingRole):
         self._queue = BalancerQueue(
             self._members, self._balancing_of(Intent()), gives_up=not self._is_activator
         )
+        self._keys = ApiKeys(config.deployment, config.api_key_path)
         self._metrics = BalancerMetrics(config.deployment)
         self.load_feed: LoadFeed | None = self._queue.feed
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         config, members = self._config, self._members
-        keys = None if self._is_activator else KeyCheck(members, self._client, config.api_key_path)
+        keys = None if self._is_activator else KeyCheck(members, self._client, self._keys)
         moves, transcripts = Moves(members, self._queue), TranscriptBudget()
         parts = Parts(members, self._queue, moves, transcripts, self._metrics, keys, self._stand_in)
         proxy = BalancerProxy(ENGINES[config.engine], self.tracker, config.extra_paths or (), parts)
@@ -63,7 +65,7 @@ class BalancerRole(ServingRole):
         async with (
             self._client,
             aclosing(members),
-            in_background(moves.run(), transcripts.run()),
+            in_background(moves.run(), transcripts.run(), self._keys.run()),
             proxy.listening(self._pod.listen_on, names.PROXY_PORT),
         ):
             yield
@@ -72,13 +74,13 @@ class BalancerRole(ServingRole):
         super().apply(intent)
         self.tracker.moving_clients |= self._is_activator
         balancing = self._queue.settings = self._balancing_of(intent)
-        self._queue.target = intent.target
+        self._queue.target, self._keys.keyring = intent.target, intent.keyring or Keyring()
         self._members.follow(balancing)
 
     def state(self) -> SidecarState:
         is_cut_off = self._members.listed and not self._serves()
         problem = f"it reaches no engine on port {names.CONTROL_PORT}" if is_cut_off else None
-        return merged(super().state(), SidecarState(problem=problem))
+        return merged(super().state(), SidecarState(problem=problem, api_key=self._keys.digest))
 
     def metrics(self) -> Readings:
         # A request that has been passed on is counted by the sidecar that has it now.

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -10,12 +11,15 @@ import httpx
 from llmscaler.api import names
 from llmscaler.api.load import Departure
 from llmscaler.api.redaction import redacted
-from llmscaler.api.sidecar import Intent, Load, SidecarConfig, SidecarState
+from llmscaler.api.sidecar import Intent, Keyring, Load, SidecarConfig, SidecarState
 from llmscaler.api.spec import LiveSettings
 from llmscaler.common.http_client import PlainTransport
 from llmscaler.common.models import merged
 from llmscaler.common.tasks import POLL_SECONDS, in_background
 from llmscaler.engines import ENGINES
+from llmscaler.engines.base import HasAdapters
+from llmscaler.sidecar.adapters import Adapters
+from llmscaler.sidecar.api_keys import ApiKeys, EngineKey
 from llmscaler.sidecar.health.probe import EngineHealth
 from llmscaler.sidecar.health.scraper import Scraper
 from llmscaler.sidecar.health.watchdog import Watchdog
@@ -23,6 +27,7 @@ from llmscaler.sidecar.load_feed import LoadFeed
 from llmscaler.sidecar.metrics import Readings
 from llmscaler.sidecar.pod import OperatorConnection, PodEnv
 from llmscaler.sidecar.proxy.intake import Intake
+from llmscaler.sidecar.proxy.metrics_page import MetricsPage
 from llmscaler.sidecar.proxy.proxy import Proxy, ProxyOptions
 from llmscaler.sidecar.proxy.queue import RequestQueue
 from llmscaler.sidecar.resize.resizer import commit_seconds
@@ -49,11 +54,30 @@ class EngineRole(ServingRole):
         self._data_parallel = config.data_parallel or 1
         self._let_go = asyncio.Event()
         self._engine = ENGINES[config.engine]
-        self._client = local_client(pod.engine_url, pod.api_key, PROBE_TIMEOUT_SECONDS, transport)
+        self._client = local_client(pod.engine_url, None, PROBE_TIMEOUT_SECONDS, transport)
         self._health = EngineHealth(self._engine, self._client, config.health.probe)
         self._queue = RequestQueue(pod.engine_url, commit_seconds(config))
+        folder = Path(config.launcher_path).parent
+        self._keys = ApiKeys(config.deployment, config.api_key_path, pod.api_key)
+        self._engine_key = EngineKey(self._keys, pod.api_key, folder / "engine-key.json")
+        self._use_engine_key()
+        self._health.prepared, self._health.on_wrong_key = self._prepared, self._try_another_key
+        self._adapters: Adapters | None = None
+        if config.has_adapters and isinstance(engine := self._engine, HasAdapters):
+            self._adapters = Adapters(
+                engine,
+                self._client,
+                self.tracker,
+                folder / "adapters.json",
+                lambda: self._drain.spec.timeout_seconds,
+            )
         self._options = ProxyOptions(
-            api_key=pod.api_key, extra_paths=config.extra_paths or (), is_serving=self._serves
+            keys=self._keys,
+            engine_key=self._engine_key,
+            metrics_page=self._engine.pool_gauges
+            and MetricsPage(self._engine, self._client, self.tracker, self._ranks),
+            extra_paths=config.extra_paths or (),
+            is_serving=self._serves,
         )
         unresponsive_seconds = config.health.unresponsive_seconds
         self._scraper = Scraper(
@@ -83,6 +107,9 @@ class EngineRole(ServingRole):
         if intent.target != self.intent.target:
             self._intake.aim_at(intent.target)
         super().apply(intent)
+        self._keys.keyring = intent.keyring or Keyring()
+        if self._adapters:
+            self._adapters.want(intent.adapters)
         peers = (names.host_port(ip, names.PROXY_PORT) for ip in intent.upstreams or [])
         self._queue.fail_over_to([f"http://{peer}" for peer in peers])
 
@@ -92,7 +119,7 @@ class EngineRole(ServingRole):
         async with (
             self._client,
             proxy.listening(self._pod.listen_on, names.PROXY_PORT),
-            in_background(self._run_jobs()),
+            in_background(self._run_jobs(), self._keys.run()),
         ):
             yield
 
@@ -111,16 +138,21 @@ class EngineRole(ServingRole):
         effort = self._intake.effort.totals if self.intent.target else None
         problem = self._health.problem or self._watchdog.problem
         probe_problem = self._health.new_probe_problem
+        failed = adapters.problems if (adapters := self._adapters) else {}
         details = SidecarState(
-            problem=problem and redacted(problem, self._pod.api_key),
+            problem=problem and self._redacted(problem),
             probe=self._health.kind,
-            probe_problem=probe_problem and redacted(probe_problem, self._pod.api_key),
+            probe_problem=probe_problem and self._redacted(probe_problem),
             stalled_since=self._watchdog.stalled_since,
             recovered_at=self._watchdog.recovered_at,
             unresponsive=self._watchdog.unresponsive,
             dead=self._watchdog.dead,
             lost_worker=self.intent.lost_member,
             models=self._health.models,
+            serving_since=self._health.serving_since,
+            api_key=self._keys.digest,
+            adapters=dict(adapters.loaded) if adapters else None,
+            adapter_problems={name: self._redacted(each) for name, each in failed.items()} or None,
             called_directly=bool(self.intent.behind_balancers and self.tracker.called_directly),
             load=merged(
                 state.load,
@@ -151,6 +183,23 @@ class EngineRole(ServingRole):
             self._scraper.run(self._health, self._ranks),
             self._watchdog.run(),
         ]
+
+    @asynccontextmanager
+    async def _prepared(self) -> AsyncIterator[None]:
+        self._engine_key.save()
+        async with self._adapters.in_step() if self._adapters else nullcontext():
+            yield
+
+    def _try_another_key(self) -> None:
+        self._engine_key.try_another()
+        self._use_engine_key()
+
+    def _use_engine_key(self) -> None:
+        if key := self._engine_key.value:
+            self._client.headers["Authorization"] = f"Bearer {key}"
+
+    def _redacted(self, text: str) -> str:
+        return redacted(text, self._engine_key.value)
 
     def _use(self, settings: LiveSettings) -> None:
         self._health.want(settings.health.probe)
