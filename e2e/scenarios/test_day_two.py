@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import time
 
 import pytest
@@ -41,6 +40,12 @@ async def test_trading_replicas_for_autoscaling_keeps_the_pods(space, how):
     await asyncio.sleep(10)
     assert (identities(space), space.events("Draining"), space.size("llm")) == (before, [], 3)
     await space.settled("llm", 1)
+    # Neither the autoscaler's own 1 nor an administrator's is taken for a reset.
+    for size in (2, 1):
+        await space.scale("llm", size)
+        await space.until(lambda n=size: space.deployments["llm"]["status"]["replicas"] == n)
+    await space.settled("llm", 1)
+    assert len(space.events("ScaledUp")) == 1
 
 
 async def test_whatever_keeps_a_pod_from_serving_is_named_within_a_minute(space, figure):
@@ -135,7 +140,7 @@ async def test_history_undo_and_logs(space):
             assert good <= set(space.pods("llm"))
             await llm(space, "undo", "llm", "--wait")
     finally:
-        follower.send_signal(signal.SIGINT)
+        follower.terminate()
         followed = (await follower.communicate())[0].decode()
     assert (tally.faults, space.deployments["llm"]["spec"]["engine"].get("args")) == ([], None)
     assert all(f"[{pod}" in followed for pod in (*good, bad, *space.pods("llm")))

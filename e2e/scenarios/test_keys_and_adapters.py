@@ -73,8 +73,9 @@ async def test_rotating_the_key_loses_nothing_and_restarts_nothing(space, front,
 async def test_the_old_key_wakes_a_model_that_slept_through_the_rotation(space):
     await store_key(space, "old")
     policy = {"minReplicas": 0, "maxReplicas": 1, "idleSeconds": 3}
-    url = await serving(space, engine=KEYED, autoscaling=policy)
+    await space.deploy("llm", engine=KEYED, autoscaling=policy)
     await space.settled("llm", 0)
+    url = await space.url("llm")
     await store_key(space, "new")
     assert [await ask(url, key) for key in ("old", "new", "wrong")] == [200, 200, 401]
 

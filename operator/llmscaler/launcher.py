@@ -444,6 +444,8 @@ def stop_seconds(options: argparse.Namespace) -> float:
 def run(options: argparse.Namespace, children: Children) -> int:
     if options.meet_at:
         address = options.meet_at[0], int(options.meet_at[1])
+        if not address[0]:
+            raise LaunchError("the kubelet has started this engine without its leader's address")
         if options.followers:
             meet_followers(address, options.followers, children)
         else:

@@ -82,7 +82,7 @@ def test_another_spec_has_not_failed_yet():
     ],
 )
 def test_only_a_size_that_the_manifest_has_reset_is_restored(fields, from_manifest, victims):
-    seen = world(spec(**fields), map(pod, "abc"), Status(desired_replicas=3))
+    seen = world(spec(**fields), [*map(pod, "abc")], Status(desired_replicas=3))
     deployment = replace(seen.deployment, size_is_from_manifest=from_manifest)
     planned = Planned(replace(seen, deployment=deployment))
     sizes = [each.decision.to_replicas for each in planned.all(Scale)]

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from e2e.cluster.api_server import free_port
 from llmscaler import launcher
 from llmscaler.sidecar import settings_file
 from tests.builders import spec
@@ -174,3 +175,20 @@ def test_caches_go_to_the_first_volume_that_is_there_unless_set_up(
     launcher.keep_caches([f"{tmp_path}/first", f"{tmp_path}/second"])
     assert os.environ.get("HF_HOME") == (expected and f"{tmp_path}/{expected}")
     assert ("VLLM_CACHE_ROOT" in os.environ) == (setup != "XDG")
+
+
+def test_no_pod_of_an_engine_starts_it_before_all_are_there(launch):
+    meet = ("--stop-seconds=1", "--meet-at", "127.0.0.1", str(free_port()))
+    engine = ("--", "true")
+    early = [launch(*meet, *engine), launch(*meet, "--followers=2", *engine)]
+    time.sleep(1)
+    assert [each.poll() for each in early] == [None, None]
+    assert [each.wait(10) for each in (launch(*meet, *engine), *early)] == [0, 0, 0]
+
+
+def test_without_its_leaders_address_it_fails_and_does_not_wait(launch):
+    assert launch("--stop-seconds=1", "--meet-at", "", "8400", "--", "true").wait(10) == 1
+
+
+def test_the_rank_agent_is_python_3_9():
+    assert ast.parse(Path(FILE).with_name("rank_agent.py").read_text(), feature_version=(3, 9))

@@ -860,6 +860,10 @@ spec:
                 default: 0
                 description: Ranks made from the current spec.
                 type: integer
+              replicasInManifest:
+                type: boolean
+                description: Whether a manifest has set a size above 1, so that its removal can be told
+                  from a scaling.
               pausedReplicas:
                 type: integer
                 description: 'While `spec.paused` is set: the size up to which lost pods are replaced.'

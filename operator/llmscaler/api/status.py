@@ -238,6 +238,8 @@ class Status(Model):
     """Ranks that serve."""
     updated_replicas: int = 0
     """Ranks made from the current spec."""
+    replicas_in_manifest: bool | None = None
+    """Whether a manifest has set a size above 1, so that its removal can be told from a scaling."""
     paused_replicas: int | None = None
     """While `spec.paused` is set: the size up to which lost pods are replaced."""
     selector: str | None = None

@@ -149,6 +149,7 @@ class Kube:
     async def replace(self, kind: Kind, body: Json, subresource: str = "") -> Json:
         # A status must get past an older CRD too, to say that it is old.
         query = None if subresource else _STRICT
+        body = body | {"metadata": body["metadata"] | {"managedFields": None}}
         return await self._request("PUT", _path_of(kind, body, subresource), body, query=query)
 
     async def patch(

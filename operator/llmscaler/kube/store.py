@@ -47,10 +47,12 @@ class Store:
         held = self._objects.get(key_of(body))
         if held and version_of(held) == version_of(body):
             return held
-        # A third of a pod's size. Only who has scaled an object is of use to us.
+        # A third of a pod's size. Only who has set the size is of use to us.
         if managers := body["metadata"].pop("managedFields", None):
             body["metadata"]["managedFields"] = [
-                e for e in managers if e.get("subresource") == "scale"
+                {"subresource": each.get("subresource")}
+                for each in managers
+                if "f:replicas" in each.get("fieldsV1", {}).get("f:spec", {})
             ]
         self._trim(body)
         return body

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import math
 import socket
 import time
 from contextlib import AbstractAsyncContextManager, aclosing
@@ -22,6 +23,9 @@ from llmscaler.sidecar.http.messages import HttpError, Request
 from llmscaler.sidecar.pod import OperatorConnection, leader_ip
 from llmscaler.sidecar.roles.base import Role
 
+# The kubelet can write the leader's address into our file while it still works from an older copy
+# of the pod, and would then start the engine with an empty variable.
+POD_SYNC_SECONDS = 3
 LOOK_SECONDS = 0.1
 LOAD_REPORT_SECONDS = 0.5
 # A load that has risen by this share, and by this many requests, is told at once.
@@ -38,6 +42,7 @@ class Control:
         self._operator = operator
         self._verifier = verifier
         self._config = config
+        self._started_at = math.inf if config.leader_ip_path else 0
         self._budget = Budget(CONTROL_LIMITS)
         self._routes = {
             (b"PUT", sidecar.INTENT_PATH): self._put_intent,
@@ -129,9 +134,10 @@ class Control:
         client.answer(HTTPStatus.OK, page, metrics.CONTENT_TYPE)
 
     async def _started(self, client: Downstream, _: Request) -> None:
-        # Once the kubelet has written that file, it can also give the engine the variable.
-        waits = self._config.leader_ip_path and not leader_ip(self._config)
-        client.answer(HTTPStatus.SERVICE_UNAVAILABLE if waits else HTTPStatus.OK)
+        if self._started_at == math.inf and leader_ip(self._config):
+            self._started_at = time.monotonic() + POD_SYNC_SECONDS
+        has_started = time.monotonic() >= self._started_at
+        client.answer(HTTPStatus.OK if has_started else HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def _ready(self, client: Downstream, _: Request) -> None:
         client.answer(HTTPStatus.OK if self._role.ready() else HTTPStatus.SERVICE_UNAVAILABLE)

@@ -35,9 +35,11 @@ def deployment(body: Json) -> LLMDeployment:
         return LLMDeployment(
             generation, None, status, invalid=Problem("InvalidSpec", explain(error))
         )
-    # The cache keeps the entries of /scale alone, which go when anyone else changes the size.
-    from_manifest = body["metadata"].get("managedFields") == []
-    return LLMDeployment(generation, spec, status, size_is_from_manifest=from_manifest)
+    managers = {each.get("subresource") for each in body["metadata"].get("managedFields", [])}
+    # A server-side apply that drops it leaves it to nobody, and /scale is then not recorded.
+    was_dropped = not managers and bool(status.replicas_in_manifest) and spec.replicas == 1
+    in_manifest = was_dropped or (bool(managers) and "scale" not in managers)
+    return LLMDeployment(generation, spec, status, size_is_from_manifest=in_manifest)
 
 
 def pod(

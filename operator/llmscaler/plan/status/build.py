@@ -81,6 +81,7 @@ def status_of(
         failed_placements=list(plan.failed_placements) or None,
         unfinished_start=start,
         api_keys=keyring.keys if keyring else None,
+        replicas_in_manifest=_replicas_in_manifest(deployment),
         warnings=list(deployment.warnings) or None,
         autoscaling=scaling.memory if scaling else None,
         conditions=conditions.with_timestamps(updates, deployment, now),
@@ -103,6 +104,12 @@ def _from_spec(world: World, spec: Spec, plan: ReplicaPlan, before: Status) -> S
         engines=[_engine_status(world, each, spec, plan) for each in _by_name(plan)],
         rollout=before.rollout if spec.paused else rollout,
     )
+
+
+def _replicas_in_manifest(deployment: LLMDeployment) -> bool | None:
+    if deployment.spec is None:
+        return deployment.status.replicas_in_manifest
+    return (deployment.size_is_from_manifest and deployment.spec.replicas > 1) or None
 
 
 def _start_seconds(plan: ReplicaPlan, before: Status) -> int | None:

@@ -6,7 +6,7 @@ from llmscaler.api import names
 from llmscaler.state.world import Pod, Problem, Stage
 
 # Within these, Kubernetes often gets over an error by itself.
-SETUP_GRACE, READINESS_GRACE = timedelta(seconds=30), timedelta(seconds=45)
+SETUP_GRACE, READINESS_GRACE = timedelta(seconds=30), timedelta(seconds=35)
 
 _REASONS = {
     "FailedMount": "VolumeMount",
