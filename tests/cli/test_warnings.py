@@ -8,6 +8,7 @@ from tests.builders import SIZED
 from tests.cli.rendering import render
 
 MODULE = ["python3", "-m", "vllm.entrypoints.openai.api_server"]
+PROBED = {"name": "engine", "livenessProbe": {"tcpSocket": {"port": 30000}}}
 RDMA = {"resources": {"limits": {"rdma/ib": 1}}}
 EFA = {"name": "engine", "resources": {"limits": {"vpc.amazonaws.com/efa": 1}}}
 
@@ -68,6 +69,7 @@ def test_no_default_engine_is_disaggregated_by_the_sglang_router():
         ({"engine": {"command": ["vllm", "serve", "--port=80"]}}, "sets the host and the port"),
         ({"engine": {"command": ["bash", "-c", "/start.sh"]}}, 'unless it uses "$@"'),
         ({"engine": {"command": MODULE, "args": ["--model=x"]}}, "serve x, and not spec.model"),
+        ({"podTemplate": {"spec": {"containers": [PROBED]}}}, "a livenessProbe can kill"),
         ({"engine": {"args": ["--seed=1 --dtype=half"]}}, "holds several flags"),
         ({"engine": {"args": ["-pp=4"]}, "gpu": {"perRank": 2}}, "split over 4 GPUs"),
         ({"podTemplate": {"spec": {"containers": [{"name": "vllm"}]}}}, "ours is named engine"),

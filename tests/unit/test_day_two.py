@@ -120,3 +120,8 @@ def test_as_a_module_vllm_gets_its_model_by_the_flag(command, args, given):
 def test_adapters_shape_no_pod():
     adapters = [{"name": "a", "source": "s"}]
     assert spec(lora={"adapters": adapters}).revision == spec(lora={}).revision != spec().revision
+
+
+def test_no_flag_in_the_command_swallows_the_model():
+    of = spec(engine={"command": ["/bin/vllm", "serve", "--api-key", "k"]})
+    assert ENGINES["vllm"].command(of.revision)[:5] == ["/bin/vllm", "serve", "m", "--api-key", "k"]

@@ -8,7 +8,6 @@ import httpx
 
 from llmscaler.api import names
 from llmscaler.api.base import Json
-from llmscaler.api.engine import Engine
 from llmscaler.api.spec import DAY, Elastic, Revision
 from llmscaler.common.prometheus_text import samples
 from llmscaler.engines.base import (
@@ -72,8 +71,7 @@ class Vllm:
     def command(self, revision: Revision, node_rank: int = 0) -> list[str]:
         engine = revision.engine
         return [
-            *(engine.command or ["vllm", "serve"]),
-            f"--model={revision.model}" if _needs_the_flag(engine) else revision.model,
+            *_with_model(engine.command or ["vllm", "serve"], engine.args or [], revision.model),
             "--host=127.0.0.1",
             f"--port={names.ENGINE_PORT}",
             f"--tensor-parallel-size={engine.tensor_parallel}",
@@ -195,11 +193,16 @@ class Vllm:
         return b"The model is currently scaling" in body
 
 
-def _needs_the_flag(engine: Engine) -> bool:
-    """As a Python module it ignores a bare model, and serves a default one."""
-    command = " ".join(engine.command or [])
-    has_flag = re.search(r"--model(=|\s|$)", " ".join([command, *(engine.args or [])]))
-    return bool(re.search(r"vllm[./]entrypoints[./]\S*api_server", command)) and not has_flag
+def _with_model(command: list[str], args: list[str], model: str) -> list[str]:
+    """In the wrong place it is ignored or taken for a flag's value, and a default one is served."""
+    line = " ".join(command)
+    if re.search(r"--model(=|\s|$)", " ".join([line, *args])):
+        return [*command, model]
+    if re.search(r"vllm[./]entrypoints[./]\S*api_server", line):
+        return [*command, f"--model={model}"]
+    if re.match(r"(\S*/)?vllm serve -", line):
+        return [*command[:2], model, *command[2:]]
+    return [*command, model]
 
 
 def _capabilities(release: tuple[int, int], settings: Mapping[str, str]) -> ResizeCapabilities:

@@ -74,8 +74,11 @@ def _of_the_command(spec: Spec) -> Iterator[str]:
     engine, command, args = spec.engine, spec.engine.command or [], spec.engine.args or []
     if engine.type == "custom":
         return
-    if templates.container(spec.pod_template, names.ENGINE_CONTAINER).get("command"):
+    container = templates.container(spec.pod_template, names.ENGINE_CONTAINER)
+    if container.get("command"):
         yield "podTemplate: the engine's command is ignored there: use engine.command"
+    for probe in (each for each in ("livenessProbe", "startupProbe") if container.get(each)):
+        yield f"podTemplate: a {probe} can kill an engine that loads or drains: use spec.health"
     if command and re.search(command_line.SHELL, command[0]):
         if any(re.fullmatch("-[a-z]*c", w) for w in command) and "@" not in " ".join(command):
             yield 'engine.command: the script drops the model and all flags, unless it uses "$@"'
