@@ -136,7 +136,7 @@ async def test_every_replica_answers_the_front_proxy_and_nobody_else(space):
     replicas = await operator.pods()
     assert len(replicas) == 2
     for pod in replicas:
-        url = f"https://{pod['status']['podIP']}:8443{path}"
+        url = f"https://{pod['status']['podIP']}:10250{path}"
         async with aiohttp.ClientSession() as session:
             async with session.get(url, ssl=operator.client_tls("front-proxy-client")) as reply:
                 assert json.loads(await reply.text())["items"][0]["value"] == "0m"

@@ -6,7 +6,7 @@ from unittest.mock import patch
 from llmscaler.plan import decide
 from llmscaler.plan.actions import DeletePod, Event
 from llmscaler.plan.gpu import rank_release, release
-from llmscaler.plan.groups import health, repair, replica_plan, resize, rollout
+from llmscaler.plan.groups import gangs, health, repair, replica_plan, resize, rollout
 from llmscaler.plan.pods import desired, termination
 from llmscaler.plan.status import conditions
 from llmscaler.sidecar.roles import serving
@@ -146,6 +146,11 @@ MUTANTS = {
         "one resize",
         History(((None, "scale", 7), (2, "scale", 4)), replicas=8, shape=(2, 4, 1)),
         *(decide, "plan_pods", _each_for_itself),
+    ),
+    "a part of a gang keeps its GPUs": Mutant(
+        "whole gangs",
+        History(replicas=2, shape=3, gpus_per_node=2),
+        *(gangs, "given_up", lambda *_: {}),
     ),
     "Stalled is never cleared": Mutant(
         "conditions", History(), *(conditions, "main_conditions", _stall_beside_ready)

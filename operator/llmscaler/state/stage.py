@@ -16,17 +16,21 @@ def stage_of(pod: Json) -> Stage:
         return Stage("Scheduling", since, spec.get("schedulerName", "default-scheduler"))
     if not (inits or containers):
         return Stage("Admission", since, node)
-    has_started = any(each.get("containerID") for each in containers)
+    if not any(each.get("containerID") for each in containers):
+        return _before_the_containers(inits, since)
+    began = _latest(*map(_running_since, containers), *(_ended(e, "lastState") for e in containers))
+    return Stage("Running", max(since, began), _not_ready(spec, conditions, [*inits, *containers]))
+
+
+def _before_the_containers(inits: list[Json], since: datetime) -> Stage:
     # Sidecars run on, so the last that runs is the one that is waited for.
     for each in reversed(inits):
-        is_awaited = not (has_started or conditions.get("Initialized", {}).get("status") == "True")
+        is_a_sidecar_that_is_up = each.get("started") and each.get("ready")
         is_ours_and_up = each["name"] == names.SIDECAR_CONTAINER and each.get("started")
-        if (began := _running_since(each)) and is_awaited and not is_ours_and_up:
+        if (began := _running_since(each)) and not (is_a_sidecar_that_is_up or is_ours_and_up):
             return Stage("Init", _latest(began), each["name"])
-    if not (began := next(filter(None, map(_running_since, containers)), None)):
-        ends = (each.get("state", {}).get("terminated", {}).get("finishedAt") for each in inits)
-        return Stage("Setup", max(since, _latest(*ends, *map(_running_since, inits))))
-    return Stage("Running", _latest(began), _not_ready(spec, conditions, [*inits, *containers]))
+    ends = (_ended(each, "state") for each in inits)
+    return Stage("Setup", max(since, _latest(*ends, *map(_running_since, inits))))
 
 
 def _not_ready(spec: Json, conditions: dict[str, Json], containers: list[Json]) -> str:
@@ -40,6 +44,11 @@ def _not_ready(spec: Json, conditions: dict[str, Json], containers: list[Json]) 
 def _running_since(container: Json) -> str | None:
     since: str | None = container.get("state", {}).get("running", {}).get("startedAt")
     return since
+
+
+def _ended(container: Json, state: str) -> str | None:
+    time: str | None = container.get(state, {}).get("terminated", {}).get("finishedAt")
+    return time
 
 
 def _changed(conditions: dict[str, Json], kind: str) -> str | None:

@@ -137,7 +137,8 @@ class GpuSources:
             except UnreadableError as error:
                 causes.append(str(error))
             except KubeError as error:
-                return CheckResult("unknown", subject, f"{offer}, not read from here: {error}")
+                message = "; ".join([f"{offer}, not read from here: {error}", *causes])
+                return CheckResult("warn" if causes else "unknown", subject, message)
             else:
                 message = "; ".join([f"{offer}, read by {source}", *causes])
                 return CheckResult("warn" if causes else "ok", subject, message)
