@@ -125,6 +125,10 @@ async def test_one_frozen_rank_is_noticed_while_the_other_works(space):
 async def test_a_group_that_cannot_start_says_why(space):
     await space.deploy("llm", engine=TWO_PODS | {"args": ["--max-model-length=1"]})
     assert "unrecognized arguments" in await stalled(space, "ReplacementBackOff")
+    failed = set(space.all_pods)
+    await space.until(lambda: set(space.all_pods) - failed, "the next attempt")
+    await asyncio.sleep(1)
+    assert space.condition("llm", "Stalled")["reason"] == "ReplacementBackOff"
 
 
 async def test_a_custom_engine_is_told_its_place_in_the_group(space):

@@ -39,7 +39,10 @@ async def test_replies_wait_for_the_only_engine_to_start_again(space, part):
         *long_replies(url, tokens=200),
         asyncio.create_task(complete_once(url, 200, stream=False)),
     ]
-    await inject.kill_container(space.all_pods[await busiest(space, 5)], part)
+    pod = await busiest(space, 5)
+    # A stream with no token yet would be sent again, not continued.
+    await asyncio.sleep(2)
+    await inject.kill_container(space.all_pods[pod], part)
     assert await faults(replies) == []
     assert (await moves_of(space))["crash", "continued"] == 4
 

@@ -99,7 +99,7 @@ async def test_a_router_that_is_down_delays_a_drain_only_to_its_deadline(space, 
     await space.scale("decode", 1)
     await space.until(lambda: space.events("Drained") or space.departures.gone(), "the drain")
     figure(f"s to drain, with a deadline of {deadline}", waited := time.monotonic() - began)
-    assert deadline - 1 <= waited < 3 * deadline
+    assert 0.75 * deadline <= waited < 3 * deadline
     await space.until(lambda: len(space.pods("decode")) == 1)
 
     await proxy.send(signal.SIGCONT)

@@ -54,7 +54,7 @@ class Pod:
         self._killed_at, self._ending = NEVER, {}
         self._restarts, self._last_words = 0, ""
         self._reported = None
-        self._awaits_leader_ip = self.in_gang
+        self._awaits_leader_ip, self._unseen = self.in_gang, False
 
     @property
     def body(self):
@@ -129,6 +129,8 @@ class Pod:
             self._start(now)
         if self._awaits_leader_ip and self.stage == "Running" and self.leader_ip:
             self._awaits_leader_ip = False
+            # Then only its final status shows that the container ran.
+            self._unseen = bool(told_to_stop)
             self._run_container(now)
         if self.sidecar:
             if self.engine:
@@ -252,7 +254,8 @@ class Pod:
         if self.body and self._reported != "Ended":
             self._reported = "Ended"
             not_ready = [condition("ContainersReady", False), condition("Ready", False)]
-            api.set_conditions(self.name, not_ready, phase="Failed", **self._ending)
+            final = {"containerStatuses": [self._container_status(True)]} if self._unseen else {}
+            api.set_conditions(self.name, not_ready, phase="Failed", **self._ending, **final)
         if self.body and is_deleted(self.body):
             api.delete(PODS, self.name, grace=0)
 

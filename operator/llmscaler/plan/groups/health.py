@@ -1,6 +1,6 @@
 """Which engines leave rotation, which are given up, and how fast they are replaced."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -125,14 +125,23 @@ def of_revision(failures: Iterable[RecentFailure], revision: Revision) -> list[R
 
 
 def back_off(
-    failures: Iterable[RecentFailure], revision: Revision, now: datetime
+    failures: Sequence[RecentFailure], revision: Revision, now: datetime
 ) -> Problem | None:
     """The first failure is mended at once. A change of spec starts afresh."""
-    ours = of_revision(failures, revision)
-    last = max(ours, key=lambda each: (each.attempt, each.time), default=None)
+    last = _last_attempt(failures, revision)
+    if last and now - last.time < min(FIRST_BACK_OFF * 2 ** min(last.attempt - 2, 8), MAX_BACK_OFF):
+        return repeated(failures, revision)
+    return None
+
+
+def repeated(failures: Sequence[RecentFailure], revision: Revision) -> Problem | None:
+    last = _last_attempt(failures, revision)
     if last is None or last.attempt < 2:
         return None
-    if now - last.time >= min(FIRST_BACK_OFF * 2 ** min(last.attempt - 2, 8), MAX_BACK_OFF):
-        return None
-    message = f"{len(ours)} pods failed lately; {last.pod}: {last.message}"
-    return Problem("ReplacementBackOff", message)
+    count, cause = len(of_revision(failures, revision)), last.message.removeprefix(f"{last.pod}: ")
+    return Problem("ReplacementBackOff", f"{count} pods failed lately; {last.pod}: {cause}")
+
+
+def _last_attempt(failures: Iterable[RecentFailure], revision: Revision) -> RecentFailure | None:
+    ours = of_revision(failures, revision)
+    return max(ours, key=lambda each: (each.attempt, each.time), default=None)

@@ -186,8 +186,11 @@ def may_linger(engine: Group, now: datetime) -> bool:
         return False
     if not drain.may_linger(leader.progress.intent, serving=engine.works, dead=engine.dead):
         return False
-    lose_the_engine = (pod for pod in engine.pods if pod.leads or engine.ranks_on(pod))
-    return all(now < linger_deadline(pod, now) for pod in lose_the_engine)
+    return all(now < linger_deadline(pod, now) for pod in _needed_pods(engine))
+
+
+def _needed_pods(engine: Group) -> Iterator[Pod]:
+    return (pod for pod in engine.pods if pod.leads or engine.ranks_on(pod))
 
 
 def _is_ended_by_the_kubelet(engine: Group, now: datetime) -> bool:
@@ -202,7 +205,7 @@ def _is_ended_by_the_kubelet(engine: Group, now: datetime) -> bool:
         for pod in engine.pods
     )
     # One that was evicted first has run its hook already, so only its node can tell.
-    node_ends = any(pod.node and pod.node.not_ready for pod in engine.pods)
+    node_ends = any(pod.node and pod.node.not_ready for pod in _needed_pods(engine))
     return (not_deleted or node_ends) and engine.state is not None and engine.state.terminating
 
 

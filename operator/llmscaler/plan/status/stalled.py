@@ -34,6 +34,10 @@ def stalls(world: World, spec: Spec, plan: ReplicaPlan, now: datetime) -> Iterat
     staying = (pod for engine in plan.staying for pod in engine.pods)
     yield from filter(None, (starting.obstacle(pod, now) for pod in (*staying, *world.proxies)))
     yield from map(gangs.problem, plan.failed_placements)
+    new = plan.staying_of(spec.revision)
+    # A gang is replaced where a single pod is restarted, so no pod shows its crash loop.
+    if spec.revision.nodes > 1 and (new or plan.missing) and not any(each.works for each in new):
+        yield from filter(None, [health.repeated(plan.failures, spec.revision)])
     yield from _unreachable_sidecars(world, now)
     for engine, target in plan.staying.items():
         yield from _unreachable_size(engine, target, plan)
