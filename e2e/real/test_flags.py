@@ -15,7 +15,6 @@ from llmscaler.manifests import env
 pytestmark = [pytest.mark.timeout(600), pytest.mark.needs.with_args(build_vllm_image)]
 
 PARSE_ONLY = Path(__file__).with_name("parse_only.py").read_text()
-LAUNCHER = Path(launcher.__file__).read_text()
 MODEL = "Qwen/Qwen3-30B-A3B"
 REPLICATED = Revision(model=MODEL, engine=Engine(tensor_parallel=2))
 ELASTIC = Revision(
@@ -26,7 +25,8 @@ ELASTIC = Revision(
 async def parse(space, image, command, *, nixl=False):
     """The parser's exit status and output, with the flags that the launcher adds."""
     newer = json.dumps(dict(ELASTIC_ENGINES["vllm"].newer_flags))
-    launch = ["python3", "-c", LAUNCHER, "--stop-seconds=1", f"--newer-flags={newer}", "--"]
+    await space.kubectl("create", "configmap", "launcher", f"--from-file={launcher.__file__}")
+    launch = ["python3", "/ours/launcher.py", "--stop-seconds=1", f"--newer-flags={newer}", "--"]
     container = {
         "name": "parser",
         "image": image,
@@ -34,9 +34,15 @@ async def parse(space, image, command, *, nixl=False):
         "env": [env.POD_IP],
         # The image has no NIXL, and an empty folder of that name is found as a package.
         "workingDir": "/packages",
-        "volumeMounts": [{"name": "nixl", "mountPath": "/packages/nixl" if nixl else "/packages"}],
+        "volumeMounts": [
+            {"name": "nixl", "mountPath": "/packages/nixl" if nixl else "/packages"},
+            {"name": "ours", "mountPath": "/ours"},
+        ],
     }
-    volumes = [{"name": "nixl", "emptyDir": {}}]
+    volumes = [
+        {"name": "nixl", "emptyDir": {}},
+        {"name": "ours", "configMap": {"name": "launcher"}},
+    ]
     await space.apply(
         {
             "apiVersion": "v1",
