@@ -129,6 +129,7 @@ class Stage:
         return Process(command, (FRONT, PROXY_PORT, "/health"))
 
     def _config(self, ip: str) -> SidecarConfig:
+        (self.folder / ip).mkdir(exist_ok=True)
         return SidecarConfig(
             deployment="bench",
             engine="vllm",
@@ -136,7 +137,7 @@ class Stage:
             health=Health(),
             hold_seconds=0,
             hook_token="unused",
-            launcher_path=str(self.folder / f"{ip}.py"),
+            launcher_path=str(self.folder / ip / "launcher.py"),
             public_key_path=str(self.folder / "key.pem"),
         )
 
