@@ -65,6 +65,8 @@ spec:
       # The driver leaves out processes that are not in the caller's PID namespace.
       hostPID: true
       serviceAccountName: {{ $account | quote }}
+      {{- /* The API server restores a dropped name from its alias, which would break a rollback. */}}
+      serviceAccount: {{ $account | quote }}
       automountServiceAccountToken: false
       priorityClassName: {{ include "llmscaler.priorityClass" . }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
