@@ -31,9 +31,8 @@ async def parse(space, image, command, *, nixl=False):
         "name": "parser",
         "image": image,
         "command": [*launch, "python3", "-c", PARSE_ONLY, *command],
-        "env": [env.POD_IP],
+        "env": [env.POD_IP, {"name": "PYTHONPATH", "value": "/packages"}],
         # The image has no NIXL, and an empty folder of that name is found as a package.
-        "workingDir": "/packages",
         "volumeMounts": [
             {"name": "nixl", "mountPath": "/packages/nixl" if nixl else "/packages"},
             {"name": "ours", "mountPath": "/ours"},
