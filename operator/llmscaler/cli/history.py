@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 import typer
 import yaml
@@ -48,7 +49,7 @@ class History:
         )
         return cls(body, sorted(entries, key=lambda each: each.number))
 
-    @property
+    @cached_property
     def current(self) -> Entry | None:
         """None if the spec has not served."""
         try:
